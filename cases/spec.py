@@ -1,0 +1,61 @@
+"""What a layer computes, apart from its weights."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+DType = Literal["fp32", "fp16", "bf16"]
+Score = Literal["softmax", "sigmoid", "sqrtsoftplus", "topk_softmax", "sparsemixer"]
+GroupScore = Literal["max", "top2"]
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+
+MAX_EXPERTS = 1024
+
+
+class Routing(Struct, frozen=True, kw_only=True):
+    """ids = top-k of (score + bias) within the best groups; weights = scale * the unbiased scores.
+
+    `topk_softmax` and `sparsemixer` choose by the logits themselves, and take no bias and no groups.
+    """
+
+    top_k: int
+    score: Score = "softmax"
+    renormalize: bool = False
+    min_sum: float = 0.0  # renormalizing divides by at least this
+    groups: int | None = None
+    kept_groups: int | None = None
+    group_score: GroupScore = "max"  # a group's best biased score, or the sum of its two best
+    scale: float = 1.0  # also multiplies weights that the caller routed
+    jitter: float = 0.01  # sparsemixer's threshold is twice this
+    weight_on_input: bool = False
+
+
+class Activation(Struct, frozen=True, kw_only=True):
+    """h = act(min(gate, limit)) * (clip(up, -limit, limit) + beta), or relu(up)^2 for `relu2`.
+
+    For `silu`, act(g) = g * sigmoid(alpha * g). gpt-oss has alpha 1.702, beta 1 and limit 7.
+    """
+
+    kind: ActivationKind = "silu"
+    limit: float | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    @property
+    def gated(self) -> bool:
+        return self.kind != "relu2"
+
+
+class LayerSpec(Struct, frozen=True, kw_only=True):
+    experts: int
+    hidden: int
+    intermediate: int
+    routing: Routing
+    activation: Activation = Activation()
+    shared_intermediate: int = 0  # 0: no shared expert
+    latent: int | None = None  # the routed experts' input and output width, where it is not `hidden`
+    router_norm_eps: float | None = None  # set where the router sees x / rms(x) * scale / sqrt(hidden)
+
+    @property
+    def expert_width(self) -> int:
+        return self.latent or self.hidden

@@ -1,0 +1,1 @@
+"""Random weights in the bytes of each quantized format."""

@@ -1,0 +1,1 @@
+"""The hunt: commands, workers, targets and the judge."""
