@@ -1,0 +1,116 @@
+"""A checkpoint's files: its settings, and its tensors by name. Nothing is unpickled."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moehunt.cases.errors import InvalidCheckpoint
+from moehunt.cases.families import Family
+from moehunt.cases.header import read_header
+from moehunt.cases.jsonfile import read_object
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+SIDE_CONFIGS = ("quantize_config.json", "hf_quant_config.json")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open: dict[str, Any] = {}
+        if (path / INDEX).exists():
+            self.files = weight_map(path / INDEX)
+        else:
+            names = (
+                [SINGLE] if (path / SINGLE).exists() else sorted(f.name for f in path.glob("*.safetensors"))
+            )
+            if not names:
+                raise InvalidCheckpoint(f"{path} has no .safetensors file; pickled weights are never read")
+            self.files = {tensor: name for name in names for tensor in self._file(name).offset_keys()}
+
+    def tensor(self, name: str) -> Tensor:
+        """A view of the mapped file."""
+        file = self._file(self.files[name], f", which holds {name},")
+        try:
+            tensor: Tensor = file.get_tensor(name)
+        except SafetensorError as error:
+            raise InvalidCheckpoint(f"cannot read tensor {name} from {self.files[name]}: {error}") from error
+        return tensor
+
+    def _file(self, name: str, holding: str = "") -> Any:
+        if name not in self._open:
+            path = self.path / name
+            if not path.is_file():
+                raise InvalidCheckpoint(f"{path}{holding} is missing")
+            try:
+                self._open[name] = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise InvalidCheckpoint(f"{path} is damaged: {_first_cut_tensor(path) or error}") from error
+        return self._open[name]
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    files = read_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise InvalidCheckpoint(f"{index} has no weight_map")
+    for name, file in files.items():
+        if not isinstance(file, str) or file.startswith("/") or ".." in PurePosixPath(file).parts:
+            raise InvalidCheckpoint(f"{index} puts {name} outside its folder, in {file!r}")
+    return files
+
+
+def quantization_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
+    """Older GPTQ and ModelOpt releases keep them in a file of their own."""
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
+        "quantization_config"
+    )
+    if settings and not isinstance(settings, dict):
+        raise InvalidCheckpoint("config.json: quantization_config is not an object")
+    gptq, modelopt = (folder / name for name in SIDE_CONFIGS)
+    if gptq.exists():
+        return {"quant_method": "gptq"} | read_object(gptq) | (settings or {})
+    if modelopt.exists():
+        return (
+            {"quant_method": "modelopt"}
+            | dict(read_object(modelopt).get("quantization", {}))
+            | (settings or {})
+        )
+    return settings or None
+
+
+def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
+    """What the names of the layer's MoE tensors start with. Its router marks it: config keys may not."""
+    block = f"(?:{family.block}|mlp)\\." if family.block else ""
+    router = re.compile(rf"((?:.*\.)?layers\.(\d+)\.{block}){re.escape(family.tensors['router'])}")
+    found = {
+        int(match[2]): match[1]
+        for name in names
+        if (match := router.fullmatch(name)) and not name.startswith("mtp.")
+    }
+    if not found:
+        raise InvalidCheckpoint(f"no layer has a router: every tensor {family.tensors['router']} is missing")
+    if layer not in found:
+        first, last = min(found), max(found)
+        layers = (
+            f"{first} to {last}" if len(found) == last - first + 1 > 2 else ", ".join(map(str, sorted(found)))
+        )
+        raise InvalidCheckpoint(f"layer {layer} is dense or absent; the MoE layers are {layers}")
+    return found[layer]
+
+
+def _first_cut_tensor(path: Path) -> str | None:
+    """safetensors refuses a cut file without saying what is lost."""
+    with path.open("rb") as file:
+        try:
+            header = read_header(lambda start, count: os.pread(file.fileno(), count, start))
+        except InvalidCheckpoint as error:
+            return str(error)
+    size = path.stat().st_size
+    lost = [name for name, entry in header.items() if entry.end > size]
+    return f"it is cut short inside tensor {min(lost, key=lambda name: header[name].end)}" if lost else None

@@ -1,0 +1,74 @@
+"""Quantized checkpoint formats: one row each, with the settings that the format can hold."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from moehunt.cases.scheme import Granularity, InputQuant, Storage
+
+Tool = Literal["none", "gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt"]
+UNQUANTIZED = "unquantized"
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each tuple lists what a field of `Case` may be in this format, the plainest first."""
+
+    tool: Tool  # config.json's `quant_method`
+    storage: Storage
+    weight_bits: tuple[int | None, ...]
+    weight_scales: tuple[Granularity | None, ...]
+    input_quant: tuple[InputQuant | None, ...] = (None,)
+    zero_points: tuple[bool, ...] = (False,)
+    act_order: tuple[bool, ...] = (False,)
+    scale_dtype: tuple[str | None, ...] = (None,)  # None: what the tool writes
+    group_size: int | None = None  # where the format fixes it
+    multiple: int = 1  # of every width, so that words are whole
+
+
+_EITHER = (False, True)
+_CT: Tool = "compressed-tensors"
+_WIDE_SCALES = (None, "fp32")
+
+FORMATS: dict[str, Format] = {
+    UNQUANTIZED: Format("none", "dense", (None,), (None,)),
+    "fp8": Format(
+        _CT,
+        "fp8",
+        (8,),
+        ("tensor", "channel", "block"),
+        (None, "fp8_static", "fp8_tensor", "fp8_token", "fp8_group"),
+        scale_dtype=_WIDE_SCALES,
+    ),
+    "fp8_deepseek": Format("fp8", "fp8", (8,), ("block",), ("fp8_group",), scale_dtype=(None, "e8m0")),
+    "fp8_modelopt": Format("modelopt", "fp8", (8,), ("tensor",), ("fp8_static",)),
+    "int": Format(
+        _CT,
+        "int",
+        (8, 4),
+        ("tensor", "channel", "group"),
+        (None, "int8_token", "int8_static", "fp8_token"),
+        _EITHER,
+        scale_dtype=_WIDE_SCALES,
+    ),
+    "packed_int": Format(
+        _CT,
+        "packed_int",
+        (4, 8),
+        ("channel", "group"),
+        (None, "int8_token", "fp8_token"),
+        _EITHER,
+        _EITHER,
+        _WIDE_SCALES,
+        multiple=8,
+    ),
+    "gptq": Format("gptq", "gptq", (4, 8), ("channel", "group"), (None,), _EITHER, _EITHER, multiple=8),
+    "gptq_v2": Format("gptq", "gptq_v2", (4, 8), ("channel", "group"), (None,), _EITHER, _EITHER, multiple=8),
+    "awq": Format("awq", "awq", (4,), ("channel", "group"), zero_points=(True,), multiple=8),
+    "mxfp8": Format(_CT, "mxfp8", (8,), ("group",), (None, "mxfp8"), group_size=32, multiple=32),
+    "mxfp4": Format(_CT, "mxfp4", (4,), ("group",), (None, "mxfp8", "mxfp4"), group_size=32, multiple=32),
+    "mxfp4_gpt_oss": Format("mxfp4", "mxfp4", (4,), ("group",), (None, "mxfp8"), group_size=32, multiple=32),
+    "nvfp4": Format(_CT, "nvfp4", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16),
+    "nvfp4_modelopt": Format(
+        "modelopt", "nvfp4_modelopt", (4,), ("group",), ("nvfp4",), group_size=16, multiple=16
+    ),
+}
