@@ -1,0 +1,82 @@
+"""`triton.language` as kernels see it: worked out once, swapped in for each launch, then put back.
+
+Triton searches the modules again on every launch and every call of a `@jit` function, which takes
+longer than a small kernel does, and it never undoes the patches of the nested calls.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+from moehunt.kernels.interpreter import patching
+
+_ABSENT = object()
+_overrides: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
+
+
+def install() -> None:
+    for owner in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base):
+        builtins = inspect.getmembers(owner, tl.core.is_builtin)
+        override(owner, **{name: _interpreted(builtin) for name, builtin in builtins})
+    recorder = SimpleNamespace(set_attr=lambda owner, name, value: override(owner, **{name: value}))
+    interpreter._patch_lang_tensor(tl.tensor, recorder)
+    for module in (tl, tl.core):
+        interpreter._patch_lang_core(module, recorder)
+    # The interpreter's IR types are the language's own, which Triton rebuilds for every operation.
+    for kind in (tl.dtype, tl.block_type, tl.pointer_type):
+        override(kind, to_ir=lambda dtype, _builder: dtype)
+
+
+def override(owner: object, /, **values: object) -> None:
+    """Give a module or class these attributes while a kernel runs."""
+    _overrides[owner].update(values)
+
+
+def wrap(owner: object, /, **wrappers: Callable[..., Any]) -> None:
+    """Like `patching.wrap`, while a kernel runs."""
+    wrapped = SimpleNamespace(**{name: current(owner, name) for name in wrappers})
+    patching.wrap(wrapped, **wrappers)
+    override(owner, **vars(wrapped))
+
+
+def current(owner: object, name: str) -> Any:
+    """The attribute that a kernel would see."""
+    return _overrides[owner].get(name) or getattr(owner, name)
+
+
+@contextmanager
+def swapped_in() -> Iterator[None]:
+    found = {
+        owner: {name: vars(owner).get(name, _ABSENT) for name in values}
+        for owner, values in _overrides.items()
+    }
+    try:
+        _assign(_overrides)
+        yield
+    finally:
+        _assign(found)
+
+
+def _assign(attributes: dict[Any, dict[str, Any]]) -> None:
+    for owner, values in attributes.items():
+        for name, value in values.items():
+            if value is not _ABSENT:
+                setattr(owner, name, value)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+
+def _interpreted(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    semantic = interpreter.interpreter_semantic
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs["_semantic"] = semantic
+        return builtin(*args, **kwargs)
+
+    return call
