@@ -35,7 +35,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     top_k: Count
     hidden: Width
     intermediate: Width
-    seed: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
 
     dtype: DType = "fp32"
     logits_dtype: DType = "fp32"
