@@ -1,0 +1,69 @@
+"""One call of a layer: its stored tensors and its inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.dtypes import TORCH_NAMES, short_name
+from moehunt.cases.spec import DType
+from moehunt.cases.stored import Mlp, StoredLayer
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {short: getattr(torch, long) for short, long in TORCH_NAMES.items()}
+
+
+def dtype_of(tensor: Tensor) -> DType:
+    return next(name for name in TORCH_NAMES if name == short_name(tensor.dtype))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Routing comes from `topk_ids` if set, else from `router_logits`, else from the layer's router."""
+
+    layer: StoredLayer  # all experts, local or not
+    hidden_states: Tensor
+    out_dtype: DType
+    router_logits: Tensor | None = None
+    topk_weights: Tensor | None = None
+    topk_ids: Tensor | None = None
+    expert_map: Tensor | None = None
+    tp_size: int = 1
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.hidden_states)
+
+    def of_tokens(self, tokens: Tensor | slice) -> "Problem":
+        def rows(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor[tokens]
+
+        return replace(
+            self,
+            hidden_states=self.hidden_states[tokens],
+            router_logits=rows(self.router_logits),
+            topk_weights=rows(self.topk_weights),
+            topk_ids=rows(self.topk_ids),
+        )
+
+
+class LazyExperts(Sequence[Mlp]):
+    """Experts made when first asked for: of a thousand, a case may touch two."""
+
+    def __init__(self, count: int, make: Callable[[int], Mlp]) -> None:
+        self._make = make
+        self._made: list[Mlp | None] = [None] * count
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    @overload
+    def __getitem__(self, index: int) -> Mlp: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Mlp]: ...
+    def __getitem__(self, index: int | slice) -> Mlp | Sequence[Mlp]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        expert = self._made[index] = self._made[index] or self._make(index)
+        return expert

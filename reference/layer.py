@@ -1,0 +1,155 @@
+"""The layer, once. Its arithmetic is a parameter: exact, rounded as some kernel rounds, or with error bars."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.problem import Problem
+from moehunt.cases.scheme import DENSE, InputQuant
+from moehunt.cases.spec import Activation
+from moehunt.cases.stored import Mlp, Projection
+from moehunt.reference.slots import Bank, Slots
+
+N = TypeVar("N")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """Choices on which correct kernels differ by more than a rounding."""
+
+    int8_divisor: float = 127.5  # compressed-tensors'; vLLM divides by 127
+    quantize_before_weighting: bool = False  # with the weight on the input: w * q(x), not q(w * x)
+    input_quant: Mapping[str, InputQuant | None] = field(default_factory=dict)  # by stage, over the scheme's
+
+
+USUAL = Conventions()
+WEIGHTS_ONLY = Conventions(input_quant=dict.fromkeys(("gate_up", "down", "latent")))
+
+
+class Arithmetic(Protocol[N]):
+    conventions: Conventions
+
+    def exact(self, values: Tensor) -> N: ...
+    def moved(self, x: N, move: Callable[[Tensor], Tensor]) -> N:
+        """Select, reorder or zero elements."""
+
+    def joined(self, terms: Sequence[N]) -> N:
+        """Concatenate along axis 1."""
+
+    def quantized(self, x: N, bank: Bank) -> N: ...
+    def linear(self, x: N, bank: Bank) -> N: ...
+    def activated(self, gate: N | None, up: N, activation: Activation) -> N: ...
+    def weighted_input(self, x: N, weight: N) -> N: ...
+    def before_down(self, h: N, weight: N) -> N:
+        """h itself. Some kernels store it already weighted."""
+
+    def weighted(self, y: N, weight: N) -> N: ...
+    def combined(self, terms: N, ids: Tensor) -> N:
+        """Sum [T, n, H] over n."""
+
+    def normed(self, values: Tensor) -> N:
+        """The router's input, after the steps of a norm."""
+
+    def gated(self, y: N, logit: N) -> N: ...
+    def added(self, routed: N, shared: N) -> N: ...
+    def output(self, y: N) -> N: ...
+
+
+def router_logits(problem: Problem, a: Arithmetic[N]) -> N:
+    layer, x = problem.layer, problem.hidden_states.double()
+    if problem.router_logits is not None or layer.router is None:
+        assert problem.router_logits is not None
+        return a.exact(problem.router_logits)
+    inputs = a.exact(x)
+    if layer.router_input_scale is not None:
+        rms = (x.square().mean(1, keepdim=True) + (layer.spec.router_norm_eps or 0)).sqrt()
+        inputs = a.normed(x / rms * layer.router_input_scale.to(x) / layer.spec.hidden**0.5)
+    return a.linear(inputs, Bank.single("router", _dense(layer.router, layer.router_bias), len(x)))
+
+
+def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
+    """out = sum over slots of weight * expert(x), plus the shared expert."""
+    layer, tokens = problem.layer, len(ids)
+    x = a.exact(problem.hidden_states)
+    out = _latent(
+        _routed(problem, _latent(x, layer.latent_in, tokens, a), ids, weights, a), layer.latent_out, tokens, a
+    )
+    if layer.shared is not None:
+        parts = _mlp(problem, x, [layer.shared], [tokens], layer.shared, a)
+        shared = a.combined(a.joined([a.moved(part, lambda y: y[:, None]) for part in parts]), ids[:, :1])
+        if layer.shared_gate is not None:
+            shared = a.gated(
+                shared, a.linear(x, Bank.single("shared_gate", _dense(layer.shared_gate[None]), tokens))
+            )
+        out = a.added(out, shared)
+    return a.output(out)
+
+
+def _routed(problem: Problem, x: N, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
+    slots = Slots(ids, problem.layer.experts, problem.expert_map)
+    weight = a.moved(weights, slots.of_choices)
+    parts = _mlp(
+        problem, a.moved(x, slots.of_tokens), slots.experts, slots.counts, problem.layer.experts[0], a, weight
+    )
+    if not problem.layer.spec.routing.weight_on_input:
+        parts = [a.weighted(part, weight) for part in parts]
+    return a.combined(a.joined([a.moved(part, slots.by_token) for part in parts]), ids)
+
+
+def _mlp(
+    problem: Problem,
+    x: N,
+    experts: Sequence[Mlp],
+    counts: Sequence[int],
+    like: Mlp,
+    a: Arithmetic[N],
+    weight: N | None = None,
+) -> list[N]:
+    """down(act(gate x) * up x), as one partial result for each tensor-parallel rank."""
+    spec = problem.layer.spec
+    on_input = weight if spec.routing.weight_on_input else None
+
+    def bank(role: str) -> Bank:
+        projections = [expert.projections[role] for expert in experts]
+        return Bank("down" if role == "down" else "gate_up", projections, counts, like.projections[role].rows)
+
+    gate = _project(x, bank("gate"), a, on_input) if spec.activation.gated else None
+    h = a.activated(gate, _project(x, bank("up"), a, on_input), spec.activation)
+    if weight is not None and on_input is None:
+        h = a.before_down(h, weight)
+    if problem.tp_size == 1:
+        return [_project(h, bank("down"), a)]
+    return [
+        _project(
+            a.moved(h, partial(_slice_of, rank, problem.tp_size)),
+            replace(bank("down"), with_bias=rank == 0),
+            a,
+        )
+        for rank in range(problem.tp_size)
+    ]
+
+
+def _project(x: N, bank: Bank, a: Arithmetic[N], weight: N | None = None) -> N:
+    if weight is None:
+        return a.linear(a.quantized(x, bank), bank)
+    if a.conventions.quantize_before_weighting:
+        return a.linear(a.weighted_input(a.quantized(x, bank), weight), bank)
+    return a.linear(a.quantized(a.weighted_input(x, weight), bank), bank)
+
+
+def _latent(x: N, projection: Projection | None, tokens: int, a: Arithmetic[N]) -> N:
+    return x if projection is None else _project(x, Bank.single("latent", projection, tokens), a)
+
+
+def _slice_of(rank: int, size: int, h: Tensor) -> Tensor:
+    """A rank sees its own columns only, also when it looks for a dynamic scale."""
+    return torch.where(torch.arange(h.shape[1], device=h.device) * size // h.shape[1] == rank, h, 0)
+
+
+def _dense(weight: Tensor, bias: Tensor | None = None) -> Projection:
+    parts = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+    return Projection("router", weight.shape[0], weight.shape[1], DENSE, parts)

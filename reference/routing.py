@@ -1,0 +1,84 @@
+"""Which experts a token takes, and with what weights."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.spec import Routing
+
+Stored = Callable[[str, Tensor], Tensor]  # a named step's result, as some kernel keeps it
+
+
+def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+    """ids = top-k of (score + bias) within the best groups, the best first."""
+    return top_k(within_best_groups(ranks(logits, routing, bias), routing), routing.top_k)
+
+
+def weigh(logits: Tensor, ids: Tensor, routing: Routing, stored: Stored) -> Tensor:
+    """weights = the unbiased scores of the chosen experts, before the scaling factor."""
+    if routing.score == "sparsemixer":
+        return sparsemixer(logits, ids, rivals(logits, ids, 2 * routing.jitter))
+    weights = stored("scores", scores(logits, routing).gather(1, ids))
+    if not normalizes(routing):
+        return weights
+    total = stored("score_sum", weights.sum(1, keepdim=True))
+    return weights / total.clamp(min=routing.min_sum or torch.finfo(total.dtype).tiny)
+
+
+def normalizes(routing: Routing) -> bool:
+    return routing.renormalize or routing.score == "topk_softmax"
+
+
+def scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.score == "sigmoid":
+        return logits.sigmoid()
+    if routing.score == "sqrtsoftplus":
+        return softplus(logits).sqrt()
+    return logits.softmax(1)
+
+
+def softplus(logits: Tensor) -> Tensor:
+    return torch.logaddexp(logits, torch.zeros_like(logits))
+
+
+def ranks(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+    if bias is not None:
+        return scores(logits, routing) + bias
+    # Every score rises with its logit, and logits do not saturate.
+    return scores(logits, routing) if routing.groups and routing.group_score == "top2" else logits
+
+
+def group_scores(ranks: Tensor, routing: Routing) -> Tensor:
+    members = ranks.unflatten(1, (routing.groups, -1))
+    return members.topk(2 if routing.group_score == "top2" else 1).values.sum(2)
+
+
+def within_best_groups(ranks: Tensor, routing: Routing) -> Tensor:
+    if routing.groups is None or routing.kept_groups is None:
+        return ranks
+    groups = group_scores(ranks, routing)
+    kept = mask_of(top_k(groups, routing.kept_groups), routing.groups)
+    return ranks.masked_fill(~kept.repeat_interleave(ranks.shape[1] // routing.groups, 1), -torch.inf)
+
+
+def top_k(ranks: Tensor, k: int) -> Tensor:
+    """A tie goes to the lower index."""
+    return ranks.argsort(dim=1, descending=True, stable=True)[:, :k]
+
+
+def mask_of(ids: Tensor, count: int) -> Tensor:
+    return torch.zeros(len(ids), count, dtype=torch.bool, device=ids.device).scatter(1, ids, True)
+
+
+def rivals(logits: Tensor, ids: Tensor, threshold: float, slack: Tensor | float = 0.0) -> Tensor:
+    """[T, k, E]: for each pick, the experts whose logit is within the threshold of it, less earlier picks."""
+    picked, every = logits.gather(1, ids)[:, :, None], logits[:, None, :]
+    near = picked - every <= threshold * torch.maximum(every.abs(), picked) + slack
+    own = torch.nn.functional.one_hot(ids, logits.shape[1])
+    return (near | own.bool()) & (own.cumsum(1) == own)
+
+
+def sparsemixer(logits: Tensor, ids: Tensor, rivals: Tensor) -> Tensor:
+    """Each pick's softmax share among its rivals."""
+    return logits[:, None, :].masked_fill(~rivals, -torch.inf).softmax(2).gather(2, ids[:, :, None])[:, :, 0]
