@@ -50,12 +50,13 @@ def pointer_into(extents: Sequence[Extent], pointer_type: DType) -> DType:
     return confined
 
 
-def _extents(pointer: Handle) -> tuple[Extent, ...]:
+def extents_of(pointer: Handle) -> tuple[Extent, ...]:
+    """What a pointer may address; nothing if that is unknown."""
     return getattr(pointer.dtype, "extents", ())
 
 
 def _check(access: str, pointer: Handle, mask: Handle | None) -> None:
-    extents = _extents(pointer)
+    extents = extents_of(pointer)
     if not extents:
         return
     addresses = pointer.data.view(np.int64)
@@ -128,7 +129,7 @@ def _confined(pointer: Handle, extents: Sequence[Extent]) -> Handle:
 
 def _cast(stock: Callable[..., Handle], builder: Builder, source: Handle, target: DType) -> Handle:
     result = stock(builder, source, target)
-    return _confined(result, _extents(source)) if result.dtype.is_ptr() else result
+    return _confined(result, extents_of(source)) if result.dtype.is_ptr() else result
 
 
 def _from_address(stock: Callable[..., Handle], builder: Builder, address: Handle, target: DType) -> Handle:
@@ -155,5 +156,5 @@ def _merge(stock: Callable[..., Handle], builder: Builder, x: Handle, y: Handle)
 
 
 def _from_any_of(pointer: Handle, sources: Sequence[Handle]) -> Handle:
-    extents = [_extents(source) for source in sources]
+    extents = [extents_of(source) for source in sources]
     return _confined(pointer, sum(extents, ()) if all(extents) else ())

@@ -24,7 +24,7 @@ def install() -> None:
     options = interpreter_builder.options
     precisions = (*options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
     interpreter_builder.options = dataclasses.replace(options, allowed_dot_input_precisions=precisions)
-    language.wrap(triton.language, dot=_ieee_unless_asked)
+    language.wrap(triton.language, dot=_ieee_unless_asked, dot_scaled=_with_constexpr_formats)
 
 
 def _ieee_unless_asked(
@@ -41,6 +41,15 @@ def _ieee_unless_asked(
     if input_precision is None and allow_tf32 is None:
         input_precision = triton.knobs.language.fp32_default or "ieee"
     return stock(input, other, acc, input_precision, allow_tf32, *args, **kwargs)
+
+
+def _with_constexpr_formats(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Triton 3.6 reads `.value` of the format names, which only the compiler wraps."""
+
+    def wrapped(value: Any) -> Any:
+        return triton.language.constexpr(value) if isinstance(value, str) else value
+
+    return stock(*map(wrapped, args), **{name: wrapped(value) for name, value in kwargs.items()})
 
 
 def _dot(_: Builder, a: Handle, b: Handle, acc: Handle, precision: object, _imprecise_steps: int) -> Handle:

@@ -16,7 +16,6 @@ from triton.runtime import interpreter
 
 from moehunt.kernels.interpreter import patching
 
-_ABSENT = object()
 _overrides: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
 
 
@@ -52,24 +51,25 @@ def current(owner: object, name: str) -> Any:
 
 @contextmanager
 def swapped_in() -> Iterator[None]:
-    found = {
-        owner: {name: vars(owner).get(name, _ABSENT) for name in values}
-        for owner, values in _overrides.items()
-    }
+    found = {owner: vars(owner).copy() for owner in _overrides}
     try:
-        _assign(_overrides)
+        for owner, values in _overrides.items():
+            _assign(owner, values)
         yield
     finally:
-        _assign(found)
-
-
-def _assign(attributes: dict[Any, dict[str, Any]]) -> None:
-    for owner, values in attributes.items():
-        for name, value in values.items():
-            if value is not _ABSENT:
-                setattr(owner, name, value)
-            elif name in vars(owner):
+        for owner, values in _overrides.items():
+            before = found[owner]
+            _assign(owner, {name: before[name] for name in values if name in before})
+            for name in (values.keys() - before.keys()) & vars(owner).keys():
                 delattr(owner, name)
+
+
+def _assign(owner: object, values: dict[str, Any]) -> None:
+    if isinstance(owner, type):
+        for name, value in values.items():
+            setattr(owner, name, value)
+    else:
+        vars(owner).update(values)
 
 
 def _interpreted(builtin: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,14 +6,33 @@ from moehunt.kernels.interpreter import (
     casts,
     dots,
     elementwise,
+    fast_loads,
+    fast_operators,
+    fast_types,
     language,
     launch,
+    libdevice,
     poison,
     reductions,
     syntax,
 )
 
-REPAIRS = (language, launch, syntax, casts, elementwise, dots, reductions, atomics, poison, bounds)
+REPAIRS = (
+    language,
+    launch,
+    syntax,
+    casts,
+    elementwise,
+    dots,
+    libdevice,
+    reductions,
+    atomics,
+    poison,
+    fast_loads,
+    bounds,
+    fast_types,
+    fast_operators,
+)
 
 
 def install() -> None:

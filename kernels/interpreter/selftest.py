@@ -58,7 +58,7 @@ def _sum_twice(source: Tensor, target: Tensor, SIZE: tl.constexpr) -> None:
 def _sum_indices(target: Tensor, stop: Tensor) -> None:
     total = tl.zeros((), tl.int64)
     for index in range(1, stop):
-        total += index.to(tl.int64)
+        total += index.to(tl.int64)  # type: ignore[attr-defined]
     tl.store(target, total)
 
 
