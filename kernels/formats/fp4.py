@@ -1,0 +1,33 @@
+"""e2m1 weights: MXFP4 with a power of two per group, and NVFP4 with an e4m3 under a global scale."""
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.stored import Projection
+from moehunt.kernels.formats.packing import nibble_columns
+from moehunt.kernels.formats.window import Window, as_grid, scaled
+from moehunt.kernels.weights import Encoding, Stack
+
+
+def _read(
+    projection: Projection, window: Window, part: str, encoding: Encoding, factor: Tensor | None
+) -> Stack:
+    codes = nibble_columns(projection.parts[part][window.rows], window.columns)
+    scales = as_grid(projection, "weight_scale").view(torch.uint8)
+    return scaled(projection, window, "e2m1", codes, scales, scale_encoding=encoding, factor=factor)
+
+
+def read_mx(projection: Projection, window: Window) -> Stack:
+    return _read(projection, window, "weight_packed", "e8m0", None)
+
+
+def read_nv(projection: Projection, window: Window) -> Stack:
+    """compressed-tensors divides by its global scale."""
+    return _read(
+        projection, window, "weight_packed", "e4m3", 1 / projection.parts["weight_global_scale"].float()
+    )
+
+
+def read_nv_modelopt(projection: Projection, window: Window) -> Stack:
+    """ModelOpt multiplies by its global scale."""
+    return _read(projection, window, "weight", "e4m3", projection.parts["weight_scale_2"])

@@ -1,0 +1,23 @@
+"""compressed-tensors' integers: W = (q - zero) * scale, in offset-binary words or one int8 each."""
+
+from moehunt.cases.stored import Projection
+from moehunt.kernels.formats.packing import fields, integer_columns, integer_encoding, signed
+from moehunt.kernels.formats.window import Window, as_grid, scaled
+from moehunt.kernels.weights import Stack
+
+
+def read_packed(projection: Projection, window: Window) -> Stack:
+    """The weights are packed along k, but the zero points along n."""
+    parts, bits, encoding = projection.parts, projection.scheme.bits, integer_encoding(projection)
+    codes = integer_columns(parts["weight_packed"][window.rows], window.columns, bits)
+    scales, zeros = as_grid(projection, "weight_scale"), None
+    if not projection.scheme.symmetric:
+        zeros = signed(fields(parts["weight_zero_point"].reshape(-1, scales.shape[1]).T, bits), bits).T
+    return scaled(projection, window, encoding, codes, scales, zeros=zeros, index_part="weight_g_idx")
+
+
+def read_unpacked(projection: Projection, window: Window) -> Stack:
+    codes = projection.parts["weight"][window.rows, window.columns]
+    scales = as_grid(projection, "weight_scale")
+    zeros = None if projection.scheme.symmetric else as_grid(projection, "weight_zero_point")
+    return scaled(projection, window, "int8", codes, scales, zeros=zeros, index_part="weight_g_idx")

@@ -1,0 +1,60 @@
+"""Moving 4- and 8-bit fields about. Words are little-endian with their first field lowest."""
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.stored import Projection
+from moehunt.kernels.weights import Encoding
+
+
+def integer_encoding(projection: Projection) -> Encoding:
+    encodings: dict[int, Encoding] = {4: "int4", 8: "int8"}
+    if projection.scheme.bits not in encodings:
+        raise NotImplementedError(f"{projection.name} packs {projection.scheme.bits} bits, not 4 or 8")
+    return encodings[projection.scheme.bits]
+
+
+def as_bytes(words: Tensor) -> Tensor:
+    """[rows, words] as uint8 [rows, bytes]."""
+    flat = torch.empty(words.numel(), dtype=words.dtype)
+    flat.view(words.shape).copy_(words)
+    return flat.view(torch.uint8).view(len(words), -1)
+
+
+def fields(words: Tensor, bits: int) -> Tensor:
+    """Words that are packed along their rows, as uint8 [rows, fields]."""
+    stored = as_bytes(words)
+    return stored if bits == 8 else torch.stack([stored & 15, stored >> 4], dim=2).flatten(1)
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
+    return padded[:, 0::2] | padded[:, 1::2] << 4
+
+
+def signed(unsigned: Tensor, bits: int) -> Tensor:
+    """Offset-binary fields, one to a byte, as int8."""
+    return (unsigned - 2 ** (bits - 1)).view(torch.int8)
+
+
+def nibble_columns(pairs: Tensor, columns: slice) -> Tensor:
+    """Some columns of a matrix that has two to a byte, again two to a byte."""
+    covering = pairs[:, columns.start // 2 : (columns.stop + 1) // 2]
+    if columns.start % 2 == 0:
+        return covering
+    return pack_nibbles(fields(covering, 4)[:, 1 : 1 + columns.stop - columns.start])
+
+
+def covering_words(span: slice, bits: int) -> tuple[slice, slice]:
+    """The 32-bit words that hold a span of fields, and where that span lies among their fields."""
+    per_word = 32 // bits
+    first = span.start // per_word
+    skipped = first * per_word
+    return slice(first, -(-span.stop // per_word)), slice(span.start - skipped, span.stop - skipped)
+
+
+def integer_columns(words: Tensor, columns: slice, bits: int) -> Tensor:
+    """Some columns of offset-binary words [rows, words], in the "int4" or the "int8" encoding."""
+    covering, within = covering_words(columns, bits)
+    stored = as_bytes(words[:, covering])
+    return nibble_columns(stored, within) if bits == 4 else signed(stored[:, within], bits)

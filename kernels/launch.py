@@ -1,0 +1,55 @@
+"""What all kernel launches share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.kernels.dispatch import device_kind
+from moehunt.kernels.tiles import Card
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+VECTOR = 16
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, but never compiled anew because an `int` argument is 1 or a multiple of 16."""
+    integers = [name for name, annotation in function.__annotations__.items() if annotation is int]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def alignment(*sizes: int) -> int:
+    """What divides all these sizes and strides, as far as vectorised loads care.
+
+    A kernel takes it as ALIGN and tells the compiler by `size // ALIGN * ALIGN`: two variants in all,
+    where Triton by itself would compile three for each size.
+    """
+    return VECTOR if all(size % VECTOR == 0 for size in sizes) else 1
+
+
+def or_empty(tensor: Tensor | None, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An argument for a pointer that a run-time flag guards. None would compile another variant."""
+    return torch.empty(0, dtype=dtype, device=device) if tensor is None else tensor
+
+
+def with_adjacent_columns(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    kind = device_kind(device)
+    if INTERPRETED:
+        return Card("cpu")
+    if kind == "cpu":
+        raise InvalidInput(
+            "CPU tensors need Triton's interpreter: call moehunt.kernels.interpreter.enable() "
+            "before triton is imported"
+        )
+    shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    has_e4m3 = kind == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return Card(kind, shared_memory, has_e4m3)

@@ -1,0 +1,82 @@
+"""The router's own matrix product, whose result stays in fp32."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from moehunt.kernels.launch import alignment, kernel, or_empty
+from moehunt.kernels.tiles import Tiling, Work, cdiv
+
+
+@kernel
+def _logits(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    experts: int,
+    hidden: int,
+    x_stride: int,
+    has_bias: int,
+    norm_eps: float,
+    NORMED: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """out = x W^T + bias; if NORMED, x / sqrt(hidden (mean x^2 + eps)) takes the place of x."""
+    hidden, x_stride = hidden // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
+    token = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)[:, None]
+    expert = tl.program_id(1) * BN + tl.arange(0, BN)
+    total = tl.zeros((BM, BN), tl.float32)
+    squares = tl.zeros((BM, 1), tl.float32)
+    for start in range(0, hidden, BK):
+        k = start + tl.arange(0, BK)[None, :]
+        rows = tl.load(x + token * x_stride + k, mask=(token < tokens) & (k < hidden), other=0.0)
+        inside = (expert[:, None] < experts) & (k < hidden)
+        w = tl.load(weight + expert[:, None] * hidden + k, mask=inside, other=0.0)
+        total = tl.dot(rows.to(w.dtype), w.T, total, input_precision="ieee")
+        if NORMED:
+            squares += tl.sum(rows.to(tl.float32) * rows.to(tl.float32), 1, keep_dims=True)
+    if NORMED:
+        total /= tl.sqrt_rn(squares + hidden * norm_eps)
+    if has_bias:
+        total += tl.load(bias + expert, mask=expert < experts, other=0.0)[None, :]
+    tl.store(
+        out + token * experts + expert[None, :], total, mask=(token < tokens) & (expert[None, :] < experts)
+    )
+
+
+def logits(
+    x: Tensor, weight: Tensor, tiling: Tiling, bias: Tensor | None = None, norm_eps: float | None = None
+) -> Tensor:
+    """fp32 [tokens, experts]. `weight` is contiguous, and in fp32 or x's dtype."""
+    (tokens, hidden), experts = x.shape, weight.shape[0]
+    out = torch.empty((tokens, experts), dtype=torch.float32, device=x.device)
+    if tokens == 0:
+        return out
+    align = alignment(hidden, x.stride(0))
+    work: Work = "16bit" if weight.element_size() == 2 and align > 1 and x.data_ptr() % 16 == 0 else "scalar"
+    tile = tiling.logits(work, tokens, experts, hidden)
+    _logits[(cdiv(tokens, tile.slots), cdiv(experts, tile.weight_rows))](
+        x,
+        weight,
+        or_empty(bias, x.device),
+        out,
+        tokens=tokens,
+        experts=experts,
+        hidden=hidden,
+        x_stride=x.stride(0),
+        has_bias=int(bias is not None),
+        norm_eps=float(norm_eps or 0.0),
+        NORMED=norm_eps is not None,
+        ALIGN=align,
+        BM=tile.slots,
+        BN=tile.weight_rows,
+        BK=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

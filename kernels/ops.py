@@ -1,0 +1,33 @@
+"""Custom ops, so that `torch.compile` keeps the layer as one node of its graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.errors import InvalidInput
+
+
+def register(name: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+    """Define `torch.ops.moehunt.<name>`, which changes none of its inputs.
+
+    `torch.library.custom_op` would import the whole compiler at the first eager call, which takes seconds.
+    """
+    qualified = f"moehunt::{name}"
+    torch.library.define(qualified, torch.library.infer_schema(real, mutates_args=()))
+    torch.library.impl(qualified, "default", real)
+    torch.library.register_fake(qualified, fake)
+
+
+def call(op: Any, *arguments: object) -> Tensor:
+    """Run an op outside autograd, for it has no backward. An argument of the wrong type is InvalidInput."""
+    try:
+        with torch.no_grad():
+            out: Tensor = op(*arguments)
+    except RuntimeError as error:
+        complaint = str(error).partition("\n")[0]
+        if "Expected a value of type" not in complaint:
+            raise
+        raise InvalidInput(complaint) from error
+    return out
