@@ -54,11 +54,11 @@ def _spread(per_group: tl.tensor, BK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _product(x: tl.tensor, w: tl.tensor, total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
     """total + x w^T, or its transpose if SWAP. fp8 sums reach full precision at least every 128 terms."""
-    RUN: tl.constexpr = min(x.shape[1], 128)
+    TERMS: tl.constexpr = min(x.shape[1], 128)
     if SWAP:
-        total = tl.dot(w, x.T, total, "ieee", max_num_imprecise_acc=RUN, out_dtype=total.dtype)
+        total = tl.dot(w, x.T, total, "ieee", max_num_imprecise_acc=TERMS, out_dtype=total.dtype)
     else:
-        total = tl.dot(x, w.T, total, "ieee", max_num_imprecise_acc=RUN, out_dtype=total.dtype)
+        total = tl.dot(x, w.T, total, "ieee", max_num_imprecise_acc=TERMS, out_dtype=total.dtype)
     return total
 
 
@@ -106,6 +106,7 @@ def gemm(
     DECODE_SCALE: tl.constexpr,
     PACK: tl.constexpr,
     RUN: tl.constexpr,
+    ONE_BLOCK: tl.constexpr,
     # tile
     ALIGN: tl.constexpr,
     SWAP: tl.constexpr,
@@ -113,12 +114,13 @@ def gemm(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """out[slot] = act(weight[slot] * W[expert of slot] x[slot // slots_per_row] + bias), [slots, N].
 
     With `x_scales`, x and W are 8-bit codes and the scales multiply their product. Without, W is
-    dequantized to x's dtype; each RUN of columns then shares a scale. If GATED, W has 2N rows.
-    If not `routed`, there is one expert and every slot is its own.
+    dequantized to x's dtype; each RUN of columns then shares a scale. ONE_BLOCK says that all columns of
+    a tile share theirs. If GATED, W has 2N rows. If not `routed`, every slot belongs to the one expert.
     """
     N, K = N // ALIGN * ALIGN, K // ALIGN * ALIGN
     x_stride, w_stride = x_stride // ALIGN * ALIGN, w_stride // ALIGN * ALIGN
@@ -142,17 +144,17 @@ def gemm(
     x_row = (slot // slots_per_row).to(tl.int64)
 
     # Rows past the end repeat the last one, which spares every load of weights a mask.
-    lane = tl.arange(0, BN)
-    if GATED:  # 8 gate rows, then 8 up rows: each thread's accumulator holds both halves of its outputs
-        w_rows = 2 * N
-        w_row = tl.minimum(column_tile * COLUMNS + lane // 16 * 8 + lane % 8, N - 1) + lane // 8 % 2 * N
-    else:
-        w_rows = N
-        w_row = tl.minimum(column_tile * COLUMNS + lane, N - 1)
+    lane, first_column = tl.arange(0, BN), column_tile * COLUMNS
+    up_offset = N if GATED else 0
+    is_up = lane // 8 % 2 == 1  # 8 gate rows, then 8 up rows: a thread then holds both halves of an output
+    w_row = tl.minimum(first_column + (lane // 16 * 8 + lane % 8 if GATED else lane), N - 1)
+    w_row += tl.where(is_up, up_offset, 0)
+    w_rows = N + up_offset
     x_at = x + (x_row * x_stride)[:, None] + tl.arange(0, BK)[None, :]
     w_at = w.codes + ((matrix * w_rows + w_row) * w_stride)[:, None] + tl.arange(0, BK // PACK)[None, :]
     if w.group_scales is not None:
-        scale_at = matrix * scale_matrix_stride + w_row // row_span * scale_row_stride
+        scale_base = matrix * scale_matrix_stride
+        scale_at = scale_base + w_row // row_span * scale_row_stride
     if x_scales is not None:
         x_scale_at = x_scales + x_row * ((K + x_span - 1) // x_span)
 
@@ -161,7 +163,7 @@ def gemm(
     total = tl.zeros(SHAPE, PRODUCT if w.group_scales is None else tl.float32)
     steps = (K + BK - 1) // BK
     tl.assume(steps > 0)  # or ptxas may serialize every wgmma
-    for step in range(steps):
+    for step in tl.range(0, steps, num_stages=STAGES):
         x_inside = live[:, None] & (tl.arange(0, BK)[None, :] < K - step * BK)
         w_inside = tl.arange(0, BK // PACK)[None, :] < w_stride - step * (BK // PACK)
         inputs = tl.load(x_at + step * BK, mask=x_inside, other=0.0)
@@ -181,7 +183,15 @@ def gemm(
         elif w.group_scales is None:
             total = _product(inputs, codes, total, SWAP)
         else:
-            w_scale = tl.load(w.group_scales + scale_at + step * BK // column_span * scale_group_stride)
+            scales = w.group_scales + step * BK // column_span * scale_group_stride
+            if ONE_BLOCK:
+                gate_scale = tl.load(scales + scale_base + first_column // row_span * scale_row_stride)
+                up_scale = tl.load(
+                    scales + scale_base + (first_column + up_offset) // row_span * scale_row_stride
+                )
+                w_scale = tl.where(is_up, up_scale, gate_scale)
+            else:
+                w_scale = tl.load(scales + scale_at)
             x_scale = tl.load(x_scale_at + step * BK // x_span, mask=live, other=0.0)
             scale = w_scale[:, None] * x_scale[None, :] if SWAP else x_scale[:, None] * w_scale[None, :]
             total += _product(inputs, codes, tl.zeros(SHAPE, PRODUCT), SWAP).to(tl.float32) * scale
@@ -202,6 +212,6 @@ def gemm(
         y = gated(gate, up, curve)
     elif squared:
         y = squared_relu(y)
-    column = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = first_column + tl.arange(0, COLUMNS)[None, :]
     out_at = out + (slot.to(tl.int64) * N)[:, None] + column
     tl.store(out_at, y.to(out.dtype.element_ty), mask=live[:, None] & (column < N))

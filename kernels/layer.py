@@ -77,7 +77,7 @@ def run_layer(
     out = torch.empty(x.shape, dtype=out_dtype, device=x.device)
     if len(x) == 0:
         return out
-    with torch.cuda.device_of(x):
+    with launch.on_device_of(x):
         x = launch.with_adjacent_columns(x)
         if router_logits is not None:
             router_logits = launch.with_adjacent_columns(router_logits)

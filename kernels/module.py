@@ -54,7 +54,7 @@ def _router_logits(
     hidden_states: Tensor, weight: Tensor, bias: Tensor | None, norm_eps: float | None, tile: str | None
 ) -> Tensor:
     tiling = Tiling(launch.card_of(hidden_states.device), tile)
-    with torch.cuda.device_of(hidden_states):
+    with launch.on_device_of(hidden_states):
         return logits(launch.with_adjacent_columns(hidden_states), weight, tiling, bias, norm_eps)
 
 

@@ -74,7 +74,8 @@ def _multiply(
     depth = min(tile.depth, _direct_run(stack)) if direct else tile.depth
     run = min(_weight_run(stack), depth)
     tiles = cdiv(slots, tile.slots) if plan is None else len(plan.table) * (height // tile.slots)
-    column_tiles = cdiv(width, tile.weight_rows // 2 if is_gated else tile.weight_rows)
+    columns = tile.weight_rows // 2 if is_gated else tile.weight_rows
+    scaled_by_step = direct and stack.group_scales is not None
     # As wgmma's first operand the weights fill its 64 rows, and may come straight from registers.
     swap = work == "decoded" or (work != "scalar" and tile.slots < 64)
     scale_strides = (0, 0, 0) if stack.group_scales is None else stack.group_scales.stride()
@@ -93,7 +94,7 @@ def _multiply(
         placement = Slots(unused, unused, or_empty(None, device))
     else:
         placement = Slots(plan.table, plan.order, plan.weights)
-    gemm[(tiles * column_tiles,)](
+    gemm[(tiles * cdiv(width, columns),)](
         x,
         rows.scales,
         matrices,
@@ -122,13 +123,15 @@ def _multiply(
         DECODE=DECODERS[form.codes],
         DECODE_SCALE=DECODERS[form.scales],
         PACK=CODES_PER_ELEMENT[form.codes],
-        RUN=run if run >= 16 else 1,
+        RUN=run if run >= 16 and not direct else 1,
+        ONE_BLOCK=scaled_by_step and form.row_span % columns == 0 and (not is_gated or width % columns == 0),
         ALIGN=align,
         SWAP=swap,
         PIN=work == "decoded" and tiling.card.kind == "cuda",
         BM=tile.slots,
         BN=tile.weight_rows,
         BK=depth,
+        STAGES=tile.stages if scaled_by_step else None,  # given to the loop, it prefetches scales too
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -12,7 +12,7 @@ _NIBBLE_OF_CHANNEL = [0, 4, 1, 5, 2, 6, 3, 7]
 
 def _by_channel(words: Tensor) -> Tensor:
     """Words [rows, channels / 8] as uint8 [channels, rows]."""
-    return fields(words, 4).unflatten(1, (-1, 8))[:, :, _NIBBLE_OF_CHANNEL].flatten(1).T
+    return fields(words, 4).view(len(words), -1, 8)[:, :, _NIBBLE_OF_CHANNEL].flatten(1).T
 
 
 def read(projection: Projection, window: Window) -> Stack:

@@ -29,7 +29,7 @@ def fields(words: Tensor, bits: int) -> Tensor:
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
-    return padded[:, 0::2] | padded[:, 1::2] << 4
+    return torch.bitwise_or(padded[:, 0::2], padded[:, 1::2] << 4)
 
 
 def signed(unsigned: Tensor, bits: int) -> Tensor:

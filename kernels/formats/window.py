@@ -36,7 +36,7 @@ def as_grid(projection: Projection, part: str) -> Tensor:
 def _groups(projection: Projection, window: Window, index_part: str | None) -> tuple[slice, Tensor | None]:
     """The groups that the window's columns use, and each column's own unless they are in regular runs."""
     span = projection.scheme.scale_span(projection.rows, projection.columns)[1]
-    if index_part in projection.parts:
+    if index_part is not None and index_part in projection.parts:
         stored = projection.parts[index_part].reshape(-1)
         count = projection.scheme.scale_grid(projection.rows, projection.columns)[1]
         stray = stored[(stored < 0) | (stored >= count)]

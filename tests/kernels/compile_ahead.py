@@ -1,0 +1,90 @@
+"""Compile what the launchers launch, for cards that are not here. Prints one JSON line per kernel.
+
+It needs a process of its own, in which Triton compiles instead of interpreting.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moehunt.cases.scheme import DENSE
+from moehunt.kernels import launch
+from moehunt.kernels.loader import from_stored
+from moehunt.kernels.sharding import Shard
+from moehunt.kernels.tiles import Card
+
+from .packed import RandomLayer, scheme
+
+CARDS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Card("cuda", 166_912, has_e4m3=False)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Card("cuda", 232_448)),
+    "sm_100": (GPUTarget("cuda", 100, 32), Card("cuda", 232_448)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Card("rocm", 65_536, has_e4m3=False)),
+}
+
+FP8_BLOCK = scheme("fp8", 8, "block", 128, inputs="fp8_group", input_group=128)
+# (tile, gate and up, down, act-order). Loaders bring the storages left out to the same code as one of these.
+# The wide tiles of dense and 8-bit weights need the most shared memory.
+LAYERS = [
+    ("wide", FP8_BLOCK, DENSE, False),
+    (
+        "thin",
+        scheme("awq", 4, size=128, symmetric=False),
+        scheme("int", 8, "channel", inputs="int8_token"),
+        False,
+    ),
+    ("thin", scheme("nvfp4", 4, size=16), scheme("mxfp8", 8, size=32), False),
+    ("thin", scheme("gptq", 8, size=32), scheme("fp8", 8, "tensor", inputs="fp8_tensor"), True),
+]
+TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma")
+
+
+def stand_in_for(name):
+    target, card = CARDS[name]
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: name, get_current_stream=lambda _: 0
+    )
+    triton.runtime.driver.set_active(driver)
+    launch.card_of = lambda _: card
+
+
+def main(names):
+    kernels, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *args, warmup, **kwargs):
+        compiled = run(function, *args, warmup=True, **kwargs)
+        kernels[compiled.hash] = compiled
+
+    triton.JITFunction.run = compile_only
+    for name in names:
+        stand_in_for(name)
+        for tile, first, down, act_order in LAYERS:
+            layer = RandomLayer(
+                first, experts=2, hidden=256, intermediate=256, schemes={"down": down}, act_order=act_order
+            )
+            module = from_stored(layer.stored, torch.device("cpu"), torch.bfloat16, Shard(), tile=tile)
+            module(torch.zeros(3, 256, dtype=torch.bfloat16))
+        compiled_so_far = len(kernels)
+        for tokens in (1, 16, 17, 4096):
+            module(torch.zeros(tokens, 256, dtype=torch.bfloat16))
+        for index, kernel in enumerate(kernels.values()):
+            assembly = kernel.asm["amdgcn" if name.startswith("gfx") else "ptx"]
+            facts = {
+                "card": name,
+                "kernel": kernel.name,
+                "shared": kernel.metadata.shared,
+                "limit": CARDS[name][1].shared_memory,
+                "tensor_cores": bool(TENSOR_CORES.search(assembly)),
+                "for_another_token_count": index >= compiled_so_far,
+            }
+            print(json.dumps(facts))
+        kernels.clear()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,84 @@
+"""The top-k and the sort, each by itself."""
+
+import pytest
+import torch
+
+from moehunt.cases.spec import Routing
+from moehunt.kernels.launch import card_of
+from moehunt.kernels.router import route
+from moehunt.kernels.sort import sort
+from moehunt.kernels.tiles import Tiling
+
+from . import twin
+from .twin import DEVICE
+
+ULP = 2.0**-23
+
+
+def routed(logits, routing, bias=None):
+    bias = None if bias is None else bias.to(DEVICE)
+    weights, ids = route(logits.to(DEVICE), routing, bias, None, Tiling(card_of(DEVICE)))
+    return weights.cpu(), ids.cpu()
+
+
+def assert_routes_like_twin(logits, routing, bias=None):
+    weights, ids = routed(logits, routing, bias)
+    expected_weights, expected_ids = twin.route(logits, routing, bias)
+    assert ids.tolist() == expected_ids.tolist()
+    torch.testing.assert_close(weights.double(), expected_weights, rtol=8 * ULP, atol=1e-37)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus", "topk_softmax", "sparsemixer"])
+@pytest.mark.parametrize(("spread", "centre"), [(2, 0), (25, 0), (3, -65)])
+def test_scores_are_accurate_in_their_tails(score, spread, centre):
+    logits = (torch.randn(9, 37) * spread + centre).bfloat16()
+    assert_routes_like_twin(logits, Routing(top_k=5, score=score, jitter=0.1))
+
+
+def test_sqrt_softplus_survives_where_softplus_underflows():
+    assert_routes_like_twin(torch.randn(3, 8) - 150, Routing(top_k=2, score="sqrtsoftplus", renormalize=True))
+
+
+@pytest.mark.parametrize("group_score", ["max", "top2"])
+@pytest.mark.parametrize(("experts", "groups", "kept"), [(35, 7, 3), (24, 12, 2), (256, 8, 4), (1024, 2, 1)])
+@pytest.mark.parametrize("bias_centre", [None, -5])
+def test_groups(group_score, experts, groups, kept, bias_centre):
+    bias = None if bias_centre is None else torch.randn(experts) + bias_centre
+    routing = Routing(
+        top_k=4, score="sigmoid", renormalize=True, groups=groups, kept_groups=kept, group_score=group_score
+    )
+    assert_routes_like_twin(torch.randn(5, experts), routing, bias)
+
+
+def test_ties_go_to_the_lowest_index():
+    _, ids = routed(torch.tensor([[-0.0, 1, 0, 1, 0, -1]]), Routing(top_k=4))
+    assert ids.tolist() == [[1, 3, 0, 2]]
+
+
+def test_renormalizing_scores_that_all_underflow_is_finite():
+    weights, _ = routed(torch.full((1, 4), -300.0), Routing(top_k=2, score="sigmoid", renormalize=True))
+    assert weights.isfinite().all()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_a_poisoned_row_gets_distinct_ids_and_spares_the_others(poison):
+    routing = Routing(top_k=4, groups=3, kept_groups=2, group_score="top2")
+    logits, bias = torch.randn(3, 6), torch.randn(6)
+    clean, _ = routed(logits, routing, bias)
+    logits[1] = poison
+    weights, ids = routed(logits, routing, bias)
+    assert ids[1].tolist() == [0, 1, 2, 3]
+    assert torch.equal(weights[::2], clean[::2])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "tile"), [(1, 1, None), (70, 5, "thin"), (40, 1024, None), (1500, 3, "wide")]
+)
+def test_the_tile_table_lists_every_slot_once_under_its_expert(tokens, experts, tile):
+    ids = torch.randint(-1, experts + 1, (tokens, 3), device=DEVICE)
+    plan = sort(torch.ones(ids.shape, device=DEVICE), ids, 1.0, None, experts, Tiling(card_of(DEVICE), tile))
+    order, table = plan.order.tolist(), plan.table.tolist()
+    listed = [(expert, slot) for expert, first, count in table for slot in order[first : first + count]]
+    named = [(expert, slot) for slot, expert in enumerate(ids.flatten().tolist()) if 0 <= expert < experts]
+    assert listed == sorted(named)
+    assert max(count for _, _, count in table) <= plan.height
