@@ -28,6 +28,8 @@ class Format:
 _EITHER = (False, True)
 _CT: Tool = "compressed-tensors"
 _WIDE_SCALES = (None, "fp32")
+_FP8_INPUTS: tuple[InputQuant, ...] = ("fp8_static", "fp8_tensor", "fp8_token", "fp8_group")
+_INTEGER_INPUTS: tuple[InputQuant | None, ...] = (None, "int8_token", "int8_static", *_FP8_INPUTS)
 
 FORMATS: dict[str, Format] = {
     UNQUANTIZED: Format("none", "dense", (None,), (None,)),
@@ -36,7 +38,7 @@ FORMATS: dict[str, Format] = {
         "fp8",
         (8,),
         ("tensor", "channel", "block"),
-        (None, "fp8_static", "fp8_tensor", "fp8_token", "fp8_group"),
+        (None, *_FP8_INPUTS),
         scale_dtype=_WIDE_SCALES,
     ),
     "fp8_deepseek": Format("fp8", "fp8", (8,), ("block",), ("fp8_group",), scale_dtype=(None, "e8m0")),
@@ -46,7 +48,7 @@ FORMATS: dict[str, Format] = {
         "int",
         (8, 4),
         ("tensor", "channel", "group"),
-        (None, "int8_token", "int8_static", "fp8_token"),
+        _INTEGER_INPUTS,
         _EITHER,
         scale_dtype=_WIDE_SCALES,
     ),
@@ -55,7 +57,7 @@ FORMATS: dict[str, Format] = {
         "packed_int",
         (4, 8),
         ("channel", "group"),
-        (None, "int8_token", "fp8_token"),
+        _INTEGER_INPUTS,
         _EITHER,
         _EITHER,
         _WIDE_SCALES,
@@ -69,6 +71,6 @@ FORMATS: dict[str, Format] = {
     "mxfp4_gpt_oss": Format("mxfp4", "mxfp4", (4,), ("group",), (None, "mxfp8"), group_size=32, multiple=32),
     "nvfp4": Format(_CT, "nvfp4", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16),
     "nvfp4_modelopt": Format(
-        "modelopt", "nvfp4_modelopt", (4,), ("group",), ("nvfp4",), group_size=16, multiple=16
+        "modelopt", "nvfp4_modelopt", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16
     ),
 }

@@ -7,15 +7,16 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from moehunt.cases.dtypes import TORCH_NAMES, short_name
+from moehunt.cases.dtypes import TORCH_NAMES
 from moehunt.cases.spec import DType
 from moehunt.cases.stored import Mlp, StoredLayer
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {short: getattr(torch, long) for short, long in TORCH_NAMES.items()}
+_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
 def dtype_of(tensor: Tensor) -> DType:
-    return next(name for name in TORCH_NAMES if name == short_name(tensor.dtype))
+    return _NAMES[tensor.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)

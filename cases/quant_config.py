@@ -94,9 +94,10 @@ def _modelopt(settings: Settings, name: str, parts: Parts) -> Scheme:
     algorithm = settings["quant_algo"]
     if algorithm == "FP8":
         return Scheme(storage="fp8", bits=8, inputs="fp8_static")
-    if algorithm != "NVFP4":
+    if algorithm not in ("NVFP4", "W4A16_NVFP4"):
         _unsupported(name, f"ModelOpt's {algorithm}")
-    return _grouped(Scheme(storage="nvfp4_modelopt", bits=4, inputs="nvfp4"), settings.get("group_size", 16))
+    scheme = Scheme(storage="nvfp4_modelopt", bits=4, inputs="nvfp4" if algorithm == "NVFP4" else None)
+    return _grouped(scheme, settings.get("group_size", 16))
 
 
 CT_STORAGE: dict[str, Storage] = {

@@ -9,6 +9,7 @@ from moehunt.kernels.decode import DECODERS
 from moehunt.kernels.gemm import Matrices, Slots, gemm
 from moehunt.kernels.launch import alignment, or_empty
 from moehunt.kernels.quantize import E4M3, INT8, RULES, Rows, input_span, quantize
+from moehunt.kernels.reorder import reorder
 from moehunt.kernels.sort import Plan
 from moehunt.kernels.tiles import Card, Tiling, Work, cdiv
 from moehunt.kernels.weights import CODES_PER_ELEMENT, Stack
@@ -33,7 +34,12 @@ def _direct_run(stack: Stack) -> int:
 def code_dtype(stack: Stack, card: Card) -> torch.dtype | None:
     """The 8-bit type in which tensor cores can multiply inputs and weights as they are, if there is one."""
     form = stack.format
-    if form.inputs is None or form.scales != "float" or stack.zeros is not None:
+    if (
+        form.inputs is None
+        or form.scales != "float"
+        or stack.zeros is not None
+        or stack.column_order is not None
+    ):
         return None
     grouped_inputs = 0 < input_span(form) < stack.columns
     if _direct_run(stack) < _LEAST_DIRECT_RUN or (grouped_inputs and stack.group_scales is None):
@@ -157,5 +163,5 @@ def project(
     out = torch.empty((slots, width), dtype=dtype or x.dtype, device=x.device)
     for stack in stacks:
         rows = quantize(source, stack, plan, code_dtype(stack, tiling.card) or x.dtype, tiling)
-        _multiply(rows, stack, plan, out, activation, weighted, tiling)
+        _multiply(reorder(rows, stack, plan, tiling), stack, plan, out, activation, weighted, tiling)
     return Rows(out, per_slot=plan is not None)

@@ -14,15 +14,16 @@ Pieces = Sequence[Stack]
 
 def _kind(piece: Stack) -> Hashable:
     """Pieces of one kind run the same code and have tensors of the same shapes."""
-    optional = (piece.channel_scales, piece.group_scales, piece.zeros, piece.group_index, piece.input_scales)
+    scales = (piece.channel_scales, piece.group_scales, piece.zeros, piece.input_scales)
+    optional = (*scales, piece.group_index, piece.column_order)
     return piece.format, *(None if tensor is None else tensor.shape for tensor in optional)
 
 
 def can_join(gate: Stack, up: Stack) -> bool:
     """Whether one GEMM can read them as a single matrix."""
-    if _kind(gate) != _kind(up):
-        return False
-    return gate.group_index is None or up.group_index is None or torch.equal(gate.group_index, up.group_index)
+    by_column = ((gate.group_index, up.group_index), (gate.column_order, up.column_order))
+    agree = (torch.equal(one, other) for one, other in by_column if one is not None and other is not None)
+    return _kind(gate) == _kind(up) and all(agree)
 
 
 def _gather(
@@ -60,7 +61,7 @@ def _input_scales(experts: Sequence[Pieces], members: list[int], device: torch.d
 
 
 def _stack(experts: Sequence[Pieces], members: list[int], device: torch.device, dtype: torch.dtype) -> Stack:
-    first = experts[0][0]
+    first, leading = experts[0][0], [pieces[:1] for pieces in experts]
     codes = _gather(experts, "codes", device, dtype if first.format.codes == "float" else None)
     assert codes is not None
     # GPTQ stores zero points even when it is symmetric.
@@ -71,7 +72,8 @@ def _stack(experts: Sequence[Pieces], members: list[int], device: torch.device, 
         channel_scales=_gather(experts, "channel_scales", device),
         group_scales=_rows_adjacent(_gather(experts, "group_scales", device)),
         zeros=_rows_adjacent(_gather(experts, "zeros", device)) if offset else None,
-        group_index=_gather([pieces[:1] for pieces in experts], "group_index", device),
+        group_index=_gather(leading, "group_index", device),
+        column_order=_gather(leading, "column_order", device),
         bias=_gather(experts, "bias", device, torch.float32),
         input_scales=_input_scales(experts, members, device),
         members=torch.tensor(members, dtype=torch.int32, device=device) if -1 in members else None,

@@ -21,7 +21,7 @@ class Format:
     codes: Encoding = "float"
     scales: Encoding = "float"  # of the group scales
     row_span: int = 1  # rows under one scale
-    column_span: int = 0  # columns under one group scale, where no index says otherwise
+    column_span: int = 0  # columns under one group scale, where no index says otherwise; 0 for all
     inputs: InputQuant | None = None
     input_span: int = 0  # for "fp8_group"
 
@@ -42,6 +42,7 @@ class Stack:
     group_scales: Tensor | None = None  # [matrices, r, g], any strides
     zeros: Tensor | None = None  # int8, with the shape and strides of group_scales
     group_index: Tensor | None = None  # int32 [matrices, K]
+    column_order: Tensor | None = None  # int32 [matrices, K]: column k multiplies x[column_order[k]]
     bias: Tensor | None = None  # [matrices, N], contiguous
     input_scales: Tensor | None = None  # fp32 [1] or [local experts]: static, or NVFP4's global factor
     members: Tensor | None = None  # int32 [local experts]: each one's matrix or -1; None if all are here

@@ -44,7 +44,7 @@ class Emulation:
             return problem.topk_ids.long()
         logits = self.stored("logits", router_logits(problem, self))
         bias = None if bias is None else self.stored("selection_bias", bias.to(logits))
-        return routing.choose(logits, problem.layer.spec.routing, bias)
+        return routing.choose(logits, problem.layer.spec.routing, bias, self.stored)
 
     def weights(self, ids: Tensor) -> Tensor:
         problem, layer = self.problem, self.problem.layer

@@ -10,12 +10,16 @@ from moehunt.cases.spec import Routing
 Stored = Callable[[str, Tensor], Tensor]  # a named step's result, as some kernel keeps it
 
 
-def choose(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+def unrounded(step: str, values: Tensor) -> Tensor:
+    return values
+
+
+def choose(logits: Tensor, routing: Routing, bias: Tensor | None, stored: Stored = unrounded) -> Tensor:
     """ids = top-k of (score + bias) within the best groups, the best first."""
-    return top_k(within_best_groups(ranks(logits, routing, bias), routing), routing.top_k)
+    return top_k(within_best_groups(ranks(logits, routing, bias, stored), routing), routing.top_k)
 
 
-def weigh(logits: Tensor, ids: Tensor, routing: Routing, stored: Stored) -> Tensor:
+def weigh(logits: Tensor, ids: Tensor, routing: Routing, stored: Stored = unrounded) -> Tensor:
     """weights = the unbiased scores of the chosen experts, before the scaling factor."""
     if routing.score == "sparsemixer":
         return sparsemixer(logits, ids, rivals(logits, ids, 2 * routing.jitter))
@@ -42,11 +46,13 @@ def softplus(logits: Tensor) -> Tensor:
     return torch.logaddexp(logits, torch.zeros_like(logits))
 
 
-def ranks(logits: Tensor, routing: Routing, bias: Tensor | None) -> Tensor:
+def ranks(logits: Tensor, routing: Routing, bias: Tensor | None, stored: Stored = unrounded) -> Tensor:
+    exact = scores(logits, routing)
+    kept = stored("scores", exact)
     if bias is not None:
-        return scores(logits, routing) + bias
-    # Every score rises with its logit, and logits do not saturate.
-    return scores(logits, routing) if routing.groups and routing.group_score == "top2" else logits
+        return kept + bias
+    # Every score rises with its logit, and logits do not saturate, so they rank wherever they can.
+    return logits if kept is exact and not (routing.groups and routing.group_score == "top2") else kept
 
 
 def group_scores(ranks: Tensor, routing: Routing) -> Tensor:

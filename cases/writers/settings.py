@@ -47,8 +47,13 @@ def _fp8(case: Case, unquantized: list[str]) -> Settings:
 
 
 def _modelopt(case: Case, unquantized: list[str]) -> Settings:
-    algorithm = {"quant_algo": "FP8"} if case.weight_bits == 8 else {"quant_algo": "NVFP4", "group_size": 16}
-    return {**algorithm, "ignore": unquantized}
+    if case.weight_bits == 8:
+        return {"quant_algo": "FP8", "ignore": unquantized}
+    return {
+        "quant_algo": "NVFP4" if case.input_quant else "W4A16_NVFP4",
+        "group_size": 16,
+        "ignore": unquantized,
+    }
 
 
 def _compressed_tensors(case: Case, unquantized: list[str]) -> Settings:

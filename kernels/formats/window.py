@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidCheckpoint
 from moehunt.cases.stored import Projection
-from moehunt.kernels.weights import Encoding, Format, Stack
+from moehunt.kernels.formats.packing import fields, pack_nibbles
+from moehunt.kernels.weights import CODES_PER_ELEMENT, Encoding, Format, Stack
 
 
 class Window(NamedTuple):
@@ -33,25 +34,39 @@ def as_grid(projection: Projection, part: str) -> Tensor:
     return projection.parts[part].reshape(projection.scheme.scale_grid(projection.rows, projection.columns))
 
 
-def _groups(projection: Projection, window: Window, index_part: str | None) -> tuple[slice, Tensor | None]:
-    """The groups that the window's columns use, and each column's own unless they are in regular runs."""
-    span = projection.scheme.scale_span(projection.rows, projection.columns)[1]
-    if index_part is not None and index_part in projection.parts:
-        stored = projection.parts[index_part].reshape(-1)
-        count = projection.scheme.scale_grid(projection.rows, projection.columns)[1]
-        stray = stored[(stored < 0) | (stored >= count)]
-        if len(stray):
-            name = f"{projection.name}.{index_part}"
-            raise InvalidCheckpoint(
-                f"tensor {name} names group {int(stray[0])}, but there are {count} groups"
-            )
-        groups = stored[window.columns]
-    else:
-        groups = torch.arange(window.columns.start, window.columns.stop, dtype=torch.int32) // span
+def _column_groups(projection: Projection, window: Window, index_part: str | None) -> Tensor:
+    """The group of each of the window's columns."""
+    scheme, shape = projection.scheme, (projection.rows, projection.columns)
+    if index_part is None or index_part not in projection.parts:
+        columns = torch.arange(window.columns.start, window.columns.stop, dtype=torch.int32)
+        return torch.floor_divide(columns, scheme.scale_span(*shape)[1])
+    stored, count = projection.parts[index_part].reshape(-1), scheme.scale_grid(*shape)[1]
+    stray = stored[(stored < 0) | (stored >= count)]
+    if len(stray):
+        name = f"{projection.name}.{index_part}"
+        raise InvalidCheckpoint(f"tensor {name} names group {int(stray[0])}, but there are {count} groups")
+    return stored[window.columns]
+
+
+class _Grouping(NamedTuple):
+    used: slice  # the stored groups that are kept
+    order: Tensor | None = None  # sorts the columns into whole groups
+    index: Tensor | None = None  # each column's group, where no order can
+
+
+def _grouping(groups: Tensor, span: int) -> _Grouping:
+    """Runs of `span` columns are fastest. Act-order gives them once sorted, if K is whole.
+
+    A rank's share of an act-order K has groups that are filled unequally, and so needs an index.
+    """
     first, last = int(groups.min()), int(groups.max())
-    index = groups - first
-    regular = torch.equal(index, torch.arange(window.width, dtype=torch.int32) // span)
-    return slice(first, last + 1), None if regular or first == last else index
+    runs = first + torch.arange(len(groups), dtype=torch.int32) // span
+    if first == last or torch.equal(groups, runs):
+        return _Grouping(slice(first, last + 1))
+    in_order, order = groups.sort(stable=True)
+    if torch.equal(in_order, runs):
+        return _Grouping(slice(first, last + 1), order=order.int())
+    return _Grouping(slice(None), index=groups)
 
 
 def scaled(
@@ -71,15 +86,20 @@ def scaled(
     `codes` are the window's; `scales` and `zeros` are the whole projection's, as [scale rows, groups].
     """
     stored_row_span, column_span = projection.scheme.scale_span(projection.rows, projection.columns)
-    groups, index = _groups(projection, window, index_part)
-    per_channel = groups.stop - groups.start == 1 and zeros is None and scale_encoding == "float"
+    groups, order, index = _grouping(_column_groups(projection, window, index_part), column_span)
+    if order is not None:
+        codes = (
+            codes[:, order] if CODES_PER_ELEMENT[encoding] == 1 else pack_nibbles(fields(codes, 4)[:, order])
+        )
+    scales = scales[:, groups]
+    if scales.shape[1] == 1:
+        column_span = 0
+    per_channel = column_span == 0 and zeros is None and scale_encoding == "float"
     # A block that the window cuts becomes several smaller ones, so gate and up can be joined at any height.
     row_span = 1 if per_channel else math.gcd(stored_row_span, window.rows.start, window.height)
     rows = torch.arange(window.rows.start, window.rows.stop, row_span) // stored_row_span
 
-    scales = scales[:, groups][rows]
-    if scale_encoding == "float":
-        scales = scales.float()
+    scales = scales[rows].float() if scale_encoding == "float" else scales[rows]
     if per_channel:
         form = Format(codes=encoding)
         return Stack(format=form, columns=window.width, codes=codes[None], channel_scales=scales.T)
@@ -91,4 +111,5 @@ def scaled(
         group_scales=scales[None],
         zeros=None if zeros is None else zeros[:, groups][rows][None],
         group_index=None if index is None else index[None],
+        column_order=None if order is None else order[None],
     )

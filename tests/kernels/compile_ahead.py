@@ -5,7 +5,6 @@ It needs a process of its own, in which Triton compiles instead of interpreting.
 
 import json
 import re
-import sys
 from types import SimpleNamespace
 
 import torch
@@ -27,19 +26,12 @@ CARDS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), Card("rocm", 65_536, has_e4m3=False)),
 }
 
-FP8_BLOCK = scheme("fp8", 8, "block", 128, inputs="fp8_group", input_group=128)
+FP8_BLOCK = scheme("fp8", 8, "block", 128, inputs="fp8_tensor")
 # (tile, gate and up, down, act-order). Loaders bring the storages left out to the same code as one of these.
-# The wide tiles of dense and 8-bit weights need the most shared memory.
 LAYERS = [
-    ("wide", FP8_BLOCK, DENSE, False),
-    (
-        "thin",
-        scheme("awq", 4, size=128, symmetric=False),
-        scheme("int", 8, "channel", inputs="int8_token"),
-        False,
-    ),
-    ("thin", scheme("nvfp4", 4, size=16), scheme("mxfp8", 8, size=32), False),
-    ("thin", scheme("gptq", 8, size=32), scheme("fp8", 8, "tensor", inputs="fp8_tensor"), True),
+    ("wide", DENSE, FP8_BLOCK, None),  # these two need the most shared memory
+    ("thin", scheme("nvfp4", 4, size=16), scheme("int", 8, "channel", inputs="int8_token"), None),
+    ("thin", scheme("gptq", 4, size=32, symmetric=False), scheme("mxfp8", 8, size=32), "shuffled"),
 ]
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma")
 
@@ -53,7 +45,7 @@ def stand_in_for(name):
     launch.card_of = lambda _: card
 
 
-def main(names):
+def main():
     kernels, run = {}, triton.JITFunction.run
 
     def compile_only(function, *args, warmup, **kwargs):
@@ -61,7 +53,7 @@ def main(names):
         kernels[compiled.hash] = compiled
 
     triton.JITFunction.run = compile_only
-    for name in names:
+    for name in CARDS:
         stand_in_for(name)
         for tile, first, down, act_order in LAYERS:
             layer = RandomLayer(
@@ -87,4 +79,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

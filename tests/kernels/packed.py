@@ -36,7 +36,11 @@ def _integers(form, shape, grid, act_order):
     codes = torch.randint(2**bits, shape)
     zeros = torch.full(grid, middle) if form.symmetric else torch.randint(2**bits, grid)
     scales = ((torch.rand(grid) + 0.5) / middle / shape[1] ** 0.5).half()
-    index = torch.randint(grid[1], shape[1:], dtype=torch.int32) if act_order else None
+    index = {
+        None: None,
+        "shuffled": torch.randperm(shape[1], dtype=torch.int32) // form.scale_span(*shape)[1],
+        "uneven": torch.randint(grid[1], shape[1:], dtype=torch.int32),
+    }[act_order]
     if form.storage.startswith("gptq"):
         less_one = 0 if form.storage == "gptq_v2" else (2**32 - 1) // (2**bits - 1)
         qzeros = (_words(zeros.T, bits) - less_one).int()
@@ -90,7 +94,7 @@ class Linear(NamedTuple):
         return quantized @ self.matrix.T + self.stored.parts.get("bias", 0)
 
 
-def linear(name, form, rows, columns, *, act_order=False, bias=False, input_scale=1 / 32):
+def linear(name, form, rows, columns, *, act_order=None, bias=False, input_scale=1 / 32):
     if form.storage == "dense":
         parts = {"weight": (torch.randn(rows, columns) / columns**0.5).bfloat16()}
         matrix = parts["weight"].double()

@@ -6,13 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 # The tests' own package, whose name would otherwise be lost among the others called `kernels`.
 MAIN = """
 import runpy, sys, types
 sys.modules["suite"] = types.ModuleType("suite")
-sys.modules["suite"].__path__ = [sys.argv.pop(1)]
+sys.modules["suite"].__path__ = [sys.argv[1]]
 runpy.run_module("suite.compile_ahead", run_name="__main__")
 """
 EVERY_KERNEL = {
@@ -22,22 +20,26 @@ EVERY_KERNEL = {
     "_place",
     "_row_peaks",
     "_quantize",
+    "_reorder",
     "gemm",
     "_activate",
     "_combine",
 }
 
 
-@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_kernels_compile_and_fit(card):
-    command = [sys.executable, "-c", MAIN, str(Path(__file__).parent), card]
+def compile_for_all_cards():
+    command = [sys.executable, "-c", MAIN, str(Path(__file__).parent)]
     result = subprocess.run(
         command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
-    assert {each["kernel"] for each in kernels} == EVERY_KERNEL
-    assert [each for each in kernels if each["shared"] > each["limit"]] == []
-    assert [each for each in kernels if each["kernel"] == "gemm" and not each["tensor_cores"]] == []
-    assert [each for each in kernels if each["for_another_token_count"]] == []
+
+def test_every_kernel_compiles_for_every_card_and_fits():
+    compiled = compile_for_all_cards()
+    for card in ("sm_80", "sm_90", "sm_100", "gfx942"):
+        assert {each["kernel"] for each in compiled if each["card"] == card} == EVERY_KERNEL
+    assert [each for each in compiled if each["shared"] > each["limit"]] == []
+    assert [each for each in compiled if each["kernel"] == "gemm" and not each["tensor_cores"]] == []
+    assert [each for each in compiled if each["for_another_token_count"]] == []

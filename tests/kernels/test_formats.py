@@ -88,10 +88,25 @@ def test_fp8_blocks_that_hold_whole_tiles(tile):
 
 
 @pytest.mark.parametrize("name", ["gptq", "packed_int", "int"])
-def test_each_projection_has_its_own_group_index(name):
-    layer = RandomLayer(WEIGHT_ONLY[name], experts=2, act_order=True)
+@pytest.mark.parametrize(("act_order", "ranks"), [("shuffled", 1), ("shuffled", 2), ("uneven", 1)])
+def test_each_projection_has_its_own_group_index(name, act_order, ranks):
+    layer = RandomLayer(WEIGHT_ONLY[name], shared=True, schemes={"experts.1.up": DENSE}, act_order=act_order)
     x = inputs(layer)
-    assert_close(sum(loaded(layer, tp_rank=rank, tp_size=2)(x) for rank in range(2)), layer(x))
+    assert_close(sum(loaded(layer, tp_rank=rank, tp_size=ranks)(x) for rank in range(ranks)), layer(x))
+
+
+def test_a_group_index_that_names_a_single_group():
+    layer = RandomLayer(scheme("gptq", 4, size=48, symmetric=False), intermediate=48, act_order="shuffled")
+    for expert in layer.experts:
+        for each in expert[:2]:
+            parts = each.stored.parts
+            parts["scales"][0], parts["qzeros"][0] = parts["scales"][1], parts["qzeros"][1]
+    x = inputs(layer)
+    two_equal_groups = loaded(layer)(x)
+    for expert in layer.experts:
+        for each in expert[:2]:
+            each.stored.parts["g_idx"].fill_(1)
+    assert_close(loaded(layer)(x), two_equal_groups)
 
 
 def test_a_split_in_the_middle_of_a_byte():
@@ -146,7 +161,7 @@ def test_refusals(form, options, reason):
 
 @pytest.mark.parametrize("group", [-1, 3])
 def test_a_group_index_out_of_range_is_named(group):
-    layer = RandomLayer(WEIGHT_ONLY["gptq"], act_order=True)
+    layer = RandomLayer(WEIGHT_ONLY["gptq"], act_order="shuffled")
     layer.stored.experts[1].down.parts["g_idx"][5] = group
     with pytest.raises(InvalidCheckpoint, match=rf"experts\.1\.down\.g_idx names group {group}"):
         loaded(layer)

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from moehunt.cases.spec import Activation
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SILU = Activation()
 # A few roundings of the dtype, as a share of the largest output. The hunt's judge is far tighter.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

@@ -1,0 +1,28 @@
+"""Sizes of real models' layers, and sizes that pass 2^31 elements."""
+
+from moehunt.cases.dimensions import Values
+
+
+def _shape(experts: int, top_k: int, hidden: int, intermediate: int) -> Values:
+    return {"experts": experts, "top_k": top_k, "hidden": hidden, "intermediate": intermediate}
+
+
+REAL_SHAPES = {
+    "qwen3-30b": _shape(128, 8, 2048, 768),
+    "mixtral-tp2": _shape(8, 2, 4096, 7168),
+    "deepseek-v3-tp8": _shape(256, 8, 7168, 256),
+    "deepseek-v3": _shape(256, 8, 7168, 2048),
+}
+
+# Races show only at real sizes, and from about a thousand tokens.
+REAL_SIZE_WISHES = [
+    REAL_SHAPES[name] | {"tokens": tokens, "dtype": "bf16"}
+    for name, tokens in (("qwen3-30b", 2048), ("mixtral-tp2", 1024), ("deepseek-v3-tp8", 128))
+]
+
+# Each takes the named buffers past 2^31 elements, where a 32-bit offset wraps.
+LARGE_WISHES = {
+    "weights": _shape(544, 8, 4096, 1024) | {"tokens": 64, "dtype": "bf16"},
+    "input, output and down results": _shape(4, 1, 4096, 32) | {"tokens": 2**19 + 64, "dtype": "bf16"},
+    "gate and up results": _shape(8, 8, 32, 4096) | {"tokens": 2**16 + 64, "dtype": "bf16"},
+}

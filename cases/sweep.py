@@ -1,0 +1,119 @@
+"""The sweep: cases that take every value, every path and every pair of values that a space has."""
+
+import random
+from collections.abc import Iterator
+from itertools import combinations, islice, product
+from typing import Any
+
+from moehunt.cases.case import SIZES, Case
+from moehunt.cases.dimensions import Values, flatten
+from moehunt.cases.formats import FORMATS
+from moehunt.cases.space import Space
+
+Goal = tuple[tuple[str, Any], ...]
+
+# Run in full. All other combinations are covered pair by pair.
+PATH = ("format", "input_quant", "dtype", "out_dtype")
+_PRODUCTS = (
+    PATH,
+    ("routing", "dtype", "logits_dtype"),
+    ("scoring_func", "renormalize", "e_score_correction_bias"),
+    ("format", "weight_bits", "weight_scales", "input_quant"),
+    ("format", "routing", "dtype"),
+)
+_PLAIN = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 32, "intermediate": 32}
+# Too rare to leave to chance. The first size of each is its point; the others keep it cheap.
+_EDGES: tuple[Values, ...] = (
+    {"tokens": 0},
+    {"tokens": 1},
+    {"tokens": 300, "experts": 2},
+    {"experts": 1, "top_k": 1},
+    {"experts": 257, "tokens": 3},
+    {"experts": 1024, "tokens": 2},
+    {"top_k": 7, "experts": 7},
+    {"hidden": 512, "experts": 2},  # a narrow accumulator needs K >= 256 to show
+    {"intermediate": 512, "experts": 2},
+)
+_PACKED = 4  # open goals that are tried along with each one
+
+
+class Sweep:
+    def __init__(self, space: Space, wishes: Iterator[Values], seed: int) -> None:
+        self._space, self._wishes, self._random = space, wishes, random.Random(seed)
+        options = space.options
+        varied = [name for name, values in options.items() if len(values) > 1]
+        edges = [next(iter(edge.items())) for edge in _EDGES]
+        stages: list[list[Goal]] = [
+            [(edge,) for edge in edges] + [((name, value),) for name in varied for value in options[name]],
+            [
+                (edge, (name, value))
+                for edge in edges
+                for name in ("dtype", "routing")
+                for value in options[name]
+            ],
+            *(self._goals(fields) for fields in _PRODUCTS),
+            [goal for fields in combinations(varied, 2) for goal in self._goals(fields)],
+        ]
+        for stage in stages:
+            self._random.shuffle(stage)
+        self._unjudged = {goal: None for stage in stages for goal in stage}
+        self._fields = {tuple(name for name, _ in goal) for goal in self._unjudged}
+
+    @property
+    def finished(self) -> bool:
+        return not self._unjudged
+
+    def judged(self, case: Case) -> None:
+        if self._unjudged:
+            self._strike(case, self._unjudged)
+
+    def round(self) -> Iterator[Case]:
+        """Cases for the goals that no judged case has met. A later round retries what was refused."""
+        untried = dict(self._unjudged)
+        while untried:
+            goal = next(iter(untried))
+            del untried[goal]
+            if not self._is_possible(goal):
+                self._unjudged.pop(goal, None)
+                continue
+            wish, keep = next(self._wishes), dict(goal)
+            case = self._settle(wish, keep) or self._settle({}, keep)
+            for other in islice(untried, _PACKED):
+                if all(keep.get(name, value) == value for name, value in other) and not dict(
+                    other
+                ).keys() & set(SIZES):
+                    fuller = self._settle(wish, keep | dict(other))
+                    case, keep = (fuller, keep | dict(other)) if fuller else (case, keep)
+            assert case is not None
+            self._strike(case, untried)
+            yield case
+
+    def _goals(self, fields: tuple[str, ...]) -> list[Goal]:
+        combined = (
+            dict(zip(fields, values, strict=True))
+            for values in product(*map(self._space.options.get, fields))
+        )
+        return [tuple(goal.items()) for goal in combined if _is_plausible(goal)]
+
+    def _is_possible(self, goal: Goal) -> bool:
+        return self._settle({}, dict(goal)) is not None
+
+    def _settle(self, wish: Values, keep: Values) -> Case | None:
+        edge = next((_PLAIN | edge for edge in _EDGES if next(iter(edge.items())) in keep.items()), {})
+        return self._space.settle(_PLAIN | wish | edge | keep, keep)
+
+    def _strike(self, case: Case, goals: dict[Goal, None]) -> None:
+        values = flatten(case)
+        for fields in self._fields:
+            goals.pop(tuple((name, values.get(name)) for name in fields), None)
+
+
+def _is_plausible(goal: Values) -> bool:
+    """A quick way to drop most of what no case can meet, and what only repeats another goal."""
+    if goal.get("out_dtype") is not None and goal["out_dtype"] == goal.get("dtype"):
+        return False
+    row = FORMATS.get(goal.get("format", ""))
+    return row is None or all(
+        goal[name] in getattr(row, name)
+        for name in goal.keys() & {"input_quant", "weight_bits", "weight_scales"}
+    )

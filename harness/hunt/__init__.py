@@ -1,0 +1,1 @@
+"""Choosing cases, and turning failures into findings."""

@@ -1,0 +1,1 @@
+"""The judge. It runs in the worker, beside the target."""

@@ -1,0 +1,280 @@
+"""Simple mistakes, each as a change to the problem that the reference then computes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.case import Case
+from moehunt.cases.problem import Problem
+from moehunt.cases.scheme import InputQuant
+from moehunt.cases.stored import Mlp
+from moehunt.harness.judge import edits
+from moehunt.reference import routing
+from moehunt.reference.emulation import Emulation
+from moehunt.reference.layer import USUAL, Conventions, router_logits
+
+DROPPED = "dropped option"
+
+
+@dataclass(frozen=True)
+class Mistake:
+    summary: str
+    kind: str
+    stage: str
+    problem: Problem
+    conventions: Conventions = USUAL
+    ignores: str = ""  # the field of the case that has no effect under it
+
+
+def mistakes(case: Case, problem: Problem) -> Iterator[Mistake]:
+    """Those that this case can show, the likeliest first."""
+    yield from ignored_options(case, problem)
+    if case.routing in ("logits", "router"):
+        yield from _routing_slips(case, problem)
+    yield from _expert_slips(case, problem)
+    if case.weight_bits:
+        yield from _quantization_slips(case, problem)
+
+
+def ignored_options(case: Case, problem: Problem) -> Iterator[Mistake]:
+    layer, routed = problem.layer, case.routing in ("logits", "router")
+    unquantized = Conventions(input_quant=dict.fromkeys(("gate_up", "down")))
+    changes: list[tuple[str, object, str, Callable[[], Problem]]] = [
+        (
+            "renormalize",
+            routed and case.renormalize,
+            "routing",
+            lambda: edits.with_routing(problem, renormalize=False),
+        ),
+        (
+            "scoring_func",
+            routed and case.scoring_func != "softmax",
+            "routing",
+            lambda: edits.with_routing(problem, score="softmax"),
+        ),
+        (
+            "num_expert_group",
+            routed and case.num_expert_group,
+            "routing",
+            lambda: edits.with_routing(problem, groups=None),
+        ),
+        (
+            "e_score_correction_bias",
+            routed and case.e_score_correction_bias,
+            "routing",
+            lambda: edits.with_layer(problem, selection_bias=None),
+        ),
+        (
+            "router_jitter_noise",
+            routed and case.router_jitter_noise != 0.01,
+            "routing",
+            lambda: edits.with_routing(problem, jitter=0.01),
+        ),
+        (
+            "routed_scaling_factor",
+            case.routed_scaling_factor != 1,
+            "routing",
+            lambda: edits.with_routing(problem, scale=1.0),
+        ),
+        (
+            "apply_router_weight_on_input",
+            case.apply_router_weight_on_input,
+            "gate and up",
+            lambda: edits.with_routing(problem, weight_on_input=False),
+        ),
+        (
+            "activation",
+            case.activation in ("gelu", "gelu_tanh"),
+            "activation",
+            lambda: edits.with_activation(problem, kind="silu"),
+        ),
+        ("swiglu_limit", case.swiglu_limit, "activation", lambda: edits.with_activation(problem, limit=None)),
+        ("swiglu_alpha", case.swiglu_alpha, "activation", lambda: edits.with_activation(problem, alpha=1.0)),
+        ("swiglu_beta", case.swiglu_beta, "activation", lambda: edits.with_activation(problem, beta=0.0)),
+        (
+            "w1_bias",
+            case.w1_bias,
+            "gate and up",
+            lambda: edits.with_parts(problem, "gate up", edits.without("bias")),
+        ),
+        ("w2_bias", case.w2_bias, "down", lambda: edits.with_parts(problem, "down", edits.without("bias"))),
+        ("shared_experts", layer.shared, "combine", lambda: edits.with_layer(problem, shared=None)),
+        ("shared_gate", case.shared_gate, "combine", lambda: edits.with_layer(problem, shared_gate=None)),
+        ("expert_map", case.expert_map, "routing", lambda: replace(problem, expert_map=None)),
+        (
+            "act_order",
+            case.act_order,
+            "loading",
+            lambda: edits.with_parts(problem, edits.EVERY_ROLE, edits.without("g_idx", "weight_g_idx")),
+        ),
+        (
+            "zero_points",
+            case.zero_points,
+            "loading",
+            lambda: edits.with_projections(problem, edits.EVERY_ROLE, edits.symmetric),
+        ),
+        ("input_quant", case.input_quant, "quantizing", lambda: problem),
+        (
+            "router_bias",
+            case.routing == "router" and layer.router_bias is not None,
+            "routing",
+            lambda: edits.with_layer(problem, router_bias=None),
+        ),
+        (
+            "expert_scale",
+            routed and layer.expert_scale is not None,
+            "routing",
+            lambda: edits.with_layer(problem, expert_scale=None),
+        ),
+    ]
+    for option, active, stage, change in changes:
+        if active:
+            yield Mistake(
+                f"{option} has no effect",
+                DROPPED,
+                stage,
+                change(),
+                unquantized if option == "input_quant" else USUAL,
+                option,
+            )
+
+
+def _routing_slips(case: Case, problem: Problem) -> Iterator[Mistake]:
+    spec, bias = problem.layer.spec.routing, problem.layer.selection_bias
+    if not routing.normalizes(spec) and spec.score != "sparsemixer":
+        yield Mistake(
+            "weights are renormalized without being asked",
+            "routing",
+            "routing",
+            edits.with_routing(problem, renormalize=True),
+        )
+    if spec.groups:
+        other = "max" if spec.group_score == "top2" else "top2"
+        summary = f"groups are ranked by their {'best member' if other == 'max' else 'two best members'}"
+        yield Mistake(summary, "routing", "routing", edits.with_routing(problem, group_score=other))
+    exact = Emulation(problem)
+    logits, ids = router_logits(problem, exact), exact.ids()
+
+    def given(summary: str, ids: Tensor, weights: Tensor, kind: str = "routing") -> Mistake:
+        precision = problem.hidden_states if problem.router_logits is None else problem.router_logits
+        return Mistake(
+            summary, kind, "routing", replace(problem, topk_ids=ids, topk_weights=weights.to(precision.dtype))
+        )
+
+    def weigh(ids: Tensor) -> Tensor:
+        return routing.weigh(logits, ids, spec)
+
+    for step, name in (
+        ("logits", "the logits"),
+        ("scores", "the scores"),
+        ("selection_bias", "the selection bias"),
+    ):
+        for dtype in ("bf16", "fp16") if step != "selection_bias" or bias is not None else ():
+            narrow = Emulation(problem, {step: dtype})
+            if not torch.equal(chosen := narrow.ids(), ids):
+                yield given(f"experts are chosen with {name} cast to {dtype}", chosen, weigh(chosen), "cast")
+    if bias is None:
+        return
+    biased = (routing.scores(logits, spec) + bias.to(logits)).gather(1, ids)
+    yield given(
+        "the selection bias is in the weights",
+        ids,
+        biased / biased.sum(1, keepdim=True) if spec.renormalize else biased,
+    )
+    if spec.score != "softmax":
+        both = edits.with_layer(edits.with_routing(problem, score="softmax"), selection_bias=None)
+        yield Mistake("scoring_func and e_score_correction_bias have no effect", DROPPED, "routing", both)
+    if spec.groups:
+        zeroed = routing.within_best_groups(routing.ranks(logits, spec, bias.to(logits)), spec).nan_to_num(
+            neginf=0
+        )
+        chosen = routing.top_k(zeroed, spec.top_k)
+        yield given("excluded groups are hidden with 0, which beats a negative score", chosen, weigh(chosen))
+
+
+def _expert_slips(case: Case, problem: Problem) -> Iterator[Mistake]:
+    scale = case.routed_scaling_factor
+    if scale != 1:
+        yield Mistake(
+            "routed_scaling_factor is applied twice",
+            "option applied twice",
+            "routing",
+            edits.with_routing(problem, scale=scale**2),
+        )
+    if not case.apply_router_weight_on_input:
+        yield Mistake(
+            "the routing weight is on the input",
+            "routing",
+            "gate and up",
+            edits.with_routing(problem, weight_on_input=True),
+        )
+    ids = Emulation(problem).ids()
+    unweighted = replace(problem, topk_ids=ids, topk_weights=torch.ones_like(ids, dtype=torch.float32))
+    yield Mistake("the routing weights have no effect", DROPPED, "combine", unweighted)
+    if case.swiglu_alpha and case.swiglu_beta:
+        yield Mistake(
+            "swiglu_alpha and swiglu_beta have no effect",
+            DROPPED,
+            "activation",
+            edits.with_activation(problem, alpha=1.0, beta=0.0),
+        )
+    if case.activation in ("gelu", "gelu_tanh"):
+        other = "gelu" if case.activation == "gelu_tanh" else "gelu_tanh"
+        yield Mistake(
+            f"{case.activation} is computed as {other}",
+            "activation",
+            "activation",
+            edits.with_activation(problem, kind=other),
+        )
+    if case.activation != "relu2":
+        swapped = edits.with_experts(problem, lambda mlp: Mlp(mlp.up, mlp.gate or mlp.up, mlp.down))
+        yield Mistake("gate and up are swapped", "layout", "gate and up", swapped)
+    if case.w2_bias:
+        times = max(2, case.tp_size)
+        repeated = edits.with_parts(
+            problem,
+            "down",
+            lambda parts: {
+                name: part.float() * times if name == "bias" else part for name, part in parts.items()
+            },
+        )
+        yield Mistake("w2_bias is added more than once", "option applied twice", "down", repeated)
+
+
+def _quantization_slips(case: Case, problem: Problem) -> Iterator[Mistake]:
+    others: tuple[InputQuant | None, ...] = (
+        ("fp8_tensor", "fp8_token", None) if "fp8" in str(case.input_quant) else (None,)
+    )
+    for other in others if case.input_quant else ():
+        for stages in (("gate_up", "down"), ("gate_up",), ("down",)):
+            if other != case.input_quant:
+                where = "" if len(stages) == 2 else f" of {stages[0]}"
+                summary = f"the inputs{where} are {f'quantized as {other}' if other else 'not quantized'}, not {case.input_quant}"
+                yield Mistake(
+                    summary,
+                    DROPPED,
+                    "quantizing",
+                    problem,
+                    Conventions(input_quant=dict.fromkeys(stages, other)),
+                )
+    if "static" in str(case.input_quant):
+        ones = edits.with_parts(
+            problem, edits.EVERY_ROLE, lambda parts: {**parts, "input_scale": torch.ones(())}
+        )
+        yield Mistake("the static input scales have no effect", DROPPED, "quantizing", ones)
+    if case.activation != "relu2" and case.left_unquantized is None:
+        for source, target in (("gate", "up"), ("up", "gate")):
+            yield Mistake(
+                f"{target} uses {source}'s weight scales",
+                "scale",
+                "loading",
+                edits.with_experts(problem, edits.borrowing_scales(source, target)),
+            )
+    if case.format in ("gptq", "gptq_v2"):
+        other_version = "gptq_v2" if case.format == "gptq" else "gptq"
+        changed = edits.with_projections(
+            problem, edits.EVERY_ROLE, lambda each: edits.with_scheme(each, storage=other_version)
+        )
+        yield Mistake(f"zero points are read as {other_version}'s, off by one", "layout", "loading", changed)

@@ -1,0 +1,67 @@
+"""What an exception from the target's code means."""
+
+import re
+import traceback
+from pathlib import Path
+
+from moehunt.kernels.interpreter import OutOfBounds
+from moehunt.reports.findings import Check, Failure
+
+_LIBRARIES = re.compile(
+    r"/(torch|triton|numpy|safetensors|harness/(judge|targets|workers)|kernels/interpreter)/|^<"
+)
+_LOST_ARGUMENT = re.compile(r"missing \d+ required|unexpected keyword argument|Argument .* missing")
+_BAD_ADDRESS = re.compile(r"illegal memory access|misaligned address|illegal instruction|device-side assert")
+_MISSING_NAME = re.compile(r"has no attribute|is not defined|NameError|AttributeError")
+_LONGEST_MESSAGE = 240
+
+
+class Refused(Exception):
+    """The target raised NotImplementedError."""
+
+
+class Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.summary)
+        self.failure = failure
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    line = lines[-1] if lines[0].startswith("at ") else lines[0]  # Triton's compiler puts the cause last
+    return line[:_LONGEST_MESSAGE]
+
+
+def failure_of(error: BaseException, stage: str) -> Failure:
+    chain = [error]
+    while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__)]
+    frame = next((frame for frame in reversed(frames) if not _LIBRARIES.search(frame.filename)), frames[-1])
+    cause, line = chain[-1], (frame.line or "").strip()
+    telling = (
+        cause if type(error).__module__.startswith("triton.") else error
+    )  # Triton wraps a kernel's errors
+    name, message = type(telling).__name__, first_line(telling)
+    check: Check
+    if isinstance(error, OutOfBounds) or _BAD_ADDRESS.search(message):
+        check, kind = "bounds", "memory"
+    elif isinstance(cause, NameError | ImportError) or (
+        _MISSING_NAME.search(message) and "NoneType" not in message
+    ):
+        check, kind = "exception", "missing symbol"
+    elif _LOST_ARGUMENT.search(message):
+        check, kind = "exception", "dropped option"
+    elif line.startswith(("raise ", "assert ")) and frame is frames[-1]:
+        check, kind = "exception", "wrongly refused input"
+    else:
+        check, kind = "exception", "exception"
+    return Failure(
+        check=check,
+        kind=kind,
+        stage=stage,
+        summary=f"{name}: {message}" if message else name,
+        evidence=f"{frame.filename}:{frame.lineno} in {frame.name}: {line}",
+        # A GPU reports a bad address at some later call, so its line says nothing.
+        site=name if _BAD_ADDRESS.search(message) else f"{name} in {Path(frame.filename).name}: {line}",
+    )

@@ -1,0 +1,137 @@
+"""One case through the target, the reference and the judge."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from time import monotonic
+
+import torch
+
+from moehunt.cases.case import Case
+from moehunt.cases.checkpoint import locate, read_layer
+from moehunt.cases.generate import generate
+from moehunt.harness.judge.calls import GuardedCalls
+from moehunt.harness.judge.claims import ClaimTest, broken_claim
+from moehunt.harness.judge.compare import compare
+from moehunt.harness.judge.explain import explained, powered, wrong_values
+from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
+from moehunt.harness.protocol import Request, Verdict
+from moehunt.harness.targets.entry import Entry
+from moehunt.reference.decode import Decoder
+from moehunt.reports.findings import Failure
+
+# These pass a correct kernel only nearly always, so they must fail on fresh seeds too.
+_STATISTICAL = ("rms", "mean", "rounding", "contract")
+_CONFIRMATIONS = 2
+_DAMAGES = {
+    "missing_expert": "lacks an expert",
+    "missing_scale": "lacks a scale",
+    "wrong_shape": "has a tensor of the wrong shape",
+    "cut_file": "is cut short",
+    "g_idx": "has a g_idx out of range",
+    "input_scales": "has unequal input scales for gate and up",
+}
+
+_read_layer = lru_cache(maxsize=1)(read_layer)
+
+
+class Trials:
+    """`announce` is told the stage when the target's code starts, and None when it ends."""
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        device: str,
+        announce: Callable[[str | None], None] = lambda stage: None,
+    ) -> None:
+        self._entries, self._device, self._announce = entries, device, announce
+        self._longest = 0.0
+
+    def run(self, request: Request) -> Verdict:
+        self._longest = 0.0
+        verdict = self._run_once(request)
+        if verdict.failure and verdict.failure.check in _STATISTICAL:
+            for step in range(1, _CONFIRMATIONS + 1):
+                fresh = request.case.replace(seed=(request.case.seed + step * 1_000_003) % 2**63)
+                again = self._run_once(replace(request, case=fresh, explain=False))
+                if again.failure is None:
+                    verdict = replace(verdict, outcome="passed", failure=None, rounding=again.rounding)
+                    break
+        return replace(verdict, seconds=self._longest)
+
+    def _run_once(self, request: Request) -> Verdict:
+        try:
+            with torch.no_grad():
+                return self._judge(request)
+        except Refused as refusal:
+            return Verdict("passed") if request.case.damage else Verdict("refused", refusal=str(refusal))
+        except Failed as failed:
+            if (
+                request.case.damage
+                and failed.failure.check == "exception"
+                and failed.failure.stage == "loading"
+            ):
+                return Verdict("passed")
+            return Verdict("failed", failed.failure)
+
+    def _judge(self, request: Request) -> Verdict:
+        case, source, entry = request.case, request.source, self._entries[request.entry]
+        layer = source and _read_layer(source.checkpoint, source.layer)
+        if layer and not case.shared_experts:
+            layer = replace(layer, shared=None, shared_gate=None)
+        problem = generate(case, self._device, layer=layer)
+        folder = source and (locate(source.checkpoint, source.layer), source.layer)
+        decoder = Decoder(problem.hidden_states.device)
+        with entry.ready(case, problem, self._watch, folder) as ready:
+            if case.damage:
+                return Verdict("failed", _accepted_damage(case))
+            for outputs in GuardedCalls(ready, case, problem, self._watch).repeated(
+                atomics=entry.interface.atomics
+            ):
+                comparison = compare(problem, outputs, decoder=decoder)
+                if failure := wrong_values(comparison):
+                    if request.explain and failure.check != "finite":
+                        failure = explained(failure, case, problem, outputs, decoder)
+                    return Verdict("failed", failure)
+            if case.claim:
+                failure = broken_claim(
+                    case.claim, ClaimTest(ready, problem, outputs, self._watch, entry.interface.atomics)
+                )
+        return Verdict(
+            "failed" if failure else "passed" if comparison.has_signal else "without_signal",
+            failure,
+            share=comparison.share,
+            excused_overflow=int(comparison.tokens.overflows.sum()),
+            excused_ties=int(comparison.tokens.too_tied.sum()),
+            powered=powered(request.power_of, case, problem, outputs, decoder)
+            if request.power_of
+            else frozenset(),
+        )
+
+    @contextmanager
+    def _watch(self, stage: str) -> Iterator[None]:
+        self._synchronize()
+        self._announce(stage)
+        started = monotonic()
+        try:
+            yield
+            self._synchronize()
+        except NotImplementedError as error:
+            raise Refused(first_line(error) or "NotImplementedError") from error
+        except (Exception, SystemExit) as error:
+            raise Failed(failure_of(error, stage)) from error
+        finally:
+            self._longest = max(self._longest, monotonic() - started)
+            self._announce(None)
+
+    def _synchronize(self) -> None:
+        if self._device != "cpu":
+            torch.cuda.synchronize()
+
+
+def _accepted_damage(case: Case) -> Failure:
+    summary = f"it loads a checkpoint that {_DAMAGES[str(case.damage)]}"
+    return Failure(
+        check="damage", kind="wrongly accepted input", stage="loading", summary=summary, site=str(case.damage)
+    )

@@ -1,0 +1,1 @@
+"""Targets: finding them, reading what they take, and calling them."""

@@ -1,0 +1,97 @@
+"""One of a target's functions, made ready to be called on a case."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from moehunt.cases.case import Case
+from moehunt.cases.problem import Problem
+from moehunt.cases.write import LAYER, write_checkpoint
+from moehunt.harness.targets.arguments import (
+    Arguments,
+    call_arguments,
+    layer_arguments,
+    with_routing_function,
+)
+from moehunt.harness.targets.interface import Interface, signature
+
+Call = Callable[[Arguments], Any]
+Watch = Callable[[str], AbstractContextManager[None]]  # around the target's own code, with the stage's name
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The layer is the sum of `rank(arguments)` over its ranks."""
+
+    ranks: list[Call]
+    arguments: Arguments
+
+
+class Entry:
+    def __init__(self, function: Callable[..., Any], interface: Interface) -> None:
+        self.function, self.interface = function, interface
+        declared = signature(function).parameters
+        self._positional = [
+            name for name in interface.parameters if declared[name].kind is Parameter.POSITIONAL_ONLY
+        ]
+
+    @contextmanager
+    def ready(
+        self, case: Case, problem: Problem, watch: Watch, folder: tuple[Path, int] | None = None
+    ) -> Iterator[Ready]:
+        """`folder` is a real checkpoint and its layer. Without it, a loader gets the case written as one."""
+        arguments = call_arguments(case, problem)
+        if not self.interface.is_loader:
+            arguments |= layer_arguments(case, problem, self.interface.parameters)
+            yield Ready([partial(self._call_function, case)], arguments)
+        elif folder is not None:
+            yield Ready(self._load(case, problem, watch, *folder), arguments)
+        else:
+            with tempfile.TemporaryDirectory(prefix="moehunt-") as scratch:
+                write_checkpoint(case, problem.layer, Path(scratch))
+                yield Ready(self._load(case, problem, watch, Path(scratch), LAYER), arguments)
+
+    def _load(self, case: Case, problem: Problem, watch: Watch, folder: Path, layer: int) -> list[Call]:
+        x = problem.hidden_states
+        common = {"checkpoint": folder, "layer": layer, "device": x.device.type, "dtype": x.dtype}
+        common |= {"tp_size": case.tp_size, "ep_size": case.ep_size}
+        common["input_quant"] = case.input_quant if case.format == "mxfp4_gpt_oss" else None
+        ranks = []
+        for tp_rank, ep_rank in product(range(case.tp_size), range(case.ep_size)):
+            with watch("loading"):
+                ranks.append(
+                    partial(
+                        _call_layer, case, self._call(case, common | {"tp_rank": tp_rank, "ep_rank": ep_rank})
+                    )
+                )
+        return list(ranks)
+
+    def _call_function(self, case: Case, arguments: Arguments) -> Any:
+        return self._call(case, with_routing_function(arguments) if case.routing == "custom" else arguments)
+
+    def _call(self, case: Case, arguments: Arguments) -> Any:
+        named = {
+            name: arguments[name] if name in arguments else self._knob(case, name)
+            for name in self.interface.parameters
+        }
+        return self.function(*(named.pop(name) for name in self._positional), **named)
+
+    def _knob(self, case: Case, name: str) -> Any:
+        values = self.interface.limits[name]
+        assert isinstance(values, tuple)
+        return case.knobs.get(name, None if None in values else values[0])
+
+
+def _call_layer(case: Case, layer: Callable[..., Any], arguments: Arguments) -> Any:
+    """A loaded layer is handed only what its loader's `supports` asked for."""
+    arguments = with_routing_function(arguments) if case.routing == "custom" else arguments
+    extra = {
+        name: value for name, value in arguments.items() if value is not None and name != "hidden_states"
+    }
+    return layer(arguments["hidden_states"], **extra)

@@ -1,0 +1,210 @@
+"""The parameters that a target may name, and the cases that naming each one asks for."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from moehunt.cases.case import NEUTRAL
+from moehunt.cases.dimensions import OPTIONS, REGIMES
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.formats import UNQUANTIZED
+from moehunt.cases.rules import Rule, rule
+
+Limits = dict[str, tuple[Any, ...]]
+
+# Parameters that are passed just as the case has them.
+SCALARS = (
+    "top_k",
+    "scoring_func",
+    "renormalize",
+    "num_expert_group",
+    "topk_group",
+    "group_score",
+    "routed_scaling_factor",
+    "router_jitter_noise",
+    "apply_router_weight_on_input",
+    "activation",
+    "swiglu_limit",
+    "swiglu_alpha",
+    "swiglu_beta",
+    "weight_bits",
+)
+# From a parameter to the fields of a case that cannot be set without it.
+NEEDED_FOR = {
+    "e_score_correction_bias": ("e_score_correction_bias",),
+    "w1_bias": ("w1_bias",),
+    "w2_bias": ("w2_bias",),
+    "expert_map": ("expert_map",),
+    "shared_w1": ("shared_experts", "shared_intermediate"),
+    "shared_gate": ("shared_gate",),
+    "w1_scale": ("format",),
+    "w1_zp": ("zero_points",),
+    "tp_size": ("tp_size",),
+    "ep_size": ("ep_size",),
+}
+_TOGETHER = (
+    ("topk_weights", "topk_ids"),
+    ("num_expert_group", "topk_group"),
+    ("shared_w1", "shared_w2"),
+    ("w1_scale", "w2_scale"),
+    ("a1_scale", "a2_scale"),
+    ("w1_zp", "w2_zp"),
+    ("tp_rank", "tp_size"),
+    ("ep_rank", "ep_size"),
+)
+_REQUIRES = {
+    "router_logits": "top_k",
+    "routing_function": "router_logits",
+    "shared_gate": "shared_w1",
+    "w1_zp": "weight_bits",
+    "group_size": "weight_bits",
+    **dict.fromkeys(("a1_scale", "per_act_token", "block_shape", "weight_bits"), "w1_scale"),
+}
+FUNCTION_PARAMETERS = (
+    *(
+        "hidden_states",
+        "w1",
+        "w2",
+        "router_logits",
+        "topk_weights",
+        "topk_ids",
+        "routing_function",
+        "out_dtype",
+    ),
+    *SCALARS,
+    *("e_score_correction_bias", "w1_bias", "w2_bias", "expert_map", "shared_w1", "shared_w2", "shared_gate"),
+    *(
+        "w1_scale",
+        "w2_scale",
+        "a1_scale",
+        "a2_scale",
+        "per_act_token",
+        "block_shape",
+        "w1_zp",
+        "w2_zp",
+        "group_size",
+    ),
+)
+LOADER_PARAMETERS = (
+    "checkpoint",
+    "layer",
+    "device",
+    "dtype",
+    "tp_rank",
+    "tp_size",
+    "ep_rank",
+    "ep_size",
+    "input_quant",
+)
+
+_ALWAYS_DRAWN = ("dtype", "row_padding", "group_size", *REGIMES)
+_LOADER_OPT_IN = (
+    "out_dtype",
+    "topk_weights_dtype",
+    "topk_ids_dtype",
+    "empty_slots",
+    "repeated_ids",
+    "claim",
+    "damage",
+)
+
+
+def check_companions(named: Collection[str]) -> None:
+    needs = [*_REQUIRES.items(), *_TOGETHER, *(pair[::-1] for pair in _TOGETHER)]
+    for name, companion in needs:
+        if name in named and companion not in named:
+            raise InvalidInput(f"it names {name}, so it must name {companion} too")
+    if "checkpoint" in named:
+        return
+    if missing := [name for name in ("hidden_states", "w1", "w2") if name not in named]:
+        raise InvalidInput(f"it must name {' and '.join(missing)}, or else be a loader that names checkpoint")
+    if "router_logits" not in named and "topk_ids" not in named:
+        raise InvalidInput("it must name router_logits and top_k, or topk_weights and topk_ids")
+
+
+def function_limits(named: Collection[str], optional: Collection[str]) -> Limits:
+    """What is not named stays neutral."""
+    free = {*_ALWAYS_DRAWN, *(name for name in (*SCALARS, "out_dtype") if name in named)}
+    free |= {field for name, fields in NEEDED_FOR.items() if name in named for field in fields}
+    free |= {"logits_dtype"} if "router_logits" in named else set()
+    free |= {"empty_slots"} if "expert_map" in named else set()
+    limits: Limits = {name: (neutral,) for name, neutral in NEUTRAL.items() if name not in free}
+    ways = {"router_logits": "logits", "topk_ids": "given", "routing_function": "custom"}
+    limits["routing"] = tuple(way for name, way in ways.items() if name in named)
+    if "scoring_func" in named:
+        limits["scoring_func"] = ("softmax", "sigmoid")
+    if "w1_scale" in named:
+        del limits["weight_scales"], limits["input_quant"]
+        limits.pop("weight_bits", None)
+        limits["format"] = ("int",) if "weight_bits" in named else ("fp8",)
+        limits |= _scale_limits(named, optional)
+    return limits
+
+
+def _scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
+    takes_other_scales = "block_shape" in optional or "per_act_token" in named or "a1_scale" in named
+    if "block_shape" in named and not takes_other_scales:
+        return {"weight_scales": (None, "block"), "input_quant": (None, "fp8_group")}
+    scales = {"block": "block_shape", "group": "group_size"}
+    inputs = {
+        "fp8_static": "a1_scale",
+        "int8_static": "a1_scale",
+        "fp8_token": "per_act_token",
+        "fp8_group": "block_shape",
+    }
+    return {
+        "weight_scales": tuple(each for each in OPTIONS["weight_scales"] if scales.get(each, "w1") in named),
+        "input_quant": (
+            None,
+            *(each for each in OPTIONS["input_quant"][1:] if inputs.get(each, "w1") in named),
+        ),
+    }
+
+
+def function_rules(named: Collection[str]) -> Iterator[Rule]:
+    def fits(
+        format: str, weight_bits: int | None, weight_scales: str, input_quant: str | None, zero_points: bool
+    ) -> bool:
+        if format == "fp8":
+            return input_quant is not None and (weight_scales == "block") == (input_quant == "fp8_group")
+        if format == "int" and "weight_bits" in named:
+            return input_quant is None and weight_scales != "tensor"
+        w8a8 = weight_bits == 8 and weight_scales != "group" and not zero_points
+        return format == UNQUANTIZED or (
+            format == "int" and w8a8 and input_quant in ("int8_token", "int8_static")
+        )
+
+    yield rule("a function takes unquantized, FP8 W8A8, INT8 W8A8 or weight-only integer weights", fits)
+    yield rule(
+        "a block of w1 does not straddle gate and up",
+        lambda weight_scales, intermediate, group_size: (
+            weight_scales != "block" or intermediate % (group_size or 1) == 0
+        ),
+    )
+    for width in ("hidden", "intermediate"):
+        yield rule(
+            "4-bit rows fill whole bytes",
+            lambda width, bits: bits != 4 or width % 2 == 0,
+            width,
+            "weight_bits",
+        )
+
+
+def loader_limits(named: Collection[str]) -> Limits:
+    neutral = [
+        *_LOADER_OPT_IN,
+        "expert_map",
+        "group_score",
+        *(name for name in ("tp_size", "ep_size") if name not in named),
+    ]
+    return {name: (NEUTRAL[name],) for name in neutral} | {
+        "family": OPTIONS["family"][1:],
+        "routing": ("router",),
+    }
+
+
+def loader_rules(named: Collection[str]) -> Iterator[Rule]:
+    if "input_quant" not in named:
+        yield rule(
+            "gpt-oss's config cannot ask for quantized inputs; only the input_quant parameter can",
+            lambda format, input_quant: format != "mxfp4_gpt_oss" or input_quant is None,
+        )

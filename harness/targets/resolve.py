@@ -1,0 +1,79 @@
+"""From a target's name on the command line to its functions."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from moehunt.cases.errors import InvalidInput, unknown
+
+DEFAULT_TARGET = "triton"
+ADAPTERS = {
+    "triton": "moehunt.harness.adapters.builtin:ENTRIES",
+    "transformers": "moehunt.harness.adapters.transformers_blocks:load",
+    "vllm": "moehunt.harness.adapters.vllm_kernels:ENTRIES",
+}
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The module or file, and the attribute."""
+    module, _, attribute = ADAPTERS.get(name, name).rpartition(":")
+    if not module or not attribute:
+        if name.endswith(".py"):
+            raise InvalidInput(f"name a function of the target: {name}:NAME")
+        raise InvalidInput(
+            f"{unknown('target', name, ADAPTERS)} (your own is file.py:name or package.module:name)"
+        )
+    if module.endswith(".py") and not Path(module).is_file():
+        raise InvalidInput(f"target {name}: there is no file {module}")
+    return module, attribute
+
+
+def import_target(name: str) -> list[Callable[..., Any]]:
+    """A target is a function, or a tuple of functions that take different cases."""
+    place, attribute = split_name(name)
+    try:
+        found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            raise InvalidInput(f"target {name} needs that package: pip install {name}") from error
+        reason = str(error).strip().partition("\n")[0]
+        raise InvalidInput(f"target {name} fails to import: {type(error).__name__}: {reason}") from error
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            functions = [
+                each for each, value in vars(found).items() if callable(value) and not each.startswith("_")
+            ]
+            raise InvalidInput(f"{place}: {unknown('function', part, functions)}")
+        found = getattr(found, part)
+    functions = list(found) if isinstance(found, tuple | list) else [found]
+    if not functions or not all(map(callable, functions)):
+        raise InvalidInput(f"target {name} is a {type(found).__name__}, not a function")
+    return functions
+
+
+def _import_module(name: str) -> ModuleType:
+    if not name.startswith("moehunt."):
+        sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Its neighbours can be imported, as from a script; inside a package, so can its relatives."""
+    path = path.resolve()
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    sys.path[:0] = dict.fromkeys([str(root), str(path.parent)] if len(parts) == 1 else [str(root)])
+    name = ".".join(parts)
+    if name in sys.modules:  # a file called like a module that is already in use
+        name = f"moehunt_target_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""Worker processes, which a target may crash or hang without harm."""

@@ -1,0 +1,43 @@
+"""A process that imports the heavy libraries once, and forks a fresh worker whenever it is asked.
+
+Run as `python -m moehunt.harness.workers.nursery FD TARGET DEVICE THREADS`. For each socket that
+arrives on FD it forks a worker that serves it, and answers with the worker's pid and then its exit code.
+"""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+from multiprocessing.connection import Connection
+
+_PR_SET_PDEATHSIG = 1
+NUMBER_BYTES = 4
+
+
+def _die_with_parent() -> None:
+    """A hung target must not outlive a hunt that was killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main(descriptor: str, target: str, device: str, threads: str) -> None:
+    _die_with_parent()
+    control = socket.socket(fileno=int(descriptor))
+    from moehunt.harness.workers import serving
+
+    prepared = serving.prepare(device)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        pid = os.fork()
+        if pid == 0:
+            _die_with_parent()
+            control.close()
+            serving.serve_and_exit(Connection(descriptors[0]), target, prepared, int(threads))
+        os.close(descriptors[0])
+        control.sendall(pid.to_bytes(NUMBER_BYTES, "little", signed=True))
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        control.sendall(code.to_bytes(NUMBER_BYTES, "little", signed=True))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

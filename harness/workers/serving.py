@@ -1,0 +1,112 @@
+"""The worker's side: import the target, then judge one case after another."""
+
+import faulthandler
+import gc
+import os
+import platform
+import resource
+import signal
+import sys
+import traceback
+from importlib import metadata
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.harness.judge.trial import Trials
+from moehunt.harness.protocol import Description, Entering, HarnessFault, Retiring
+from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets.interface import read_interface
+from moehunt.harness.targets.resolve import import_target
+from moehunt.kernels import interpreter
+
+_LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
+_VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm")
+
+
+def prepare(device: str) -> str | Exception:
+    """What every worker shares, done before the fork. It starts no thread and no CUDA context."""
+    torch.set_num_threads(1)
+    gpus = torch.cuda.device_count()
+    if device == "auto":
+        device = "cuda" if gpus else "cpu"
+    if device == "cpu":
+        try:
+            interpreter.enable()
+        except interpreter.InterpreterUnsound as error:
+            return HarnessFault(f"refusing to judge: {error}")
+    elif int(device.partition(":")[2] or 0) >= gpus:
+        return InvalidInput(
+            f"--device {device}: torch {torch.__version__} sees {gpus or 'no'} GPU{'s' * (gpus > 1)}"
+        )
+    gc.freeze()  # or each worker's first collection copies every page
+    return device
+
+
+def serve_and_exit(connection: Connection, target: str, device: str | Exception, threads: int) -> NoReturn:
+    try:
+        if isinstance(device, Exception):
+            raise device
+        _serve(connection, target, device, threads)
+    except (EOFError, ConnectionError):  # the hunt is over
+        os._exit(0)
+    except (InvalidInput, HarnessFault) as error:
+        connection.send(error)
+    except BaseException as error:  # noqa: BLE001 (reported to the hunt, which stops)
+        fault = HarnessFault(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        fault.add_note(traceback.format_exc())
+        connection.send(fault)
+    os._exit(0)
+
+
+def _serve(connection: Connection, target: str, device: str, threads: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    torch.set_num_threads(threads)
+    if ":" in device:
+        torch.cuda.set_device(device)
+    entries = []
+    for function in import_target(target):
+        try:
+            entries.append(Entry(function, read_interface(function, gpu=device != "cpu")))
+        except InvalidInput as error:
+            raise InvalidInput(f"target {target}: {error}") from error
+    memory = 0 if device == "cpu" else torch.cuda.get_device_properties().total_memory
+    connection.send(
+        Description(tuple(entry.interface for entry in entries), device, _environment(device), memory)
+    )
+    trials = Trials(entries, device, lambda stage: connection.send(Entering(stage)))
+    while True:
+        verdict = trials.run(connection.recv())
+        if device != "cpu" and not _tidy_device():
+            connection.send(Retiring(verdict))
+            return
+        connection.send(verdict)
+
+
+def _tidy_device() -> bool:
+    """False after an illegal access, which breaks every later call of the process."""
+    try:
+        torch.cuda.synchronize()
+        torch.zeros(1, device="cuda").item()
+        if torch.cuda.memory_reserved() > _LARGEST_IDLE_CACHE:
+            gc.collect()
+            torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _environment(device: str) -> dict[str, str]:
+    environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
+    environment |= {name: str(sys.modules[name].__version__) for name in _VERSIONED if name in sys.modules}
+    environment |= {"platform": platform.platform(), "device": device}
+    if device != "cpu":
+        environment |= {
+            "gpu": torch.cuda.get_device_name(),
+            "cuda": str(torch.version.cuda or torch.version.hip),
+        }
+    return environment

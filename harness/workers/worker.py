@@ -1,0 +1,183 @@
+"""The hunt's handle on one worker. A crash or a hang is a verdict, and the next case gets a new process."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from moehunt.cases.dimensions import describe
+from moehunt.cases.errors import InvalidInput
+from moehunt.harness.protocol import Description, Entering, HarnessFault, Request, Retiring, Verdict
+from moehunt.harness.workers.nursery import NUMBER_BYTES
+from moehunt.reports.findings import Failure
+
+_IMPORT_SECONDS = 600
+_STACK_DUMP_SECONDS = 0.1
+_LONGEST_LIFE = 2000  # cases; it bounds a target's leaks, and the history that a finding may need
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
+
+
+class Worker:
+    def __init__(self, target: str, device: str, threads: int) -> None:
+        self.history: list[Request] = []  # what the current process has run
+        self._target = target
+        self._connection: Connection | None = None
+        self._pid = 0
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
+        self._control, theirs = socket.socketpair()
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "moehunt.harness.workers.nursery",
+            str(theirs.fileno()),
+            target,
+            device,
+            str(threads),
+        ]
+        with theirs:
+            self._nursery = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
+                start_new_session=True,  # Ctrl-C is for the hunt alone
+            )
+
+    def start(self) -> Description:
+        """A fresh process, in place of the current one."""
+        self.stop()
+        ours, theirs = Pipe()
+        with theirs, contextlib.suppress(ConnectionError):  # reported by the read that follows
+            socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+        self._pid, self._connection, self.history = self._read_number(), ours, []
+        if not ours.poll(_IMPORT_SECONDS):
+            raise InvalidInput(f"target {self._target} is still importing after {_IMPORT_SECONDS} s")
+        description = self._receive()
+        if description is None:
+            raise InvalidInput(f"target {self._target} fails to import: its process {_ending(self.stop())}")
+        assert isinstance(description, Description)
+        return description
+
+    def run(self, request: Request, timeout: float, *, fresh: bool = False) -> Verdict:
+        """`timeout` is for one stretch of the target's own code."""
+        if self._connection is None or (self.history and fresh) or len(self.history) >= _LONGEST_LIFE:
+            self.start()
+        assert self._connection is not None
+        self._log.truncate(0)
+        self.history.append(request)
+        with contextlib.suppress(ConnectionError):  # reported by the read that follows
+            self._connection.send(request)
+        stage, reached_target = None, False
+        while stage is None or self._connection.poll(timeout):
+            match self._receive():
+                case Entering(stage=stage):
+                    reached_target = True
+                case Verdict() as verdict:
+                    return verdict
+                case Retiring(verdict=verdict):
+                    self.stop()
+                    return verdict
+                case _:
+                    return self._crashed(
+                        request, stage, blameless=not reached_target and len(self.history) == 1
+                    )
+        os.kill(self._pid, signal.SIGUSR1)
+        time.sleep(_STACK_DUMP_SECONDS)
+        self.stop()
+        summary = f"no answer in {timeout:.3g} s"
+        return Verdict(
+            "failed",
+            Failure(check="hang", kind="hang", stage=stage, summary=summary, evidence=self._last_words()),
+        )
+
+    def stop(self) -> int:
+        """The exit code of the current process."""
+        if self._connection is None:
+            return 0
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
+        self._connection.close()
+        self._connection = None
+        return self._read_number()
+
+    def kill(self) -> None:
+        """From any thread. Whatever is waiting for the worker gets an error."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._nursery.pid, signal.SIGKILL)
+        self._nursery.wait()
+
+    def close(self) -> None:
+        self._control.close()
+        self._log.close()
+        if self._connection is not None:
+            self._connection.close()
+
+    def _receive(self) -> Any:
+        """None if the process has died."""
+        assert self._connection is not None
+        try:
+            message = self._connection.recv()
+        except (EOFError, ConnectionError):
+            return None
+        if isinstance(message, Exception):
+            self.stop()
+            if isinstance(message, HarnessFault) and self.history:
+                message.args = (
+                    f"{message} (on {describe(self.history[-1].case)}, seed {self.history[-1].case.seed})",
+                )
+            raise message
+        return message
+
+    def _crashed(self, request: Request, stage: str | None, *, blameless: bool) -> Verdict:
+        """A target that corrupts memory may bring the process down later, in the judge's code."""
+        code = self.stop()
+        if blameless or (stage is None and code == -signal.SIGKILL):
+            raise HarnessFault(
+                f"a worker {_ending(code)} outside the target's code, on {describe(request.case)}; is memory short?"
+            )
+        kind = "memory" if -code in _MEMORY_SIGNALS or stage is None else "crash"
+        summary = f"the process {_ending(code)}" + ("" if stage else " after the call")
+        return Verdict(
+            "failed",
+            Failure(
+                check="crash",
+                kind=kind,
+                stage=stage or "",
+                summary=summary,
+                evidence=self._last_words(),
+                site=_ending(code),
+            ),
+        )
+
+    def _read_number(self) -> int:
+        with contextlib.suppress(ConnectionError):
+            if len(data := self._control.recv(NUMBER_BYTES, socket.MSG_WAITALL)) == NUMBER_BYTES:
+                return int.from_bytes(data, "little", signed=True)
+        raise HarnessFault(f"the workers' parent process ended: {self._last_words() or 'it left no message'}")
+
+    def _last_words(self) -> str:
+        """Where Python was, if it said so; else the last line printed."""
+        self._log.seek(0)
+        text = self._log.read().decode(errors="replace")
+        frames = _FRAME.findall(text.partition("most recent call first")[2])
+        own = [frame for frame in frames if not {"ctypes", "torch", "triton"} & set(Path(frame[0]).parts)]
+        if own:
+            return "at {}:{} in {}".format(*own[0])
+        return text.strip().rpartition("\n")[2]
+
+
+def _ending(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

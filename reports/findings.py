@@ -1,0 +1,113 @@
+"""A failure, the finding that it becomes, and the case file that keeps it."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from moehunt.cases.case import Case
+from moehunt.cases.dimensions import parse_value
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.jsonfile import read_object
+from moehunt.cases.rules import validate
+from moehunt.reports.storage import decode, store
+
+# Which of the judge's checks failed.
+Check = Literal[
+    "exception",
+    "crash",
+    "hang",
+    "output",
+    "inputs",
+    "bounds",
+    "repeat",
+    "finite",
+    "budget",
+    "rms",
+    "mean",
+    "rounding",
+    "contract",
+    "claim",
+    "damage",
+]
+
+
+class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    check: Check
+    kind: str  # the diagnosis: "cast", "dropped option", "memory" and so on
+    summary: str
+    evidence: str = ""
+    stage: str = ""
+    site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
+    mistake: str = ""  # the change to the reference that reproduces the output
+
+
+class Source(Struct, frozen=True):
+    """A real checkpoint, for a case whose weights are not generated."""
+
+    checkpoint: str
+    layer: int
+
+
+class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    failure: Failure
+    case: Case
+    after: tuple[Case, ...] = ()  # the calls that must come first, in the same process
+    source: Source | None = None
+    needs: tuple[str, ...] = ()
+    flaky: bool = False
+    first_seen: int = 0  # how many cases had been judged by then
+    occurrences: int = 1
+    replay: str = ""
+    known: str | None = None  # the reason for which it is accepted
+
+
+class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """It never names code to import: only the command line chooses the target."""
+
+    case: Case
+    after: tuple[Case, ...] = ()
+    source: Source | None = None
+    failure: Failure | None = None  # what was seen when it was saved
+    needs: tuple[str, ...] = ()
+    note: str = ""
+
+
+CASE_FORMAT = "moehunt-case"
+
+
+def save_finding(finding: Finding, path: Path) -> None:
+    content = CaseFile(
+        case=finding.case,
+        after=finding.after,
+        source=finding.source,
+        failure=finding.failure,
+        needs=finding.needs,
+    )
+    store(path, CASE_FORMAT, content)
+
+
+def load_case(path: Path) -> CaseFile:
+    content = read_object(path)
+    try:
+        if isinstance(content.get("case"), dict):
+            content["case"] = {
+                name: value if name == "knobs" else parse_value(name, value)
+                for name, value in content["case"].items()
+            }
+        saved = decode(content, CASE_FORMAT, CaseFile)
+        for case in (*saved.after, saved.case):
+            validate(case)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from error
+    return saved
+
+
+def case_files(path: Path) -> list[Path]:
+    """A file, the case files of a folder, or the findings of a run."""
+    if not path.exists():
+        raise InvalidInput(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    return sorted((path / "findings" if (path / "run.json").exists() else path).glob("*.json"))

@@ -1,0 +1,82 @@
+"""The record of one run: what `run.json` holds, and what every other output is rendered from."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+from moehunt.reports.findings import Finding
+from moehunt.reports.storage import load, store
+
+RUN_FORMAT = "moehunt-run"
+
+
+class Counts(Struct, kw_only=True):
+    judged: int = 0  # passed or failed
+    failed: int = 0
+    refused: int = 0
+    without_signal: int = 0  # the budget was larger than the output
+    probes: int = 0  # run to shrink, explain or fingerprint
+    tokens: int = 0
+    excused_overflow: int = 0  # tokens on which a correct kernel may overflow fp16
+    excused_ties: int = 0  # tokens with too many valid routings to try
+
+
+class PathResult(Struct, kw_only=True):
+    """The cases of one (format, input quantization, dtype, output dtype)."""
+
+    format: str
+    input_quant: str | None
+    dtype: str
+    out_dtype: str
+    judged: int = 0
+    failed: int = 0
+    refused: int = 0
+    worst_share: float = 0.0  # of the error budget, among the cases that passed
+    mean_share: float = 0.0
+
+
+class OptionResult(Struct, kw_only=True):
+    option: str
+    value: str
+    judged: int = 0
+    covered: bool = False  # in some judged case, ignoring it would have failed
+
+
+class Run(Struct, kw_only=True):
+    command: str
+    target: str
+    started: datetime
+    seed: int | None = None
+    seconds: float = 0.0
+    stopped_by: Literal["done", "examples", "time", "refusals", "interrupt", "error"] = "done"
+    sweep_finished: bool | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    counts: Counts = field(default_factory=Counts)
+    paths: list[PathResult] = field(default_factory=list)
+    options: list[OptionResult] = field(default_factory=list)
+    refusals: dict[str, int] = field(default_factory=dict)
+    roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)  # by code path; None: unread
+    findings: list[Finding] = field(default_factory=list)
+    fixed: list[str] = field(default_factory=list)  # known findings that no longer fail
+
+    @property
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.known is None]
+
+    @property
+    def judged_nothing(self) -> bool:
+        return not self.counts.judged and not self.findings and self.stopped_by != "interrupt"
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.new_findings) or self.judged_nothing
+
+
+def save_run(run: Run, folder: Path) -> None:
+    store(folder / "run.json", RUN_FORMAT, run)
+
+
+def load_run(folder: Path) -> Run:
+    return load(folder / "run.json", RUN_FORMAT, Run)

@@ -1,0 +1,44 @@
+"""Every stored file names its format and that format's version."""
+
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.jsonfile import read_object, write_object
+
+VERSIONS = {"moehunt-case": 1, "moehunt-run": 1, "moehunt-contract": 1, "moehunt-known": 1}
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+def store(path: Path, format: str, content: msgspec.Struct) -> None:
+    write_object(path, {"format": format, "version": VERSIONS[format], **msgspec.to_builtins(content)})
+
+
+def load(path: Path, format: str, kind: type[T]) -> T:
+    content = read_object(path)
+    try:
+        return decode(content, format, kind)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from error
+
+
+def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
+    body = dict(content)
+    name, version = body.pop("format", None), body.pop("version", None)
+    if name != format:
+        raise InvalidInput(f"its format is {name!r}, not {format!r}")
+    if not isinstance(version, int) or version < 1:
+        raise InvalidInput(f"its version is {version!r}, not a positive number")
+    if version > VERSIONS[format]:
+        raise InvalidInput(
+            f"it is {format} version {version}, and this moehunt reads up to {VERSIONS[format]}: upgrade it"
+        )
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        if misspelt := re.fullmatch(r"Object contains unknown field `(.*?)`", str(error)):
+            raise InvalidInput(unknown("key", misspelt[1], kind.__struct_fields__)) from error
+        raise InvalidInput(str(error).replace("`", "")) from error

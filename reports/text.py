@@ -1,0 +1,87 @@
+"""Findings and runs in plain words, for the terminal, JUnit and HTML alike."""
+
+from collections.abc import Mapping
+
+from moehunt.cases.dimensions import describe
+from moehunt.reports.findings import Finding
+from moehunt.reports.run import Run
+
+_SHOWN = 8  # of a long list
+
+
+def details(finding: Finding) -> list[tuple[str, str]]:
+    rows = [
+        ("known", finding.known or ""),
+        ("stage", finding.failure.stage),
+        ("smallest case", describe(finding.case)),
+    ]
+    rows += [("only after", describe(case)) for case in finding.after]
+    rows += [("flaky", "it does not fail on every run" if finding.flaky else "")]
+    rows += [("needs", need) for need in finding.needs]
+    rows += [("evidence", finding.failure.evidence), ("replay", finding.replay)]
+    return [(label, text) for label, text in rows if text]
+
+
+def headline(finding: Finding) -> str:
+    return f"{finding.id}  {finding.failure.kind}   {finding.failure.summary}"
+
+
+def finding_text(finding: Finding) -> str:
+    indent = "\n" + " " * 18
+    return "\n".join(
+        [
+            headline(finding),
+            *(f"  {label:<15} {text.replace(chr(10), indent)}" for label, text in details(finding)),
+        ]
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def verdict(run: Run) -> str:
+    if run.judged_nothing:
+        return "no case could be judged"
+    known = len(run.findings) - len(run.new_findings)
+    return (counted(len(run.new_findings), "finding") if run.new_findings else "nothing found") + (
+        f" ({known} known)" if known else ""
+    )
+
+
+def summary(run: Run) -> list[str]:
+    counts = run.counts
+    stop = {"interrupt": ", interrupted", "error": ", ended by an error"}.get(run.stopped_by, "")
+    seed = "" if run.seed is None else f", seed {run.seed}"
+    lines = [
+        f"{run.target}: {verdict(run)}; {counted(counts.judged, 'case')} judged in {run.seconds:.0f} s{seed}{stop}"
+    ]
+    if run.paths and counts.judged > counts.failed:
+        lines.append(
+            f"at most {max(path.worst_share for path in run.paths):.0%} of the error budget used by a case that passed"
+        )
+    if counts.without_signal:
+        lines.append(f"{counted(counts.without_signal, 'case')} not counted: the budget exceeded the signal")
+    if counts.excused_overflow or counts.excused_ties:
+        lines.append(
+            f"of {counts.tokens:,} tokens, {counts.excused_overflow:,} excused for fp16 overflow"
+            f" and {counts.excused_ties:,} for too many ties"
+        )
+    reasons = sorted(run.refusals.items(), key=lambda item: -item[1])
+    lines += [f"refused {counted(count, 'time')}: {reason}" for reason, count in reasons[:_SHOWN]]
+    if len(reasons) > _SHOWN:
+        lines.append(f"refused for {len(reasons) - _SHOWN} more reasons: see report.html")
+    if missed := [f"{each.option}={each.value}" for each in run.options if not each.covered]:
+        more = f" and {len(missed) - _SHOWN} more" if len(missed) > _SHOWN else ""
+        lines.append(f"not covered: {', '.join(missed[:_SHOWN])}{more}")
+    if unread := sum(contract is None for contract in run.roundings.values()):
+        lines.append(f"rounding unread on {unread} of {counted(len(run.roundings), 'code path')}")
+    if run.sweep_finished is False:
+        lines.append("the sweep was sampled; a longer --time finishes it")
+    return lines + [f"known finding {name} no longer fails: remove it" for name in run.fixed]
+
+
+def contract_text(contract: Mapping[str, str] | None) -> str:
+    if contract is None:
+        return "unread: no contract fits"
+    return ", ".join(f"{step} ({how})" for step, how in contract.items()) or "nothing"
