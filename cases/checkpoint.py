@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput
 from moehunt.cases.families import FUSED_NAMES, LATENT_NAMES, PROJ_NAMES, W_NAMES
-from moehunt.cases.folder import CONFIG, Folder, block_prefix, quantization_settings
+from moehunt.cases.folder import CONFIG, Folder, block_prefix, block_prefixes, quantization_settings
 from moehunt.cases.jsonfile import read_object
 from moehunt.cases.model_config import parse_config
 from moehunt.cases.parts import FLOATS, Part, check_part, check_parts
@@ -29,8 +29,8 @@ FUSED_SUFFIXES = {
 }
 
 
-def locate(checkpoint: str | os.PathLike[str], layer: int) -> Path:
-    """The folder that holds the layer. For a hub id, only that layer is downloaded."""
+def locate(checkpoint: str | os.PathLike[str], layer: int | None) -> Path:
+    """The folder that holds the layer, by default the first. For a hub id, only that layer is downloaded."""
     path = Path(checkpoint)
     if path.is_dir():
         return path
@@ -41,6 +41,11 @@ def locate(checkpoint: str | os.PathLike[str], layer: int) -> Path:
     from moehunt.cases.hub import fetch_layer  # its HTTP client is slow to import
 
     return fetch_layer(str(checkpoint), layer)
+
+
+def first_layer(folder: Path) -> int:
+    family = parse_config(read_object(folder / CONFIG)).family
+    return min(block_prefixes(Folder(folder).files, family))
 
 
 def read_layer(checkpoint: str | os.PathLike[str], layer: int) -> StoredLayer:

@@ -80,7 +80,13 @@ def flatten(case: Case) -> Values:
 
 def unflatten(values: Mapping[str, Any]) -> Case:
     knobs = {name: value for name, value in values.items() if name not in _TYPES and value is not None}
-    return Case(**{name: value for name, value in values.items() if name in _TYPES}, knobs=knobs)
+    # msgspec leaves a default out of a file only if it is that very object.
+    fields = {
+        name: value
+        for name, value in values.items()
+        if name in _TYPES and (name not in NEUTRAL or value != NEUTRAL[name])
+    }
+    return Case(**fields, knobs=knobs)
 
 
 def parse_value(name: str, value: object) -> Any:

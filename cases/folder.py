@@ -84,8 +84,8 @@ def quantization_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any
     return settings or None
 
 
-def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
-    """What the names of the layer's MoE tensors start with. Its router marks it: config keys may not."""
+def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:
+    """What the names of each layer's MoE tensors start with. Its router marks it: config keys may not."""
     block = f"(?:{family.block}|mlp)\\." if family.block else ""
     router = re.compile(rf"((?:.*\.)?layers\.(\d+)\.{block}){re.escape(family.tensors['router'])}")
     found = {
@@ -95,6 +95,11 @@ def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
     }
     if not found:
         raise InvalidCheckpoint(f"no layer has a router: every tensor {family.tensors['router']} is missing")
+    return found
+
+
+def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
+    found = block_prefixes(names, family)
     if layer not in found:
         first, last = min(found), max(found)
         layers = (

@@ -11,6 +11,9 @@ from moehunt.cases.problem import TORCH_DTYPES, Problem
 from moehunt.cases.stored import StoredLayer
 from moehunt.cases.weights import generate_layer
 
+# A smaller case stays on the CPU: there its many small steps do not wait for other workers' turns on the GPU.
+_CPU_WEIGHTS, _CPU_PRODUCTS = 2**23, 2**27
+
 Regime = Callable[[Tensor, Noise], Tensor]  # from standard normal [rows, columns]
 
 HIDDEN_REGIMES: dict[str, Regime] = {
@@ -35,8 +38,11 @@ LOGIT_REGIMES: dict[str, Regime] = {
 
 
 def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = None) -> Problem:
-    """The case's tensors. With `layer`, only the inputs are drawn."""
-    noise = Noise(str(case.seed), device)
+    """The case's tensors, for a target on `device`. With `layer`, only the inputs are drawn."""
+    weights_size = 3 * case.experts * case.hidden * case.intermediate
+    work = case.tokens * case.top_k * case.hidden * case.intermediate
+    small = weights_size <= _CPU_WEIGHTS and work <= _CPU_PRODUCTS
+    noise = Noise(str(case.seed), "cpu" if small else device)
     logits = weights = ids = None
     if case.routing != "router":
         logits = _rows(
@@ -56,6 +62,7 @@ def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = Non
         topk_ids=ids,
         expert_map=_expert_map(case, noise / "expert_map"),
         tp_size=case.tp_size,
+        target_device=device,
     )
 
 

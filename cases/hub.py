@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput
-from moehunt.cases.folder import CONFIG, INDEX, SIDE_CONFIGS, SINGLE, block_prefix, weight_map
+from moehunt.cases.folder import CONFIG, INDEX, SIDE_CONFIGS, SINGLE, block_prefix, block_prefixes, weight_map
 from moehunt.cases.header import Entry, header_bytes, read_header
 from moehunt.cases.jsonfile import read_object
 from moehunt.cases.model_config import parse_config
@@ -20,7 +20,7 @@ from moehunt.cases.model_config import parse_config
 CHUNK_BYTES = 64 * 2**20
 
 
-def fetch_layer(repo: str, layer: int) -> Path:
+def fetch_layer(repo: str, layer: int | None) -> Path:
     """A local checkpoint with the repository's settings and the tensors of one MoE block."""
     try:
         return _fetch(repo, layer)
@@ -33,12 +33,12 @@ def fetch_layer(repo: str, layer: int) -> Path:
         raise InvalidInput(f"{repo} is not a folder, and the hub did not serve it: {reason}") from error
 
 
-def _fetch(repo: str, layer: int) -> Path:
+def _fetch(repo: str, layer: int | None) -> Path:
     config = Path(hub.hf_hub_download(repo, CONFIG))
     revision = config.parent.name
-    folder = hub.cached_assets_path("moehunt", namespace=repo, subfolder=revision) / f"layer-{layer}"
-    if folder.exists():
-        return folder
+    layers = hub.cached_assets_path("moehunt", namespace=repo, subfolder=revision)
+    if (layers / f"layer-{layer}").exists():
+        return layers / f"layer-{layer}"
     family = parse_config(read_object(config)).family
     present = hub.HfApi().list_repo_files(repo, revision=revision)
 
@@ -65,7 +65,10 @@ def _fetch(repo: str, layer: int) -> Path:
         files = dict.fromkeys(header(SINGLE), SINGLE)
     else:
         raise InvalidCheckpoint(f"{repo} has no {SINGLE}; pickled weights are never read")
-    prefix = block_prefix(files, family, layer)
+    layer = min(block_prefixes(files, family)) if layer is None else layer
+    folder, prefix = layers / f"layer-{layer}", block_prefix(files, family, layer)
+    if folder.exists():
+        return folder
     wanted = (prefix,) if family.block else (f"{prefix}router.", f"{prefix}experts.")
     entries = {name: header(file)[name] for name, file in files.items() if name.startswith(wanted)}
     # Widest elements first, so that every tensor stays aligned.

@@ -31,6 +31,7 @@ class Problem:
     topk_ids: Tensor | None = None
     expert_map: Tensor | None = None
     tp_size: int = 1
+    target_device: str = "cpu"  # the reference works wherever these tensors are
 
     @property
     def dtype(self) -> DType:

@@ -1,5 +1,6 @@
 """Sizes of real models' layers, and sizes that pass 2^31 elements."""
 
+from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values
 
 
@@ -26,3 +27,10 @@ LARGE_WISHES = {
     "input, output and down results": _shape(4, 1, 4096, 32) | {"tokens": 2**19 + 64, "dtype": "bf16"},
     "gate and up results": _shape(8, 8, 32, 4096) | {"tokens": 2**16 + 64, "dtype": "bf16"},
 }
+
+
+def peak_bytes(case: Case) -> int:
+    """Roughly what judging the case takes: the weights as drawn, stacked and guarded, and its activations."""
+    weights = 3 * case.experts * case.hidden * case.intermediate
+    activations = case.tokens * (6 * case.hidden + case.top_k * (case.hidden + 3 * case.intermediate))
+    return (3 * weights + activations) * (4 if case.dtype == "fp32" else 2)

@@ -25,6 +25,7 @@ class Range:
         return bool(self.low <= size <= self.high and size % self.multiple == 0)
 
 
+PLAIN_SIZES = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 32, "intermediate": 32}
 Limit = tuple[Any, ...] | Range
 SIZE_RANGES = {
     "tokens": Range(0, MAX_TOKENS),
@@ -67,6 +68,10 @@ class Space:
         """The neutral value if it is allowed."""
         return NEUTRAL.get(name) if NEUTRAL.get(name) in self.options[name] else self.options[name][0]
 
+    def reaches(self, name: str, value: object) -> bool:
+        """Whether some valid case has this value."""
+        return self.settle(PLAIN_SIZES | {name: value}, [name]) is not None
+
     def objection(self, case: Case) -> str | None:
         """Why the case is not in this space. Another target's knobs are no reason."""
         values = flatten(case)
@@ -108,7 +113,8 @@ class Space:
 
     def _mendings(self, values: Values, name: str, rules: list[Rule]) -> Iterator[Values]:
         trial = dict(values)
-        for trial[name] in self._candidates(name, values[name]):
+        for candidate in self._candidates(name, values[name]):
+            trial[name] = candidate
             if all(rule.holds(trial) for rule in rules):
                 yield dict(trial)
 

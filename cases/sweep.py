@@ -8,7 +8,7 @@ from typing import Any
 from moehunt.cases.case import SIZES, Case
 from moehunt.cases.dimensions import Values, flatten
 from moehunt.cases.formats import FORMATS
-from moehunt.cases.space import Space
+from moehunt.cases.space import PLAIN_SIZES, Space
 
 Goal = tuple[tuple[str, Any], ...]
 
@@ -21,7 +21,6 @@ _PRODUCTS = (
     ("format", "weight_bits", "weight_scales", "input_quant"),
     ("format", "routing", "dtype"),
 )
-_PLAIN = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 32, "intermediate": 32}
 # Too rare to leave to chance. The first size of each is its point; the others keep it cheap.
 _EDGES: tuple[Values, ...] = (
     {"tokens": 0},
@@ -99,8 +98,8 @@ class Sweep:
         return self._settle({}, dict(goal)) is not None
 
     def _settle(self, wish: Values, keep: Values) -> Case | None:
-        edge = next((_PLAIN | edge for edge in _EDGES if next(iter(edge.items())) in keep.items()), {})
-        return self._space.settle(_PLAIN | wish | edge | keep, keep)
+        edge = next((PLAIN_SIZES | edge for edge in _EDGES if next(iter(edge.items())) in keep.items()), {})
+        return self._space.settle(PLAIN_SIZES | wish | edge | keep, keep)
 
     def _strike(self, case: Case, goals: dict[Goal, None]) -> None:
         values = flatten(case)

@@ -1,12 +1,41 @@
 """What the hunt and its workers say to each other. Tensors never cross, so the hunt needs no torch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from moehunt.cases.case import Case
 from moehunt.harness.targets.interface import Interface
+from moehunt.reports.contracts import Rounding
 from moehunt.reports.findings import Failure, Source
+
+# These pass a correct kernel only nearly always, so they must fail on fresh seeds too.
+STATISTICAL_CHECKS = ("rms", "mean", "rounding", "contract")
+# A target could ignore these and still return a tensor, so a case covers one only if that would have failed.
+IGNORABLE_OPTIONS = frozenset(
+    [
+        "scoring_func",
+        "renormalize",
+        "num_expert_group",
+        "topk_group",
+        "group_score",
+        "e_score_correction_bias",
+        "routed_scaling_factor",
+        "router_jitter_noise",
+        "apply_router_weight_on_input",
+        "activation",
+        "swiglu_limit",
+        "swiglu_alpha",
+        "swiglu_beta",
+        "w1_bias",
+        "w2_bias",
+        "shared_experts",
+        "shared_gate",
+        "expert_map",
+        "zero_points",
+        "act_order",
+        "input_quant",
+    ]
+)
 
 
 class HarnessFault(RuntimeError):
@@ -18,7 +47,22 @@ class Description:
     interfaces: tuple[Interface, ...]
     device: str
     environment: dict[str, str]
-    device_memory: int  # bytes; 0 on the CPU
+
+    @property
+    def architecture(self) -> str:
+        """What a rounding contract holds for: "cpu", "sm_90" and so on."""
+        return self.environment.get("architecture", "cpu")
+
+
+@dataclass(frozen=True)
+class RoundingQuestion:
+    """Asks where the target rounds on a case, if the case can show it."""
+
+    hints: tuple[Rounding, ...] = ()  # tried before any search
+    accepted: frozenset[tuple[str, str]] | None = (
+        frozenset()
+    )  # (step, how) beyond the default policy; None: all
+    pinned: Rounding | None = None  # in place of the default policy
 
 
 @dataclass(frozen=True)
@@ -27,9 +71,9 @@ class Request:
     entry: int  # which of the target's functions
     source: Source | None = None
     explain: bool = False
+    suspect: str = ""  # the mistake to try first
     power_of: frozenset[str] = frozenset()  # options for which to see if ignoring them would fail
-    read_rounding: bool = False
-    contract: Mapping[str, str] | None = None  # pinned for the case's code path; None: the default policy
+    rounding: RoundingQuestion | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +85,11 @@ class Verdict:
     excused_overflow: int = 0
     excused_ties: int = 0
     powered: frozenset[str] = frozenset()
-    rounding: Mapping[str, str] | None = None  # None: not asked for, or unread
+    rounding: Rounding | None = None
+    hint: Rounding | None = (
+        None  # `rounding`, and what the nearest hint said of the steps that this case lacks
+    )
+    unread: bool = False  # the case could show its rounding, but no contract fits
     seconds: float = field(default=0.0, compare=False)  # of the longest stretch in the target's code
 
 

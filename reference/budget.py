@@ -33,7 +33,7 @@ class Budget:
         self.dtype = FLOATS[problem.dtype]
         self._out_dtype = FLOATS[problem.out_dtype]
         self._scale = problem.layer.spec.routing.scale
-        self._tensor_cores = problem.hidden_states.device.type != "cpu"
+        self._tensor_cores = problem.target_device != "cpu"
 
     def exact(self, values: Tensor) -> Estimate:
         return Estimate.exactly(values)

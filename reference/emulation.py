@@ -17,7 +17,7 @@ from moehunt.reference.slots import Bank, is_local
 
 # From a step to how it is rounded: a format, then any of "truncated", "by expert" and "every N".
 Contract = Mapping[str, str]
-_FORMATS = {**{str(name): each for name, each in FLOATS.items()}, "tf32": TF32}
+NUMBER_FORMATS = {**{str(name): each for name, each in FLOATS.items()}, "tf32": TF32}
 _GEMMS = {"gate_up": "gemm1", "down": "gemm2"}
 
 
@@ -68,7 +68,8 @@ class Emulation:
         if step not in self.contract:
             return values
         name, _, manner = self.contract[step].partition(" ")
-        return _FORMATS[name].truncated(values) if "truncated" in manner else _FORMATS[name].nearest(values)
+        number = NUMBER_FORMATS[name]
+        return number.truncated(values) if "truncated" in manner else number.nearest(values)
 
     def exact(self, values: Tensor) -> Tensor:
         return values.double()
@@ -93,7 +94,7 @@ class Emulation:
         x = self.stored(f"{step}_inputs", x)
         for projection, rows in bank:
             result[rows] = self._product(
-                x[rows], self.stored(f"{step}_inputs", self._weight(projection)), step
+                x[rows], self.stored(f"{step}_weights", self._weight(projection)), step
             )
         if (biases := bank.biases(result)) is not None:
             result = self.stored(f"{step}_before_bias", result) + biases

@@ -29,6 +29,7 @@ Check = Literal[
     "contract",
     "claim",
     "damage",
+    "recorded",
 ]
 
 
@@ -40,6 +41,7 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stage: str = ""
     site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
     mistake: str = ""  # the change to the reference that reproduces the output
+    rounds: dict[str, str] | None = None  # the rounding that does, where it is the failure
 
 
 class Source(Struct, frozen=True):
@@ -71,6 +73,7 @@ class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     source: Source | None = None
     failure: Failure | None = None  # what was seen when it was saved
     needs: tuple[str, ...] = ()
+    flaky: bool = False
     note: str = ""
 
 
@@ -84,8 +87,16 @@ def save_finding(finding: Finding, path: Path) -> None:
         source=finding.source,
         failure=finding.failure,
         needs=finding.needs,
+        flaky=finding.flaky,
     )
     store(path, CASE_FORMAT, content)
+
+
+def checked_case(case: Case) -> Case:
+    """A case from a file. Its type does not know the names of families and formats."""
+    for name in ("family", "format"):
+        parse_value(name, getattr(case, name))
+    return validate(case)
 
 
 def load_case(path: Path) -> CaseFile:
@@ -97,8 +108,10 @@ def load_case(path: Path) -> CaseFile:
                 for name, value in content["case"].items()
             }
         saved = decode(content, CASE_FORMAT, CaseFile)
-        for case in (*saved.after, saved.case):
-            validate(case)
+        for case in (
+            () if saved.source else (*saved.after, saved.case)
+        ):  # a real layer need not follow the rules
+            checked_case(case)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from error
     return saved

@@ -1,5 +1,6 @@
 """Every stored file names its format and that format's version."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,14 +8,28 @@ from typing import Any, TypeVar
 import msgspec
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.jsonfile import read_object, write_object
+from moehunt.cases.jsonfile import read_object, write_atomically
 
 VERSIONS = {"moehunt-case": 1, "moehunt-run": 1, "moehunt-contract": 1, "moehunt-known": 1}
 T = TypeVar("T", bound=msgspec.Struct)
 
 
-def store(path: Path, format: str, content: msgspec.Struct) -> None:
-    write_object(path, {"format": format, "version": VERSIONS[format], **msgspec.to_builtins(content)})
+def store(path: Path, format: str, content: msgspec.Struct, *, expanded_levels: int = 8) -> None:
+    """What lies deeper than `expanded_levels` stays on one line, so that a diff shows one change a line."""
+    whole = {"format": format, "version": VERSIONS[format], **msgspec.to_builtins(content)}
+    write_atomically(path, _indented(whole, expanded_levels, "\n") + "\n")
+
+
+def _indented(value: Any, levels: int, newline: str) -> str:
+    if not (levels and value and isinstance(value, dict | list | tuple)):
+        return json.dumps(value)
+    inner = newline + "  "
+    if isinstance(value, dict):
+        items = (
+            f"{inner}{json.dumps(key)}: {_indented(each, levels - 1, inner)}" for key, each in value.items()
+        )
+        return "{" + ",".join(items) + newline + "}"
+    return "[" + ",".join(inner + _indented(each, levels - 1, inner) for each in value) + newline + "]"
 
 
 def load(path: Path, format: str, kind: type[T]) -> T:

@@ -85,3 +85,24 @@ def contract_text(contract: Mapping[str, str] | None) -> str:
     if contract is None:
         return "unread: no contract fits"
     return ", ".join(f"{step} ({how})" for step, how in contract.items()) or "nothing"
+
+
+def roundings_text(roundings: Mapping[str, Mapping[str, str] | None]) -> str:
+    """Each contract once, with the paths that follow it."""
+    paths: dict[str, list[str]] = {}
+    for path, contract in roundings.items():
+        paths.setdefault(contract_text(contract), []).append(path)
+    blocks = [
+        "\n".join(
+            [
+                contract if contract.startswith("unread") else f"rounds {contract}",
+                *(f"    {name}" for name in names),
+            ]
+        )
+        for contract, names in paths.items()
+    ]
+    return (
+        "\n".join(["What each path rounds before its output:", *blocks])
+        if blocks
+        else "No path has a 16-bit layer to read."
+    )

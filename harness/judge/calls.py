@@ -79,8 +79,12 @@ def check_output(output: Any, problem: Problem) -> None:
         raise _fail(
             "output", "wrong output type", f"it returned {type(output).__name__}, not a tensor", site="type"
         )
-    expected = {"shape": list(x.shape), "dtype": TORCH_DTYPES[problem.out_dtype], "device": x.device}
-    actual = {"shape": list(output.shape), "dtype": output.dtype, "device": output.device}
+    expected = {
+        "shape": list(x.shape),
+        "dtype": TORCH_DTYPES[problem.out_dtype],
+        "device": torch.device(problem.target_device).type,
+    }
+    actual = {"shape": list(output.shape), "dtype": output.dtype, "device": output.device.type}
     for what, right in expected.items():
         if actual[what] != right:
             kind = "cast" if what == "dtype" else f"wrong output {what}"

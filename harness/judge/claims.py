@@ -50,7 +50,10 @@ class ClaimTest:
     def agrees(self, outputs: list[Tensor], tokens: Tensor) -> bool:
         """Whether these are the plain call's rows: to the bit, unless the target declares atomics."""
         if self.atomics:
-            return compare(self.problem.of_tokens(tokens), outputs).share <= 1
+            return (
+                compare(self.problem.of_tokens(tokens.to(self.problem.hidden_states.device)), outputs).share
+                <= 1
+            )
         return all_same(outputs, [output[tokens] for output in self.outputs])
 
     def is_right(self, outputs: list[Tensor]) -> bool:

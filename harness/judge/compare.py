@@ -96,6 +96,7 @@ def compare(
 ) -> Comparison:
     """`outputs` has one tensor for each rank; their sum is judged."""
     decoder = decoder or Decoder(problem.hidden_states.device)
+    outputs = [output.to(problem.hidden_states.device) for output in outputs]
     best = None
     for each in _accepted_conventions(problem, conventions):
         comparison = _compare(problem, outputs, each, decoder)

@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from moehunt.cases.case import Case
 from moehunt.cases.problem import LazyExperts, Problem
 from moehunt.cases.stored import Mlp, Projection
 
@@ -54,6 +55,21 @@ def with_projections(problem: Problem, roles: str, change: Callable[[Projection]
 
 def with_parts(problem: Problem, roles: str, change: Callable[[Parts], Parts]) -> Problem:
     return with_projections(problem, roles, lambda each: replace(each, parts=change(dict(each.parts))))
+
+
+def with_options_of(case: Case, problem: Problem) -> Problem:
+    """A real layer less the parts that the case leaves out."""
+    layer = problem.layer
+    for roles, biased in (("gate up", case.w1_bias), ("down", case.w2_bias)):
+        problem = problem if biased else with_parts(problem, roles, without("bias"))
+    return with_layer(
+        problem,
+        spec=case.spec,
+        expert_scale=None,
+        selection_bias=layer.selection_bias if case.e_score_correction_bias else None,
+        shared=layer.shared if case.shared_experts else None,
+        shared_gate=layer.shared_gate if case.shared_gate else None,
+    )
 
 
 def without(*names: str) -> Callable[[Parts], Parts]:

@@ -8,7 +8,9 @@ from torch import Tensor
 from moehunt.cases.case import Case
 from moehunt.cases.problem import Problem
 from moehunt.harness.judge.compare import Comparison, compare
+from moehunt.harness.judge.fingerprint import Reader
 from moehunt.harness.judge.mistakes import ignored_options, mistakes
+from moehunt.harness.judge.policy import narrow_cast, stage_of
 from moehunt.reference.decode import Decoder
 from moehunt.reports.findings import Failure
 
@@ -57,10 +59,16 @@ def wrong_values(comparison: Comparison) -> Failure | None:
 
 
 def explained(
-    failure: Failure, case: Case, problem: Problem, outputs: Sequence[Tensor], decoder: Decoder
+    failure: Failure,
+    wrong: Comparison,
+    case: Case,
+    problem: Problem,
+    outputs: Sequence[Tensor],
+    decoder: Decoder,
+    suspect: str = "",
 ) -> Failure:
     """The failure under the name of the first mistake that brings the output within budget."""
-    for mistake in mistakes(case, problem):
+    for mistake in sorted(mistakes(case, problem), key=lambda each: each.summary != suspect):
         comparison = compare(mistake.problem, outputs, mistake.conventions, decoder)
         judged = comparison.tokens.has_signal | (comparison.tokens.expected == 0)
         if comparison.has_signal and judged.all() and wrong_values(comparison) is None:
@@ -73,6 +81,13 @@ def explained(
                 mistake=mistake.summary,
                 evidence=evidence,
             )
+    if (
+        len(outputs) == 1
+        and wrong.tokens.regular.any()
+        and (cast := narrow_cast(Reader(problem, outputs[0], wrong, decoder)))
+    ):
+        summary = "{} is rounded to {}".format(*cast)
+        return msgspec.structs.replace(failure, kind="cast", stage=stage_of(cast[0]), summary=summary)
     return failure
 
 
@@ -83,7 +98,10 @@ def powered(
     testable = {
         mistake.ignores: mistake for mistake in ignored_options(case, problem) if mistake.ignores in options
     }
-    return frozenset(
+    ungated = (
+        {"activation"} if case.activation == "relu2" and case.tokens else set()
+    )  # its weights fit no other
+    return frozenset(ungated).union(
         option
         for option, mistake in testable.items()
         if compare(mistake.problem, outputs, mistake.conventions, decoder).share > 1

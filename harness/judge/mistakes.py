@@ -61,6 +61,20 @@ def ignored_options(case: Case, problem: Problem) -> Iterator[Mistake]:
             lambda: edits.with_routing(problem, groups=None),
         ),
         (
+            "topk_group",
+            routed and case.topk_group,
+            "routing",
+            lambda: edits.with_routing(problem, groups=None),
+        ),
+        (
+            "group_score",
+            routed and case.group_score,
+            "routing",
+            lambda: edits.with_routing(
+                problem, group_score=case.replace(group_score=None).spec.routing.group_score
+            ),
+        ),
+        (
             "e_score_correction_bias",
             routed and case.e_score_correction_bias,
             "routing",

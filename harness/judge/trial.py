@@ -14,15 +14,16 @@ from moehunt.cases.generate import generate
 from moehunt.harness.judge.calls import GuardedCalls
 from moehunt.harness.judge.claims import ClaimTest, broken_claim
 from moehunt.harness.judge.compare import compare
+from moehunt.harness.judge.edits import with_options_of
 from moehunt.harness.judge.explain import explained, powered, wrong_values
+from moehunt.harness.judge.fingerprint import Reader
+from moehunt.harness.judge.policy import judge_rounding
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
-from moehunt.harness.protocol import Request, Verdict
+from moehunt.harness.protocol import STATISTICAL_CHECKS, Request, Verdict
 from moehunt.harness.targets.entry import Entry
 from moehunt.reference.decode import Decoder
 from moehunt.reports.findings import Failure
 
-# These pass a correct kernel only nearly always, so they must fail on fresh seeds too.
-_STATISTICAL = ("rms", "mean", "rounding", "contract")
 _CONFIRMATIONS = 2
 _DAMAGES = {
     "missing_expert": "lacks an expert",
@@ -33,6 +34,7 @@ _DAMAGES = {
     "input_scales": "has unequal input scales for gate and up",
 }
 
+_locate = lru_cache(maxsize=1)(locate)
 _read_layer = lru_cache(maxsize=1)(read_layer)
 
 
@@ -51,12 +53,14 @@ class Trials:
     def run(self, request: Request) -> Verdict:
         self._longest = 0.0
         verdict = self._run_once(request)
-        if verdict.failure and verdict.failure.check in _STATISTICAL:
+        if verdict.failure and verdict.failure.check in STATISTICAL_CHECKS:
             for step in range(1, _CONFIRMATIONS + 1):
                 fresh = request.case.replace(seed=(request.case.seed + step * 1_000_003) % 2**63)
                 again = self._run_once(replace(request, case=fresh, explain=False))
                 if again.failure is None:
-                    verdict = replace(verdict, outcome="passed", failure=None, rounding=again.rounding)
+                    verdict = replace(
+                        verdict, outcome="passed", failure=None, rounding=again.rounding, hint=again.hint
+                    )
                     break
         return replace(verdict, seconds=self._longest)
 
@@ -77,11 +81,10 @@ class Trials:
 
     def _judge(self, request: Request) -> Verdict:
         case, source, entry = request.case, request.source, self._entries[request.entry]
-        layer = source and _read_layer(source.checkpoint, source.layer)
-        if layer and not case.shared_experts:
-            layer = replace(layer, shared=None, shared_gate=None)
-        problem = generate(case, self._device, layer=layer)
-        folder = source and (locate(source.checkpoint, source.layer), source.layer)
+        folder = source and (_locate(source.checkpoint, source.layer), source.layer)
+        problem = generate(case, self._device, layer=folder and _read_layer(*folder))
+        if source and not entry.interface.is_loader:
+            problem = with_options_of(case, problem)
         decoder = Decoder(problem.hidden_states.device)
         with entry.ready(case, problem, self._watch, folder) as ready:
             if case.damage:
@@ -92,16 +95,32 @@ class Trials:
                 comparison = compare(problem, outputs, decoder=decoder)
                 if failure := wrong_values(comparison):
                     if request.explain and failure.check != "finite":
-                        failure = explained(failure, case, problem, outputs, decoder)
+                        failure = explained(
+                            failure, comparison, case, problem, outputs, decoder, request.suspect
+                        )
                     return Verdict("failed", failure)
             if case.claim:
                 failure = broken_claim(
                     case.claim, ClaimTest(ready, problem, outputs, self._watch, entry.interface.atomics)
                 )
+        reading = None
+        if (
+            request.rounding is not None
+            and failure is None
+            and len(outputs) == 1
+            and not entry.interface.atomics
+        ):
+            reader = Reader(problem, outputs[0], comparison, decoder)
+            if reader.is_readable:
+                reading = judge_rounding(reader, request.rounding)
+                failure = reading.failure
         return Verdict(
             "failed" if failure else "passed" if comparison.has_signal else "without_signal",
             failure,
             share=comparison.share,
+            rounding=reading and reading.rounding,
+            hint=reading and reading.hint,
+            unread=reading is not None and reading.rounding is None,
             excused_overflow=int(comparison.tokens.overflows.sum()),
             excused_ties=int(comparison.tokens.too_tied.sum()),
             powered=powered(request.power_of, case, problem, outputs, decoder)

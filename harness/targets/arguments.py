@@ -18,9 +18,11 @@ PER_TOKEN = ("hidden_states", "router_logits", "topk_weights", "topk_ids")
 
 def call_arguments(case: Case, problem: Problem) -> Arguments:
     """What changes from call to call. For "custom" routing, ids and weights are what the function returns."""
-    return {name: getattr(problem, name) for name in PER_TOKEN} | {
-        "out_dtype": case.out_dtype and TORCH_DTYPES[case.out_dtype]
+    tensors = {name: getattr(problem, name) for name in PER_TOKEN}
+    placed = {
+        name: None if each is None else each.to(problem.target_device) for name, each in tensors.items()
     }
+    return placed | {"out_dtype": case.out_dtype and TORCH_DTYPES[case.out_dtype]}
 
 
 def with_routing_function(arguments: Arguments) -> Arguments:
@@ -34,7 +36,7 @@ def with_routing_function(arguments: Arguments) -> Arguments:
 
 
 def layer_arguments(case: Case, problem: Problem, named: Collection[str]) -> Arguments:
-    layer, dtype, device = problem.layer, problem.hidden_states.dtype, problem.hidden_states.device
+    layer, dtype, device = problem.layer, problem.hidden_states.dtype, problem.target_device
     experts = layer.experts
     if problem.expert_map is not None:
         experts = [
@@ -56,7 +58,7 @@ def layer_arguments(case: Case, problem: Problem, named: Collection[str]) -> Arg
 
     arguments: Arguments = {name: getattr(case, name) for name in SCALARS} | {
         "e_score_correction_bias": placed(layer.selection_bias, torch.float32),
-        "expert_map": problem.expert_map,
+        "expert_map": placed(problem.expert_map, torch.int32),
         "shared_gate": placed(layer.shared_gate, dtype),
         "per_act_token": case.input_quant in ("fp8_token", "int8_token"),
         "block_shape": [case.group_size] * 2 if case.weight_scales == "block" else None,

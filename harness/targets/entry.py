@@ -58,8 +58,8 @@ class Entry:
                 yield Ready(self._load(case, problem, watch, Path(scratch), LAYER), arguments)
 
     def _load(self, case: Case, problem: Problem, watch: Watch, folder: Path, layer: int) -> list[Call]:
-        x = problem.hidden_states
-        common = {"checkpoint": folder, "layer": layer, "device": x.device.type, "dtype": x.dtype}
+        common = {"checkpoint": folder, "layer": layer, "device": problem.target_device}
+        common |= {"dtype": problem.hidden_states.dtype}
         common |= {"tp_size": case.tp_size, "ep_size": case.ep_size}
         common["input_quant"] = case.input_quant if case.format == "mxfp4_gpt_oss" else None
         ranks = []

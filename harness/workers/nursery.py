@@ -1,6 +1,6 @@
 """A process that imports the heavy libraries once, and forks a fresh worker whenever it is asked.
 
-Run as `python -m moehunt.harness.workers.nursery FD TARGET DEVICE THREADS`. For each socket that
+Run as `python -m moehunt.harness.workers.nursery FD DEVICE THREADS`. For each socket that
 arrives on FD it forks a worker that serves it, and answers with the worker's pid and then its exit code.
 """
 
@@ -21,7 +21,7 @@ def _die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def main(descriptor: str, target: str, device: str, threads: str) -> None:
+def main(descriptor: str, device: str, threads: str) -> None:
     _die_with_parent()
     control = socket.socket(fileno=int(descriptor))
     from moehunt.harness.workers import serving
@@ -32,7 +32,7 @@ def main(descriptor: str, target: str, device: str, threads: str) -> None:
         if pid == 0:
             _die_with_parent()
             control.close()
-            serving.serve_and_exit(Connection(descriptors[0]), target, prepared, int(threads))
+            serving.serve_and_exit(Connection(descriptors[0]), prepared, int(threads))
         os.close(descriptors[0])
         control.sendall(pid.to_bytes(NUMBER_BYTES, "little", signed=True))
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

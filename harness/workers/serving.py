@@ -45,8 +45,9 @@ def prepare(device: str) -> str | Exception:
     return device
 
 
-def serve_and_exit(connection: Connection, target: str, device: str | Exception, threads: int) -> NoReturn:
+def serve_and_exit(connection: Connection, device: str | Exception, threads: int) -> NoReturn:
     try:
+        target = connection.recv()
         if isinstance(device, Exception):
             raise device
         _serve(connection, target, device, threads)
@@ -74,10 +75,7 @@ def _serve(connection: Connection, target: str, device: str, threads: int) -> No
             entries.append(Entry(function, read_interface(function, gpu=device != "cpu")))
         except InvalidInput as error:
             raise InvalidInput(f"target {target}: {error}") from error
-    memory = 0 if device == "cpu" else torch.cuda.get_device_properties().total_memory
-    connection.send(
-        Description(tuple(entry.interface for entry in entries), device, _environment(device), memory)
-    )
+    connection.send(Description(tuple(entry.interface for entry in entries), device, _environment(device)))
     trials = Trials(entries, device, lambda stage: connection.send(Entering(stage)))
     while True:
         verdict = trials.run(connection.recv())
@@ -104,9 +102,13 @@ def _environment(device: str) -> dict[str, str]:
     environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
     environment |= {name: str(sys.modules[name].__version__) for name in _VERSIONED if name in sys.modules}
     environment |= {"platform": platform.platform(), "device": device}
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if device != "cpu":
+        memory = torch.cuda.get_device_properties().total_memory
         environment |= {
             "gpu": torch.cuda.get_device_name(),
             "cuda": str(torch.version.cuda or torch.version.hip),
         }
-    return environment
+        major, minor = torch.cuda.get_device_capability()
+        environment["architecture"] = f"{'gfx' if torch.version.hip else 'sm_'}{major}{minor}"
+    return environment | {"memory": f"{memory // 2**30} GiB"}

@@ -28,9 +28,9 @@ _MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
 
 
 class Worker:
-    def __init__(self, target: str, device: str, threads: int) -> None:
+    def __init__(self, device: str, threads: int) -> None:
         self.history: list[Request] = []  # what the current process has run
-        self._target = target
+        self.target = ""
         self._connection: Connection | None = None
         self._pid = 0
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
@@ -41,7 +41,6 @@ class Worker:
             "-m",
             "moehunt.harness.workers.nursery",
             str(theirs.fileno()),
-            target,
             device,
             str(threads),
         ]
@@ -62,12 +61,13 @@ class Worker:
         ours, theirs = Pipe()
         with theirs, contextlib.suppress(ConnectionError):  # reported by the read that follows
             socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+            ours.send(self.target)
         self._pid, self._connection, self.history = self._read_number(), ours, []
         if not ours.poll(_IMPORT_SECONDS):
-            raise InvalidInput(f"target {self._target} is still importing after {_IMPORT_SECONDS} s")
+            raise InvalidInput(f"target {self.target} is still importing after {_IMPORT_SECONDS} s")
         description = self._receive()
         if description is None:
-            raise InvalidInput(f"target {self._target} fails to import: its process {_ending(self.stop())}")
+            raise InvalidInput(f"target {self.target} fails to import: its process {_ending(self.stop())}")
         assert isinstance(description, Description)
         return description
 

@@ -56,11 +56,10 @@ def _dot(_: Builder, a: Handle, b: Handle, acc: Handle, precision: object, _impr
     left, right = decode(a), decode(b)
     if a.dtype.is_fp32() and precision == ir.INPUT_PRECISION.TF32:  # tensor cores ignore the low 13 bits
         left, right = ((x.view(np.uint32) & _TF32_BITS).view(np.float32) for x in (left, right))
-    if acc.dtype.is_int():  # float64 is exact for int8 operands, and BLAS has no integer product
-        product = (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64)
-    else:
-        wide = np.float64 if acc.dtype.is_fp64() else np.float32
-        product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
+    # float64 is exact for int8 operands. In fp32, BLAS would round a row by its place in the tile.
+    product = (left.astype(np.float64) @ right.astype(np.float64)).astype(
+        np.int64 if acc.dtype.is_int() else np.float64 if acc.dtype.is_fp64() else np.float32
+    )
     return encode(product + decode(acc), acc.dtype)
 
 

@@ -1,0 +1,3 @@
+from moehunt.harness.cli import main
+
+main()

@@ -1,0 +1,86 @@
+"""`moehunt hunt`."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from moehunt import cases
+from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.shapes import LARGE_WISHES, peak_bytes
+from moehunt.cases.space import Space
+from moehunt.harness.commands.options import Setup, parse_only
+from moehunt.harness.commands.running import ProgressBar, exit_code, running
+from moehunt.harness.hunt.engine import Engine, Limits
+from moehunt.harness.hunt.schedule import Schedule, Task, narrowed
+from moehunt.harness.hunt.tally import Tally
+from moehunt.harness.hunt.terms import Terms
+from moehunt.harness.workers.pool import Result
+from moehunt.reports.findings import case_files, load_case
+
+SAVED_CASES = Path(cases.__file__).parent / "saved"
+DEFAULT_SECONDS = 55  # with the start and the report, a minute
+
+
+def hunt(
+    setup: Setup, limits: Limits, *, seed: int | None, only: Sequence[str], saved: Sequence[Path], large: bool
+) -> int:
+    if not large and limits.examples is None and limits.seconds is None:
+        limits = Limits(seconds=DEFAULT_SECONDS)
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    files = [load_case(file) for path in (*saved, SAVED_CASES) for file in case_files(path)]
+    with running("hunt", setup, Terms.of(setup.target, setup.contract, setup.known), seed=seed) as engine:
+        spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
+        with ProgressBar(engine, limits) as bar:
+            if large:
+                engine.work(list(_large_tasks(engine, spaces, seed)), limits, bar.update)
+            else:
+                search(
+                    engine, spaces, limits, seed, [file.case for file in files if not file.source], bar.update
+                )
+    return exit_code(engine.run)
+
+
+def search(
+    engine: Engine,
+    spaces: Sequence[Space | None],
+    limits: Limits,
+    seed: int,
+    saved: Sequence[Case],
+    on_progress: Callable[[], None],
+) -> None:
+    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu)
+    engine.tally = Tally(engine.run, list(filter(None, spaces)))
+
+    def on_result(task: Task, result: Result) -> None:
+        if result.verdict.outcome in ("passed", "failed"):
+            schedule.judged(task)
+        engine.run.sweep_finished = schedule.sweep_finished
+        on_progress()
+
+    engine.work(
+        chain(engine.known_tasks(), engine.probes(spaces, every_path=False), schedule.tasks(saved)),
+        limits,
+        on_result,
+    )
+
+
+def _large_tasks(engine: Engine, spaces: Sequence[Space | None], seed: int) -> Iterator[Task]:
+    memory = int(engine.run.environment["memory"].removesuffix(" GiB")) * 2**30
+    for name, wish in LARGE_WISHES.items():
+        settled = [
+            (entry, space and space.settle(wish | {"seed": seed})) for entry, space in enumerate(spaces)
+        ]
+        taken = [
+            Task(entry, case)
+            for entry, case in settled
+            if case and peak_bytes(case) >= peak_bytes(case.replace(**wish)) // 2
+        ]
+        if not taken:
+            raise InvalidInput(f"--large: the target takes no case with over 2^31 elements in its {name}")
+        if (needed := max(peak_bytes(task.case) for task in taken)) > memory:
+            raise InvalidInput(
+                f"--large needs {needed / 2**30:.0f} GiB for the {name}, and the device has {memory // 2**30}"
+            )
+        yield from taken

@@ -1,0 +1,64 @@
+"""Reading the values of the command line's options."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moehunt.cases.case import SIZES
+from moehunt.cases.dimensions import OPTIONS, parse_value
+from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.space import Space
+
+_UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What every command that runs a target takes."""
+
+    target: str
+    device: str = "auto"
+    workers: int | None = None
+    timeout: float | None = None
+    out: Path | None = None
+    contract: Path | None = None
+    known: Path | None = None
+
+
+def parse_duration(option: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    spelt = text.strip().lower()
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, spelt))
+    if not re.fullmatch(rf"(\d+(\.\d+)?\s*[hms]\s*)*({_PART})?", spelt) or seconds <= 0:
+        raise InvalidInput(f"{option} {text!r} is no duration; write it like 90s, 5m or 1h30m")
+    return seconds
+
+
+def parse_only(settings: Sequence[str], spaces: Sequence[Space]) -> dict[str, tuple[Any, ...]]:
+    """KEY=VALUE or KEY=A,B. A key that is given twice may have any of its values."""
+    only: dict[str, tuple[Any, ...]] = {}
+    options = {name: values for space in spaces for name, values in space.options.items()}
+    for each in settings:
+        name, equals, values = (part.strip() for part in each.partition("="))
+        if not equals:
+            raise InvalidInput(f"--only {each!r} is not KEY=VALUE")
+        if name not in (*SIZES, *options):
+            raise InvalidInput(unknown("--only key", name, [*SIZES, *options]))
+        only[name] = (
+            *only.get(name, ()),
+            *(_value(name, text.strip(), options) for text in values.split(",")),
+        )
+    return only
+
+
+def _value(name: str, text: str, options: dict[str, tuple[Any, ...]]) -> Any:
+    spellings = {str(value).lower(): value for value in options.get(name, ())}
+    if text.lower() in spellings:
+        return spellings[text.lower()]
+    if name not in (*SIZES, *OPTIONS):
+        raise InvalidInput(unknown(name, text, spellings))
+    return parse_value(name, text)

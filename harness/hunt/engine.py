@@ -1,0 +1,183 @@
+"""One run: tasks go to the workers, and their verdicts into a record, in the order of the tasks."""
+
+import shlex
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import monotonic
+
+import msgspec
+
+from moehunt.cases.space import Space
+from moehunt.harness.hunt.attempts import symptom_of
+from moehunt.harness.hunt.hints import Hints
+from moehunt.harness.hunt.paths import code_paths
+from moehunt.harness.hunt.schedule import Task, admitting
+from moehunt.harness.hunt.tally import Tally
+from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
+from moehunt.harness.hunt.triage import Triage
+from moehunt.harness.protocol import Request, RoundingQuestion
+from moehunt.harness.workers.pool import Pool, Result
+from moehunt.reports.findings import Finding, save_finding
+from moehunt.reports.folder import finding_path
+from moehunt.reports.run import Run
+
+_WINDOW = 6  # tasks in flight for each worker, so that one slow case does not idle the others
+_MOST_UNJUDGED = 300  # in a row: the target refuses everything
+_MOST_CURES = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    examples: int | None = None
+    seconds: float | None = None
+    findings: int | None = None
+
+
+class Engine:
+    """Fills in `run`, and saves each finding under `folder` as soon as it is known."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        run: Run,
+        folder: Path,
+        terms: Terms,
+        replay_options: Sequence[str] = (),
+        on_finding: Callable[[Finding], None] = lambda finding: None,
+    ) -> None:
+        self.pool, self.run, self.terms = pool, run, terms
+        self.spaces = [interface.space() for interface in pool.description.interfaces]
+        self.tally = Tally(run, ())
+        self.triage = Triage(pool, self.spaces, run.counts, self._publish)
+        self._folder, self._replay_options, self._on_finding = folder, replay_options, on_finding
+        self._accepted = [terms.accepted(pool.description, entry) for entry in range(len(self.spaces))]
+        self._hints = Hints()
+        self._cured: deque[Task] = deque()
+        run.environment = pool.description.environment
+
+    def known_tasks(self) -> Iterator[Task]:
+        for known in self.terms.known:
+            entries = admitting(self.spaces, known.case)
+            self.run.fixed += [known.id] * (not entries)
+            yield from (Task(entry, known.case, known=known) for entry in entries)
+
+    def probes(self, wanted: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
+        """The pinned paths; then the others, or for a hunt without a contract only the plain layer."""
+        description = self.pool.description
+        losses = list(self.terms.losses(description))
+        for failure, sample in losses:
+            self.triage.add_broken_contract(failure, sample.case)
+        for entry, (whole, space) in enumerate(zip(self.spaces, wanted, strict=True)):
+            pinned = self.terms.paths(description, entry)
+            for name, path in pinned.items():
+                if (objection := whole.objection(path.case)) and not losses:
+                    self.triage.add_broken_contract(refusal_of_pinned_path(objection), path.case, name)
+                elif space and not space.objection(path.case):
+                    yield Task(entry, path.case, path=name, pinned=path)
+            if space and (every_path or not pinned):
+                paths = code_paths(space, only_dtypes=not every_path)
+                yield from (
+                    Task(entry, case, path=name) for name, case in paths.items() if name not in pinned
+                )
+
+    def work(
+        self,
+        tasks: Iterable[Task],
+        limits: Limits,
+        on_result: Callable[[Task, Result], None] = lambda task, result: None,
+    ) -> None:
+        waiting, started, unjudged = iter(tasks), monotonic(), 0
+        flying: deque[tuple[Task, Future[Result]]] = deque()
+        try:
+            while not self._is_over(limits, monotonic() - started, unjudged):
+                room = _WINDOW * self.pool.size
+                while len(flying) < room and (
+                    task := self._cured.popleft() if self._cured else next(waiting, None)
+                ):
+                    flying.append((task, self._submit(task)))
+                if not flying:
+                    return
+                task, future = flying.popleft()
+                result = future.result()
+                unjudged = (
+                    0 if result.verdict.outcome in ("passed", "failed") else unjudged + (task.path is None)
+                )
+                self._absorb(task, result)
+                on_result(task, result)
+        finally:
+            for _, future in flying:
+                future.cancel()
+            self.run.findings = list(self.triage.findings.values())
+
+    def _is_over(self, limits: Limits, seconds: float, unjudged: int) -> bool:
+        run = self.run
+        if limits.findings is not None and len(self.triage.findings) >= limits.findings:
+            return True
+        if limits.examples is not None and run.counts.judged >= limits.examples:
+            run.stopped_by = "examples"
+        elif (
+            limits.seconds is not None
+            and seconds >= limits.seconds
+            and (run.counts.judged or run.counts.refused)
+        ):
+            run.stopped_by = "time"
+        elif unjudged >= _MOST_UNJUDGED:
+            run.stopped_by = "refusals"
+        return run.stopped_by != "done"
+
+    def _submit(self, task: Task) -> Future[Result]:
+        request = Request(task.case, task.entry, task.source, power_of=self.tally.unproven(task.case))
+        # A probe is read without hints, so that its reading does not depend on what ran before.
+        hints = () if task.path else self._hints.for_request(request)
+        if task.known and task.known.failure.rounds is not None:
+            hints = (task.known.failure.rounds,)
+        if hints is not None:
+            question = RoundingQuestion(hints, self._accepted[task.entry], task.pinned and task.pinned.rounds)
+            request = replace(request, rounding=question)
+        if task.known is None or not task.known.after:
+            return self.pool.submit(request)
+        earlier = [
+            Request(case, entry) for case in task.known.after for entry in admitting(self.spaces, case)[:1]
+        ]
+        return self.pool.submit(request, after=earlier)
+
+    def _absorb(self, task: Task, result: Result) -> None:
+        verdict, failure = result.verdict, result.verdict.failure
+        self._hints.learn(result.request, verdict)
+        if task.path is None:
+            self.tally.add(task.case, verdict)
+        else:
+            self.run.counts.probes += 1
+            if verdict.rounding is not None or verdict.unread:
+                self.run.roundings[self.path_name(task)] = verdict.rounding
+        is_known = bool(task.known and failure and symptom_of(task.known.failure) == symptom_of(failure))
+        if task.known and task.known.id not in self.triage.findings:
+            self.run.fixed = [name for name in self.run.fixed if name != task.known.id] + [task.known.id] * (
+                not is_known
+            )
+        if task.pinned and verdict.outcome == "refused":
+            failure = refusal_of_pinned_path(verdict.refusal)
+        if failure is None:
+            return
+        if failure.check == "contract":
+            self.triage.add_broken_contract(failure, task.case, self.path_name(task))
+        elif is_known:
+            self.triage.add(result, task.known)
+        elif (cured := self.triage.add(result)) and task.path is None and task.cures < _MOST_CURES:
+            self._cured.append(Task(task.entry, cured, cures=task.cures + 1))
+
+    def path_name(self, task: Task) -> str:
+        interfaces = self.pool.description.interfaces
+        return f"{interfaces[task.entry].name}: {task.path}" if len(interfaces) > 1 else str(task.path)
+
+    def _publish(self, finding: Finding, replayable: bool) -> Finding:
+        if replayable:
+            path = finding_path(self._folder, finding.id)
+            command = ["moehunt", "replay", str(path), "--target", self.pool.target, *self._replay_options]
+            finding = msgspec.structs.replace(finding, replay=shlex.join(command))
+            save_finding(finding, path)
+        self._on_finding(finding)
+        return finding

@@ -1,0 +1,85 @@
+"""Telling bugs apart: two bugs give two findings, and one bug gives one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moehunt.cases.case import NEUTRAL, SIZES, Case
+from moehunt.harness.hunt.attempts import VALUES, Symptom, symptom_of
+from moehunt.harness.hunt.needs import Need
+from moehunt.reports.findings import Failure
+
+_TOLD_BY_SITE = ("exception", "hang", "contract", "damage", "claim", "inputs")
+_SOFT_KINDS = {"hidden_values": "magnitude", "weight_values": "magnitude", "static_scales": "magnitude"}
+_STAGES = {
+    "routing": "scoring_func renormalize num_expert_group topk_group group_score e_score_correction_bias "
+    "routed_scaling_factor router_jitter_noise expert_map empty_slots repeated_ids logit_values",
+    "activation": "activation swiglu_limit swiglu_alpha swiglu_beta",
+    "quantization": "format weight_bits weight_scales group_size zero_points act_order scale_dtype input_quant "
+    "left_unquantized",
+    "sharding": "tp_size ep_size",
+    "layout": "row_padding fused_layout files",
+    "cast": "topk_weights_dtype topk_ids_dtype out_dtype",
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One way in which a finding shows."""
+
+    finding: str
+    failure: Failure
+    case: Case
+    needs: Sequence[Need] = ()
+    stateful: bool = False
+
+    @property
+    def symptom(self) -> Symptom:
+        return symptom_of(self.failure)
+
+    def explains(self, failure: Failure, case: Case) -> bool:
+        """Whether this bug alone would make the case fail like that."""
+        if self.stateful or symptom_of(failure) != self.symptom:
+            return False
+        return failure.check in _TOLD_BY_SITE or all(need.is_met_by(case) for need in self.needs)
+
+    def is_same_bug(self, other: "Shape") -> bool:
+        mine, theirs = self.failure, other.failure
+        if self.stateful or other.stateful:
+            return self.stateful == other.stateful and self.symptom == other.symptom
+        if mine.kind == theirs.kind == "cast" and mine.stage == theirs.stage != "":
+            return True
+        if mine.mistake and theirs.mistake:
+            return mine.mistake == theirs.mistake
+        options, their_options = self._options(), other._options()
+        if options and options.keys() == their_options.keys():
+            alike = all(options[name] & their_options[name] for name in options)
+            return alike and (self.symptom == other.symptom or "contract" not in (mine.check, theirs.check))
+        if self.explains(theirs, other.case) or other.explains(mine, self.case):
+            return True
+        if options or their_options:
+            return False
+        return self._others() == other._others() and (self.symptom == other.symptom or bool(self._edges()))
+
+    def _options(self) -> dict[str, set[object]]:
+        return {need.name: {need.value, *need.failing} for need in self.needs if need.is_option}
+
+    def _edges(self) -> set[str]:
+        return {need.name for need in self.needs if need.is_edge}
+
+    def _others(self) -> set[str]:
+        soft = (
+            need for need in self.needs if need.name not in SIZES and need.value != NEUTRAL.get(need.name)
+        )
+        return self._edges() | {_SOFT_KINDS.get(need.name, need.name) for need in soft}
+
+
+def kind_from_needs(failure: Failure, needs: Sequence[Need]) -> str:
+    """For a wrong result that matches no simple mistake, the conditions are the best clue."""
+    if symptom_of(failure) != VALUES or failure.kind != "wrong result":
+        return failure.kind
+    if any(need.is_edge and need.name != "top_k" for need in needs):
+        return "shape edge"
+    needed = {need.name for need in needs if need.value != NEUTRAL.get(need.name)}
+    return next(
+        (kind for kind, names in reversed(_STAGES.items()) if needed & set(names.split())), failure.kind
+    )

@@ -1,0 +1,112 @@
+"""What a failure needs, found by varying its case one dimension at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from moehunt.cases.case import NEUTRAL, SIZES, Case
+from moehunt.cases.dimensions import REGIMES, active_options, flatten, setting
+from moehunt.harness.hunt.attempts import Attempt, Prober
+
+# Sizes to try beside the smallest. The first that still fails is kept, as a bigger case leaves less to chance.
+_LARGER = {
+    "tokens": (16, 64, 128),
+    "hidden": (16, 32, 64, 128, 256),
+    "intermediate": (16, 32, 64, 128, 256),
+    "experts": (4, 8, 16),
+    "top_k": (2, 3),
+}
+_LARGEST_VARIED = 2**26  # tokens x top_k x hidden x intermediate
+_SMALLEST_EDGE = 16  # no tile is smaller, so a threshold below it is the bug's own logic
+_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    value: Any
+    failing: tuple[Any, ...]  # other values that fail too
+    passing: tuple[Any, ...]
+
+    @property
+    def is_option(self) -> bool:
+        """It selects code, as a dtype or a value regime may not: those often only make an error visible."""
+        soft = self.name in (*SIZES, *REGIMES, "dtype", "logits_dtype")
+        return not soft and self.value != NEUTRAL.get(self.name)
+
+    @property
+    def is_edge(self) -> bool:
+        if self.name not in SIZES:
+            return False
+        return max(self.passing) > self.value or self.value >= _SMALLEST_EDGE
+
+    def is_met_by(self, case: Case) -> bool:
+        value = flatten(case).get(self.name)
+        if value == self.value or value in self.failing:
+            return True
+        if self.name not in SIZES:
+            return value not in self.passing and value != NEUTRAL.get(self.name) != self.value
+        larger = [size for size in self.passing if size > self.value]
+        return bool(
+            value > self.value and all(value % size for size in larger) and (self.failing or not larger)
+        )
+
+    def __str__(self) -> str:
+        if self.name in SIZES and max(self.passing) < self.value:
+            return f"{self.name} of {self.value} or more"
+        if isinstance(self.value, bool):
+            return setting(self.name, self.value)
+        return f"{self.name}={_listed([self.value, *self.failing], ' or ')}; passes with {_listed(self.passing, ', ')}"
+
+
+def _listed(values: Iterable[Any], joint: str) -> str:
+    names = [str(each) for each in values]
+    return joint.join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+
+
+def find_needs(prober: Prober, smallest: Attempt, *, sizes_matter: bool) -> tuple[list[Need], Attempt]:
+    """Also a case that fails in the same way and is large enough to tell mistakes apart."""
+    needs, roomy = [], smallest
+    for name, larger in _LARGER.items():
+        size = getattr(smallest.case, name)
+        sizes = [each for each in (*larger, size + 1, 2 ** size.bit_length()) if each > size]
+        if prod(getattr(roomy.case, each) for each in SIZES if each != "experts") > _LARGEST_VARIED:
+            sizes = []
+        options = active_options(smallest.case)
+        tried = _sizes(prober, smallest, name, [size - 1] * (size > 1), options) | _sizes(
+            prober, roomy, name, sizes, options
+        )
+        need = _need(prober, name, size, tried)
+        needs += [need] * (sizes_matter and bool(need.passing))
+        roomy = next((tried[each] for each in need.failing if size < each <= larger[0]), roomy)
+    space, values = prober.spaces[smallest.request.entry], flatten(smallest.case)
+    active = active_options(smallest.case)
+    for name, choices in space.options.items():
+        others = [each for each in choices if each != values.get(name)]
+        if name not in active and name != "dtype":
+            others = others[: 0 if name in (*REGIMES, "claim", "damage") else 1]
+        # An option that is not in use is varied only where the others can stay.
+        keep = [name] if name in active else [name, *active]
+        varied = {each: prober.varied(roomy, {name: each}, keep) for each in others}
+        need = _need(
+            prober, name, values.get(name), {each: attempt for each, attempt in varied.items() if attempt}
+        )
+        needs += [need] * bool(need.passing)
+    return sorted(needs, key=lambda each: (not each.is_option, each.name in SIZES)), roomy
+
+
+def _sizes(
+    prober: Prober, base: Attempt, name: str, sizes: list[int], options: Iterable[str]
+) -> dict[Any, Attempt]:
+    varied = (prober.varied(base, {name: size}, list(options)) for size in sizes)
+    found = {getattr(each.case, name): each for each in varied if each}
+    return {size: each for size, each in found.items() if size != getattr(base.case, name)}
+
+
+def _need(prober: Prober, name: str, value: Any, tried: dict[Any, Attempt]) -> Need:
+    verdicts = dict(zip(tried, prober.verdicts(list(tried.values())), strict=True))
+    failing = tuple(each for each, verdict in verdicts.items() if prober.fails(verdict))
+    return Need(
+        name, value, failing, tuple(each for each, verdict in verdicts.items() if prober.passes(verdict))
+    )

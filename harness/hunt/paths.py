@@ -1,0 +1,54 @@
+"""A target's code paths, each as a small case whose rounding reads clearly."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from moehunt.cases.case import Case
+from moehunt.cases.dimensions import REGIMES, Values, setting
+from moehunt.cases.formats import FORMATS
+from moehunt.cases.space import Space
+
+# Three slots, so that partial sums show; widths of two 32-column steps, so that an accumulator does.
+_PROBE = {"tokens": 16, "experts": 8, "top_k": 3, "hidden": 64, "intermediate": 64}
+_SIZE_BRANCHES = (
+    {"tokens": 4},
+    {"tokens": 160},
+    {"hidden": 320, "experts": 4},
+    {"intermediate": 320, "experts": 4},
+)
+_NOT_BY_THEMSELVES = (*REGIMES, "dtype", "format", "input_quant", "topk_group", "claim", "damage", "files")
+
+
+def code_paths(space: Space, *, only_dtypes: bool = False) -> dict[str, Case]:
+    """The plain layer in each dtype, then with one option, format or size changed at a time."""
+    dtypes = [name for name in ("bf16", "fp16", "fp32") if space.allows("dtype", name)]
+    wishes: list[Values] = [{"dtype": name} for name in dtypes]
+    if not only_dtypes:
+        wishes += [{"dtype": dtypes[0]} | each for each in _branches(space)]
+    paths: dict[bytes, tuple[str, Case]] = {}
+    for wish in wishes:
+        keep = {name: value for name, value in wish.items() if name != "experts"}
+        if case := space.settle(_PROBE | wish, keep):
+            name = ", ".join(
+                value if name == "dtype" else setting(name, value) for name, value in keep.items()
+            )
+            paths.setdefault(msgspec.json.encode(case), (name, case))
+    return dict(paths.values())
+
+
+def _branches(space: Space) -> Iterator[Values]:
+    for name in space.options["format"]:
+        row = FORMATS[name]
+        for inputs in row.input_quant:
+            yield {"format": name} | ({"input_quant": inputs} if inputs else {})
+        if len(row.weight_scales) > 1:
+            yield {"format": name, "weight_scales": row.weight_scales[-1]}
+    for name, values in space.options.items():
+        others = [value for value in values if value != space.simplest(name)]
+        if name not in _NOT_BY_THEMSELVES:
+            yield from (
+                {name: value}
+                for value in (others if all(isinstance(each, str) for each in others) else others[:1])
+            )
+    yield from _SIZE_BRANCHES

@@ -1,0 +1,138 @@
+"""Which cases a hunt runs: the saved ones, the sweep, then random search."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+from moehunt.cases.case import Case
+from moehunt.cases.dimensions import Values, flatten
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.shapes import REAL_SIZE_WISHES
+from moehunt.cases.space import Space
+from moehunt.cases.strategies import draw_wishes
+from moehunt.cases.sweep import Sweep
+from moehunt.reports.contracts import PinnedPath
+from moehunt.reports.findings import Source
+from moehunt.reports.known import KnownFinding
+
+_SWEEP_ROUNDS = 3  # a goal whose case was refused or had no signal is tried again, in other company
+_MOST_UNSETTLED = 200
+# A sibling keeps what decides which kernels are compiled, and comes once they have been.
+_COMPILED = [
+    "dtype",
+    "out_dtype",
+    "format",
+    "weight_bits",
+    "weight_scales",
+    "group_size",
+    "zero_points",
+    "act_order",
+    "scale_dtype",
+    "input_quant",
+    "left_unquantized",
+    "tp_size",
+    "hidden",
+    "intermediate",
+    "shared_intermediate",
+    "experts",
+    "row_padding",
+]
+_SIBLINGS, _SIBLING_DELAY = 3, 64
+_REAL_SIZE_EVERY = 150
+
+
+@dataclass(frozen=True)
+class Task:
+    entry: int
+    case: Case
+    source: Source | None = None
+    path: str | None = None  # set for a probe, which reads this code path's rounding
+    pinned: PinnedPath | None = None
+    known: KnownFinding | None = None
+    cures: int = 0  # how many findings' conditions were taken out of a failing case to make this one
+
+
+def admitting(spaces: Sequence[Space | None], case: Case) -> list[int]:
+    return [entry for entry, space in enumerate(spaces) if space and space.objection(case) is None]
+
+
+def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> list[Space | None]:
+    kept = [space.narrowed(only) for space in spaces]
+    kept = [
+        space
+        if space
+        and space.settle(dict.fromkeys(("tokens", "experts", "hidden", "intermediate"), 32) | {"top_k": 2})
+        else None
+        for space in kept
+    ]
+    if not any(kept):
+        asked = " and ".join(f"{name}={','.join(map(str, values))}" for name, values in only.items())
+        raise InvalidInput(
+            f"the target takes no case with {asked}"
+            if only
+            else "the target's `supports` admits no valid case"
+        )
+    return kept
+
+
+class Schedule:
+    def __init__(self, spaces: Sequence[Space | None], seed: int, *, gpu: bool) -> None:
+        self.sweep_finished = False
+        self._spaces = {entry: space for entry, space in enumerate(spaces) if space}
+        self._wishes = {entry: draw_wishes(space, seed, gpu=gpu) for entry, space in self._spaces.items()}
+        self._sweeps = {
+            entry: Sweep(space, self._wishes[entry], seed) for entry, space in self._spaces.items()
+        }
+        self._gpu = gpu
+
+    def judged(self, task: Task) -> None:
+        if task.entry in self._sweeps:
+            self._sweeps[task.entry].judged(task.case)
+
+    def tasks(self, saved: Iterable[Case]) -> Iterator[Task]:
+        spaces = [self._spaces.get(entry) for entry in range(max(self._spaces) + 1)]
+        yield from (Task(entry, case) for case in saved for entry in admitting(spaces, case))
+        drawn = chain(self._sweep(), _in_turn([self._random(entry) for entry in self._spaces]))
+        yield from self._with_gpu_cases(drawn) if self._gpu else drawn
+
+    def _sweep(self) -> Iterator[Task]:
+        for _ in range(_SWEEP_ROUNDS):
+            yield from _in_turn([self._round(entry) for entry in self._sweeps])
+        self.sweep_finished = True
+
+    def _round(self, entry: int) -> Iterator[Task]:
+        return (Task(entry, case) for case in self._sweeps[entry].round())
+
+    def _random(self, entry: int) -> Iterator[Task]:
+        settled = map(self._spaces[entry].settle, self._wishes[entry])
+        while case := next(filter(None, islice(settled, _MOST_UNSETTLED)), None):
+            yield Task(entry, case)
+
+    def _with_gpu_cases(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        waiting: deque[Task] = deque()
+        for count, task in enumerate(tasks, 1):
+            yield task
+            waiting.append(task)
+            if len(waiting) > _SIBLING_DELAY:
+                yield from self._siblings(waiting.popleft())
+            if count % _REAL_SIZE_EVERY == 0:
+                shape = REAL_SIZE_WISHES[count // _REAL_SIZE_EVERY % len(REAL_SIZE_WISHES)]
+                plain = {"claim": None, "damage": None, "tp_size": 1, "ep_size": 1, "logit_values": "normal"}
+                yield from self._settled(task.entry, flatten(task.case) | plain | shape)
+
+    def _siblings(self, task: Task) -> Iterator[Task]:
+        values = flatten(task.case)
+        compiled = {name: values[name] for name in (*_COMPILED, *task.case.knobs)}
+        for wish in islice(self._wishes[task.entry], _SIBLINGS):
+            fewer = {"tokens": min(wish["tokens"], max(task.case.tokens, 16))}
+            yield from self._settled(task.entry, wish | compiled | fewer)
+
+    def _settled(self, entry: int, wish: Values) -> Iterator[Task]:
+        if case := self._spaces[entry].settle(wish):
+            yield Task(entry, case)
+
+
+def _in_turn(streams: Sequence[Iterator[Task]]) -> Iterator[Task]:
+    return (task for row in zip_longest(*streams) for task in row if task)

@@ -1,0 +1,92 @@
+"""The files that a user commits beside a target: its pinned contract and its known findings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from moehunt.harness.protocol import Description
+from moehunt.harness.targets.interface import Interface
+from moehunt.harness.targets.resolve import ADAPTERS, split_name
+from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, load_contract
+from moehunt.reports.findings import Failure
+from moehunt.reports.known import KnownFinding, load_known
+
+SHIPPED = Path(__file__).parents[1] / "adapters" / "terms"
+
+
+def own_file(target: str, kind: str) -> Path:
+    """Beside the target's file, or for a module or an adapter in the current folder."""
+    place, attribute = split_name(target)
+    if place.endswith(".py"):
+        return Path(place).with_name(f"{Path(place).stem}.{attribute}.{kind}.json")
+    return Path(f"{target.replace(':', '.')}.{kind}.json")
+
+
+def _find(target: str, kind: str, named: Path | None) -> Path | None:
+    usual = [own_file(target, kind), *[SHIPPED / f"{target}.{kind}.json"] * (target in ADAPTERS)]
+    return named or next((path for path in usual if path.exists()), None)
+
+
+@dataclass(frozen=True)
+class Terms:
+    contract: PinnedContract | None = None
+    known: tuple[KnownFinding, ...] = ()
+    any_rounding: bool = False  # while a contract is being pinned
+
+    @classmethod
+    def of(cls, target: str, contract: Path | None = None, known: Path | None = None) -> "Terms":
+        contract, known = _find(target, "contract", contract), _find(target, "known", known)
+        return cls(contract and load_contract(contract), load_known(known) if known else ())
+
+    def pinned(self, description: Description, entry: int) -> PinnedFunction | None:
+        """A target's only function may be renamed; one of several is known by its name."""
+        functions = self.contract.functions if self.contract else {}
+        if len(functions) == len(description.interfaces) == 1:
+            return next(iter(functions.values()))
+        return functions.get(description.interfaces[entry].name)
+
+    def paths(self, description: Description, entry: int) -> dict[str, PinnedPath]:
+        function = self.pinned(description, entry)
+        return function.paths.get(description.architecture, {}) if function else {}
+
+    def accepted(self, description: Description, entry: int) -> frozenset[tuple[str, str]] | None:
+        """Every rounding that was pinned, on any path and any card."""
+        if self.any_rounding:
+            return None
+        function = self.pinned(description, entry)
+        paths = [path for each in function.paths.values() for path in each.values()] if function else []
+        return frozenset(each for path in paths for each in (path.rounds or {}).items())
+
+    def losses(self, description: Description) -> Iterator[tuple[Failure, PinnedPath]]:
+        """The pinned functions and parameters that the target no longer has."""
+        present: dict[int, Interface] = {
+            id(self.pinned(description, entry)): each for entry, each in enumerate(description.interfaces)
+        }
+        for name, function in self.contract.functions.items() if self.contract else ():
+            sample = next((path for paths in function.paths.values() for path in paths.values()), None)
+            interface = present.get(id(function))
+            if sample and interface is None and description.architecture in function.paths:
+                yield _lost("missing symbol", f"the target no longer has its function {name}", name), sample
+            for parameter in function.parameters if sample and interface else ():
+                if sample and interface and parameter not in interface.parameters:
+                    yield (
+                        _lost(
+                            "dropped option", f"{parameter} is gone from the signature of {name}", parameter
+                        ),
+                        sample,
+                    )
+
+
+def _lost(kind: str, summary: str, name: str) -> Failure:
+    return Failure(
+        check="contract",
+        kind=kind,
+        summary=summary,
+        evidence="the pinned contract has it",
+        site=f"lost {name}",
+    )
+
+
+def refusal_of_pinned_path(reason: str) -> Failure:
+    summary = f"a pinned path is now refused: {reason}"
+    return Failure(check="contract", kind="wrongly refused input", summary=summary, site="refused")

@@ -1,0 +1,164 @@
+"""Reading where a target rounds: the emulation that rounds in the same places gives the same bits."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.problem import Problem, dtype_of
+from moehunt.harness.judge.compare import Comparison, input_quants
+from moehunt.reference.decode import Decoder
+from moehunt.reference.emulation import NUMBER_FORMATS, Emulation
+from moehunt.reports.contracts import Rounding
+
+ROUTING_STEPS = ("logits", "scores", "score_sum", "unscaled_weights", "routing_weights")
+OUTPUT = "output"
+
+# Measured on vLLM's kernel at hidden 512: the true contract gives 93 to 100% of the bits, the runner-up 67%.
+FITS = 0.9
+_WIDEST = 512
+_SURELY_FITS = 0.98  # it ends the search; at hidden 64 the true contract gives 99.6% and more
+_FEWEST_TOKENS, _FEWEST_OUTPUTS = 4, 64  # errors cluster by token, and the search tries a hundred contracts
+_MOST_TOKENS, _MOST_SLOTS = 16, 48  # limits on the search's time
+_BLOCKS = (16, 32, 64, 128, 256)  # the depths at which a GEMM's loop steps
+_PASSES = 3
+
+Allowed = Callable[[str, str], bool]
+
+
+class Fit(NamedTuple):
+    misses: int  # outputs with other bits
+    noise: float  # the mean over tokens of the logarithm of their mean square error
+
+
+class Reader:
+    """One output, and how well each contract reproduces it."""
+
+    def __init__(self, problem: Problem, output: Tensor, comparison: Comparison, decoder: Decoder) -> None:
+        tokens = comparison.tokens.regular.nonzero()[:, 0]
+        most = max(_FEWEST_TOKENS, min(_MOST_TOKENS, _MOST_SLOTS // comparison.ids.shape[1]))
+        if len(tokens) > most:
+            tokens = tokens[torch.linspace(0, len(tokens) - 1, most, device=tokens.device).long()]
+        self._got = output.to(problem.hidden_states.device)[tokens].double()
+        self._rows: Tensor | slice = tokens
+        self._ids = comparison.ids
+        if "fp8_tensor" not in input_quants(problem):  # whose scale needs every token
+            problem, self._ids, self._rows = problem.of_tokens(tokens), self._ids[tokens], slice(None)
+        self.problem, self._conventions, self._decoder = problem, comparison.conventions, decoder
+        self._fits: dict[frozenset[tuple[str, str]], Fit] = {}
+        self._steps: list[str] = []
+
+    @property
+    def is_readable(self) -> bool:
+        spec, problem = self.problem.layer.spec, self.problem
+        return (
+            problem.dtype == problem.out_dtype != "fp32"
+            and len(self._got) >= _FEWEST_TOKENS
+            and int(self._got.count_nonzero()) >= _FEWEST_OUTPUTS
+            and max(spec.hidden, spec.intermediate) <= _WIDEST
+            and self._ids.numel() <= 4 * _MOST_SLOTS
+        )
+
+    @property
+    def steps(self) -> list[str]:
+        """Those that this problem goes through, first to last."""
+        self.fit({})
+        return self._steps
+
+    def fit(self, rounding: Rounding) -> Fit:
+        key = frozenset(rounding.items())
+        if key not in self._fits:
+            inner = {step: how for step, how in rounding.items() if step != OUTPUT}
+            emulation = Emulation(self.problem, inner, self._conventions, self._decoder)
+            value = emulation.run(self._ids)[self._rows]
+            number = NUMBER_FORMATS[self.problem.out_dtype]
+            bits = number.truncated(value) if OUTPUT in rounding else number.nearest(value)
+            noise = (value - self._got).square().mean(1).clamp(min=torch.finfo(value.dtype).tiny).log().mean()
+            self._fits[key] = Fit(int((bits != self._got).sum()), float(noise.nan_to_num(torch.inf)))
+            self._steps = self._steps or list(emulation.steps)
+        return self._fits[key]
+
+    def share(self, rounding: Rounding) -> float:
+        """Of the outputs that are not 0, which every contract gets right."""
+        return 1 - self.fit(rounding).misses / int(self._got.count_nonzero())
+
+    def read(self, hints: Sequence[Rounding], allowed: Allowed = lambda step, how: True) -> Rounding:
+        """The best contract found among those with `allowed` roundings alone. It may not fit."""
+        best: Rounding = {}
+        for hint in hints:
+            start = {step: how for step, how in hint.items() if step in self.steps and allowed(step, how)}
+            best = self._better(best, start)
+            if self.share(best) >= _SURELY_FITS:
+                return best
+        for rare in (False, True):
+
+            def ways(step: str, rare: bool = rare) -> list[str]:
+                return [how for how in self._ways(step, rare=rare) if allowed(step, how)]
+
+            starts: list[Callable[[], Rounding]] = [best.copy, lambda ways=ways: self.first_to_last(ways)]  # type: ignore[misc]
+            for start_of in starts if hints and not rare else starts[::-1]:
+                best = self._better(best, self._descend(start_of(), ways))
+                if self.share(best) >= _SURELY_FITS:
+                    return best
+        return best
+
+    def first_to_last(self, ways: Callable[[str], Iterable[str]]) -> Rounding:
+        """Bits agree only once every step is right, but each right step lowers the noise after those before it."""
+        rounding: Rounding = {}
+        for step in self.steps:
+            rounding = min(
+                [rounding, *(rounding | {step: how} for how in ways(step))],
+                key=lambda each: self.fit(each).noise,
+            )
+        return rounding
+
+    def pruned(self, rounding: Rounding) -> Rounding:
+        """Without what changes no bit here. Of two steps that round one value, the later one stays."""
+        for step in self.steps:
+            rounding = self._better(_with(rounding, step, None), rounding) if step in rounding else rounding
+        return {step: rounding[step] for step in self.steps if step in rounding}
+
+    def _descend(self, rounding: Rounding, ways: Callable[[str], Iterable[str]]) -> Rounding:
+        for _ in range(_PASSES):
+            before = rounding
+            for step in self.steps:
+                if self.fit(rounding).misses == 0:
+                    return rounding
+                rounding = self._better(
+                    rounding, *(_with(rounding, step, how) for how in (None, *ways(step)))
+                )
+            if rounding == before:
+                break
+        return rounding
+
+    def _better(self, *roundings: Rounding) -> Rounding:
+        return min(roundings, key=lambda each: self.fit(each).misses)
+
+    def _ways(self, step: str, *, rare: bool) -> list[str]:
+        problem, dtype = self.problem, self.problem.dtype
+        spec, other = problem.layer.spec, "fp16" if dtype == "bf16" else "bf16"
+        if step == OUTPUT:
+            return [f"{dtype} truncated"]
+        if step.endswith("_accumulator"):
+            depth = spec.intermediate if step == "gemm2_accumulator" else spec.hidden
+            blocks = [block for block in _BLOCKS if rare and block < depth]
+            return [f"{dtype} {terms}every {block}" for block in blocks for terms in ("", "terms ")]
+        if step.endswith(("_inputs", "_weights")) and step.startswith(
+            ("gemm", "router", "latent", "shared_gate")
+        ):
+            return []  # they are in the layer's dtype, or a step of their own rounds them
+        ways: list[str] = [
+            dtype,
+            *[f"{dtype} by expert"] * (step == "partial_sums"),
+            *[f"{dtype} truncated"] * rare,
+        ]
+        if step in ROUTING_STEPS and (
+            rare or (problem.router_logits is not None and dtype_of(problem.router_logits) == other)
+        ):
+            ways.append(other)
+        return ways
+
+
+def _with(rounding: Rounding, step: str, how: str | None) -> Rounding:
+    return {name: each for name, each in (rounding | {step: how or ""}).items() if each}
