@@ -69,6 +69,7 @@ FORMATS: dict[str, Format] = {
     "mxfp8": Format(_CT, "mxfp8", (8,), ("group",), (None, "mxfp8"), group_size=32, multiple=32),
     "mxfp4": Format(_CT, "mxfp4", (4,), ("group",), (None, "mxfp8", "mxfp4"), group_size=32, multiple=32),
     "mxfp4_gpt_oss": Format("mxfp4", "mxfp4", (4,), ("group",), (None, "mxfp8"), group_size=32, multiple=32),
+    "mxfp4_deepseek": Format("fp8", "mxfp4", (4,), ("group",), ("fp8_group",), group_size=32, multiple=32),
     "nvfp4": Format(_CT, "nvfp4", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16),
     "nvfp4_modelopt": Format(
         "modelopt", "nvfp4_modelopt", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16

@@ -67,6 +67,8 @@ def _as_saved(case: Case, projection: Projection) -> dict[str, Tensor]:
             parts[suffix] = parts[suffix].reshape(() if tool == "modelopt" else (1,))
     if tool == "fp8" and "weight_scale" in parts:
         parts["weight_scale_inv"] = parts.pop("weight_scale")
+    if tool == "fp8" and "weight_packed" in parts:
+        parts["weight"] = parts.pop("weight_packed").view(torch.int8)
     return parts
 
 

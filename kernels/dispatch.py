@@ -25,7 +25,7 @@ INPUTS: dict[Storage, tuple[InputQuant | None, ...]] = {
     "int": (None, *_INT8, *_FP8),
     "fp8": (None, *_FP8),
     "mxfp8": (None, "mxfp8"),
-    "mxfp4": (None, "mxfp8", "mxfp4"),
+    "mxfp4": (None, "mxfp8", "mxfp4", "fp8_group"),
     "nvfp4": (None, "nvfp4"),
     "nvfp4_modelopt": (None, "nvfp4"),
 }

@@ -10,7 +10,7 @@ from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values, flatten
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import REAL_SIZE_WISHES
-from moehunt.cases.space import Space
+from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import draw_wishes
 from moehunt.cases.sweep import Sweep
 from moehunt.reports.contracts import PinnedPath
@@ -60,13 +60,7 @@ def admitting(spaces: Sequence[Space | None], case: Case) -> list[int]:
 
 def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> list[Space | None]:
     kept = [space.narrowed(only) for space in spaces]
-    kept = [
-        space
-        if space
-        and space.settle(dict.fromkeys(("tokens", "experts", "hidden", "intermediate"), 32) | {"top_k": 2})
-        else None
-        for space in kept
-    ]
+    kept = [space if space and space.settle(PLAIN_SIZES) else None for space in kept]
     if not any(kept):
         asked = " and ".join(f"{name}={','.join(map(str, values))}" for name, values in only.items())
         raise InvalidInput(

@@ -10,6 +10,7 @@ from moehunt.harness.protocol import IGNORABLE_OPTIONS, Verdict
 from moehunt.reports.run import OptionResult, PathResult, Run
 
 _MOST_REASONS = 200
+_ONE_GROUP = ("num_expert_group", 1)  # it is drawn, but ignoring it is right
 
 
 class Tally:
@@ -23,7 +24,9 @@ class Tally:
             for name in dict.fromkeys(name for space in spaces for name in space.options)
             for space in spaces
             for value in space.options.get(name, ())
-            if name == "dtype" or value != NEUTRAL.get(name)
+            if (name == "dtype" or value != NEUTRAL.get(name))
+            and (name, value) != _ONE_GROUP
+            and space.reaches(name, value)
         }
         run.options = list(self._options.values())
 

@@ -1,7 +1,7 @@
 """Properties across calls, tested where the target claims them."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -231,13 +231,14 @@ def _triton_constants() -> Iterator[dict[str, set[str]]]:
 
 
 def _bounded_compiles(test: ClaimTest) -> str | None:
+    grew: Counter[str] = Counter()
     with _triton_constants() as seen:
         for count in _TOKEN_COUNTS:
-            test.call(
-                test.of_tokens(torch.arange(count, device=test.tokens.device) % len(test.tokens)),
-                test.ready.ranks[:1],
-            )
-    recompiled = [name for name, constants in seen.items() if len(constants) >= len(_TOKEN_COUNTS)]
+            before = {name: len(constants) for name, constants in seen.items()}
+            tokens = torch.arange(count, device=test.tokens.device) % len(test.tokens)
+            test.call(test.of_tokens(tokens), test.ready.ranks[:1])
+            grew.update(name for name, constants in seen.items() if len(constants) > before.get(name, 0))
+    recompiled = [name for name, times in grew.items() if times == len(_TOKEN_COUNTS)]
     return f"{recompiled[0]} is compiled anew for every token count" if recompiled else None
 
 

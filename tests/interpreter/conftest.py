@@ -3,11 +3,6 @@
 import pytest
 import torch
 
-from moehunt.kernels.interpreter import enable
-
-if not torch.cuda.is_available():
-    enable()
-
 
 @pytest.fixture(autouse=True)
 def _interpreted(request):

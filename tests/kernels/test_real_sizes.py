@@ -12,7 +12,7 @@ from . import twin
 from .packed import RandomLayer, scheme
 from .twin import DEVICE, assert_close
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type == "cpu", reason="needs a GPU")]
+pytestmark = pytest.mark.gpu
 
 SCHEMES = {
     "dense": scheme("dense", 16),

@@ -1,0 +1,60 @@
+"""`nox -s tests lint` anywhere, and `nox -s gpu` on a machine with a GPU."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+SOURCE = ("cases", "harness", "kernels", "reference", "reports")
+
+nox.options.sessions = ["tests", "lint"]
+# Every session uses the environment that it finds: torch is too large to install once for each.
+nox.options.default_venv_backend = "none"
+
+
+def _module(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
+    session.run(sys.executable, "-m", *arguments, env=env)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The test suite, on Triton's interpreter where there is no GPU."""
+    _module(session, "pytest", "-n", "auto", "--maxprocesses", "8", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on everything, import-linter, and strict mypy on the source."""
+    _module(session, "ruff", "check", ".")
+    _module(session, "ruff", "format", "--check", ".")
+    # These two follow folders, not the package-dir table, so they get a link called `moehunt`.
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        Path("moehunt").symlink_to(ROOT)
+        config = str(ROOT / "pyproject.toml")
+        session.run(str(Path(sys.executable).with_name("lint-imports")), "--config", config, "--no-cache")
+        packages = [f"moehunt/{name}" for name in SOURCE]
+        cache = {"MYPY_CACHE_DIR": str(ROOT / ".mypy_cache")}
+        _module(session, "mypy", "--config-file", config, "--explicit-package-bases", *packages, env=cache)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """A hunt of 1,000 cases, then the kernels' tests. It needs no network. Arguments go to the hunt."""
+    look = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+    if subprocess.run([sys.executable, "-c", look], check=False).returncode:
+        session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
+    _module(
+        session, "moehunt.harness", "hunt", "--device", "cuda", *(session.posargs or ["--examples", "1000"])
+    )
+    processes = str(min(os.cpu_count() or 1, 8))
+    suites = [
+        "tests/harness/test_builtin.py",
+        "tests/kernels",
+        "--ignore",
+        "tests/kernels/test_compile_ahead.py",
+    ]
+    _module(session, "pytest", "-q", "-n", processes, "--dist", "worksteal", *suites)

@@ -1,0 +1,19 @@
+"""The tests run on the GPU where there is one, and else on Triton's interpreter."""
+
+import pytest
+import torch
+
+from moehunt.kernels.interpreter import enable
+
+if not torch.cuda.is_available():
+    enable()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

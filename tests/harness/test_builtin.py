@@ -1,0 +1,69 @@
+"""The built-in kernels under the judge: every entry of the dispatch table, and a full-size layer."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from moehunt.cases.case import Case
+from moehunt.cases.formats import FORMATS
+from moehunt.cases.rules import validate
+from moehunt.cases.shapes import REAL_SHAPES
+from moehunt.harness.protocol import Request
+from moehunt.harness.workers.pool import Pool
+from moehunt.kernels import dispatch
+
+DEVICE = dispatch.device_kind(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+DTYPES = ("fp32", "fp16", "bf16")
+LOADER = 1
+
+
+def entry_of(case):
+    return dispatch.Entry(case.dtype, case.scheme.storage, case.input_quant, case.output_dtype, DEVICE)
+
+
+def test_every_entry_of_the_dispatch_table_passes_the_judge():
+    with Pool("triton") as pool:
+        space, cases = pool.description.interfaces[LOADER].space(), {}
+        for dtype, out_dtype, (name, row) in product(DTYPES, DTYPES, FORMATS.items()):
+            for inputs in row.input_quant:
+                path = {"dtype": dtype, "out_dtype": out_dtype, "format": name, "input_quant": inputs}
+                case = space.settle(
+                    {"tokens": 6, "experts": 2, "top_k": 2, "hidden": 64, "intermediate": 64} | path, path
+                )
+                cases.setdefault(entry_of(case), case)
+        assert set(cases) == {entry for entry in dispatch.SUPPORTED if entry.device == DEVICE}
+        # With the output dtype changing slowest, no two workers compile the same GEMM at once.
+        waiting = sorted(cases.values(), key=lambda case: case.out_dtype)
+        for _ in range(6):  # under 4-bit inputs, one seed may leave a budget as large as the signal
+            results = [future.result() for future in [pool.submit(Request(case, LOADER)) for case in waiting]]
+            assert [each for each in results if each.verdict.outcome in ("failed", "refused")] == []
+            unjudged = (each.request.case for each in results if each.verdict.outcome != "passed")
+            waiting = [case.replace(seed=case.seed + 1) for case in unjudged]
+        assert waiting == []
+
+
+@pytest.mark.gpu
+def test_a_full_size_deepseek_v3_fp8_layer_passes_the_judge():
+    case = Case(
+        **REAL_SHAPES["deepseek-v3"],
+        tokens=96,
+        dtype="bf16",
+        family="deepseek_v3",
+        scoring_func="sigmoid",
+        renormalize=True,
+        num_expert_group=8,
+        topk_group=4,
+        e_score_correction_bias="small",
+        routed_scaling_factor=2.5,
+        shared_experts=1,
+        format="fp8_deepseek",
+        weight_bits=8,
+        weight_scales="block",
+        group_size=128,
+        input_quant="fp8_group",
+    )
+    assert case.experts * case.hidden * case.intermediate > 2**31
+    with Pool("triton", workers=1) as pool:
+        verdict = pool.submit(Request(validate(case), LOADER)).result().verdict
+    assert (verdict.outcome, verdict.failure) == ("passed", None)
