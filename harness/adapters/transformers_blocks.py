@@ -17,6 +17,7 @@ from moehunt.cases.jsonfile import read_object
 logging.disable_progress_bar()
 
 _ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
+_MOST_COPIED_GIB = 2  # by batched_mm, which would ask for hundreds on a real layer's batch
 _MULTIMODAL_PREFIXES = {r"^(?:language_model\.model|model\.language_model)\.layers\.": "model.layers."}
 # A one-layer config leaves out the rest of the model, and these defaults of transformers' do not fit it.
 _UNSTATED: dict[str, dict[str, Any]] = {
@@ -120,6 +121,12 @@ def _check_alignment(experts: nn.Module) -> None:
         raise NotImplementedError(f"grouped_mm needs widths that are multiples of {_ALIGNMENT} bytes")
 
 
+def _check_copies(experts: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    slots = arguments[1].numel()
+    if slots * sum(each[0].nbytes for each in experts.parameters()) > _MOST_COPIED_GIB * 2**30:
+        raise NotImplementedError(f"batched_mm copies an expert for each slot: over {_MOST_COPIED_GIB} GiB")
+
+
 def load(
     checkpoint: Path, layer: int, device: str, dtype: torch.dtype, experts_implementation: str = "eager"
 ) -> Callable[[Tensor], Tensor]:
@@ -142,6 +149,8 @@ def load(
     block = model.model.layers[str(layer)].get_submodule(BLOCKS[config.model_type].attribute).to(device)
     if experts_implementation == "grouped_mm":
         _check_alignment(block.experts)
+    if experts_implementation == "batched_mm":
+        block.experts.register_forward_pre_hook(_check_copies)
 
     def forward(hidden_states: Tensor) -> Tensor:
         result = block(hidden_states[None])

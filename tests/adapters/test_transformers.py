@@ -1,0 +1,90 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from moehunt.cases.families import FAMILIES
+from moehunt.cases.generate import generate
+from moehunt.cases.write import LAYER, write_checkpoint
+from moehunt.harness.adapters import transformers_blocks
+from moehunt.harness.adapters.transformers_blocks import load
+from moehunt.harness.hunt.attempts import symptom_of
+from moehunt.harness.hunt.terms import SHIPPED
+from moehunt.harness.judge.trial import Trials
+from moehunt.harness.protocol import Request
+from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets.interface import read_interface
+from moehunt.reports.known import load_known
+
+INTERFACE = read_interface(load, gpu=False)
+SIZES = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 24, "intermediate": 16}
+
+
+def case_of(family, **wish):
+    wish["family"] = family
+    scores = {"scoring_func": "sqrtsoftplus"} if family == "deepseek_v4" else {}
+    return INTERFACE.space().settle(SIZES | scores | wish, wish)
+
+
+def judged(case):
+    return Trials([Entry(load, INTERFACE)], "cpu").run(Request(case, 0))
+
+
+def written(folder, family="mixtral"):
+    case = case_of(family)
+    problem = generate(case)
+    write_checkpoint(case, problem.layer, folder)
+    return problem.hidden_states
+
+
+def rename(folder, new_name):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({new_name(name): each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("implementation", load.supports["knobs"]["experts_implementation"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_passes(family, implementation):
+    verdict = judged(case_of(family, experts_implementation=implementation))
+    offered = family != "llama4_text" or implementation == "eager"
+    assert verdict.outcome == ("passed" if offered else "refused"), verdict
+
+
+def test_the_knob_reaches_transformers(monkeypatch):
+    monkeypatch.setattr(transformers_blocks, "_ALIGNMENT", 1)
+    verdict = judged(case_of("mixtral", experts_implementation="grouped_mm", hidden=5))
+    assert "multiple of 16 bytes" in verdict.failure.summary
+
+
+def test_grouped_mm_refuses_unaligned_widths():
+    assert "16 bytes" in judged(case_of("mixtral", experts_implementation="grouped_mm", hidden=5)).refusal
+
+
+def test_batched_mm_refuses_to_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(transformers_blocks, "_MOST_COPIED_GIB", 0)
+    assert "copies an expert" in judged(case_of("mixtral", experts_implementation="batched_mm")).refusal
+
+
+def test_a_missing_tensor_is_not_made_up(tmp_path):
+    written(tmp_path)
+    rename(tmp_path, lambda name: name.replace("gate.weight", "lost.weight"))
+    with pytest.raises(ValueError, match=r"no tensor for .*gate\.weight"):
+        load(tmp_path, LAYER, "cpu", torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix"), [("llama4_text", "language_model.model."), ("gemma4_text", "model.language_model.")]
+)
+def test_a_multimodal_checkpoint_loads(tmp_path, family, prefix):
+    x = written(tmp_path, family)
+    plain = load(tmp_path, LAYER, "cpu", torch.float32)(x)
+    rename(tmp_path, lambda name: name.replace("model.", prefix, 1))
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"text_config": json.loads(config.read_text())}))
+    torch.testing.assert_close(load(tmp_path, LAYER, "cpu", torch.float32)(x), plain)
+
+
+@pytest.mark.parametrize("known", load_known(SHIPPED / "transformers.known.json"), ids=lambda each: each.id)
+def test_known_findings_still_fail(known):
+    assert symptom_of(judged(known.case).failure) == symptom_of(known.failure)
