@@ -1,0 +1,145 @@
+"""vLLM's `fused_experts` on FP8 and integer weights."""
+
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.config import (
+    FusedMoEQuantConfig,
+    int4_w4a16_moe_quant_config,
+    int8_w8a16_moe_quant_config,
+)
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
+
+from moehunt.harness.adapters.vllm_common import HALVES, options, require, run_experts, supporting
+
+# Older releases have one switch for per-token inputs and per-channel weights.
+_SEPARATE_SWITCHES = "per_out_ch_quant" in signature(fused_experts_impl).parameters
+
+
+def _w8a8(name: str, **supports: Any) -> Any:
+    def function(
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        w1_scale: Tensor,
+        w2_scale: Tensor,
+        a1_scale: Tensor | None,
+        a2_scale: Tensor | None,
+        per_act_token: bool,
+        activation: str,
+        w1_bias: Tensor | None,
+        w2_bias: Tensor | None,
+        apply_router_weight_on_input: bool,
+        expert_map: Tensor | None,
+    ) -> Tensor:
+        per_channel = max(w1_scale.shape[1], w2_scale.shape[1]) > 1
+        require(
+            _SEPARATE_SWITCHES or per_channel == per_act_token,
+            "this vLLM pairs per-channel weights with per-token inputs, and with no others",
+        )
+        config = FusedMoEQuantConfig.make(
+            w1.dtype,
+            per_act_token_quant=per_act_token,
+            per_out_ch_quant=per_channel,
+            w1_scale=w1_scale,
+            w2_scale=w2_scale,
+            a1_scale=a1_scale,
+            a2_scale=a2_scale,
+            w1_bias=w1_bias,
+            w2_bias=w2_bias,
+        )
+        keywords = options(activation, apply_router_weight_on_input, expert_map)
+        return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
+
+    function.__name__ = name
+    return supporting(weight_bits=8, **supports)(function)
+
+
+fp8 = _w8a8("fp8")
+int8 = _w8a8("int8", format="int", input_quant=["int8_token", "int8_static"])
+
+
+# A block is also the kernel's tile: a power of two, and at least the 32 columns of an FP8 dot.
+@supporting(
+    weight_scales="block",
+    input_quant="fp8_group",
+    group_size=[32, 64, 128],
+    hidden={"multiple_of": 32},
+    intermediate={"multiple_of": 32},
+)
+def fp8_block(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    w1_scale: Tensor,
+    w2_scale: Tensor,
+    block_shape: list[int],
+    activation: str,
+    w1_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    apply_router_weight_on_input: bool,
+    expert_map: Tensor | None,
+) -> Tensor:
+    require(hidden_states.shape[1] % block_shape[1] == 0, "vLLM quantizes inputs in whole blocks only")
+    config = FusedMoEQuantConfig.make(
+        w1.dtype,
+        block_shape=block_shape,
+        w1_scale=w1_scale,
+        w2_scale=w2_scale,
+        w1_bias=w1_bias,
+        w2_bias=w2_bias,
+    )
+    keywords = options(activation, apply_router_weight_on_input, expert_map)
+    return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
+
+
+def _weight_only(name: str, **supports: Any) -> Any:
+    def function(
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        w1_scale: Tensor,
+        w2_scale: Tensor,
+        weight_bits: int,
+        group_size: int | None,
+        w1_zp: Tensor | None,
+        w2_zp: Tensor | None,
+        activation: str,
+        apply_router_weight_on_input: bool,
+        expert_map: Tensor | None,
+    ) -> Tensor:
+        if group_size is None:
+            require(w1_zp is None, "vLLM takes zero points only with group scales")
+            w1, w2 = _signed(w1), _signed(w2)
+        if weight_bits == 4:
+            w1_zp, w2_zp = _paired(w1_zp), _paired(w2_zp)
+        make = int4_w4a16_moe_quant_config if weight_bits == 4 else int8_w8a16_moe_quant_config
+        config = make(w1_scale, w2_scale, w1_zp, w2_zp, block_shape=group_size and [0, group_size])
+        keywords = options(activation, apply_router_weight_on_input, expert_map)
+        return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
+
+    function.__name__ = name
+    return supporting(dtype=HALVES, input_quant=None, **supports)(function)
+
+
+# With few tokens an expert, int4 goes to a CUDA kernel that adds the slices of K atomically.
+int4_weights = _weight_only("int4_weights", weight_bits=4, weight_scales="group", atomics=True)
+int8_weights = _weight_only("int8_weights", weight_bits=8)
+
+
+def _signed(codes: Tensor) -> Tensor:
+    """The per-channel kernel reads two's complement; the grouped one reads offset binary."""
+    return (codes ^ 0x80).view(torch.int8)
+
+
+def _paired(zeros: Tensor | None) -> Tensor | None:
+    """Two rows' zero points to a byte, the even row's in the low half."""
+    return None if zeros is None else zeros[:, 0::2] | zeros[:, 1::2] << 4

@@ -1,0 +1,47 @@
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.harness.hunt.attempts import symptom_of
+from moehunt.harness.hunt.schedule import admitting
+from moehunt.harness.hunt.terms import Terms
+from moehunt.harness.judge.trial import Trials
+from moehunt.harness.protocol import Request
+from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets.interface import read_interface
+from moehunt.harness.targets.resolve import import_target
+
+INSTALLED = find_spec("vllm") is not None
+
+
+@pytest.mark.skipif(INSTALLED, reason="vLLM is installed")
+def test_a_missing_vllm_is_named():
+    with pytest.raises(InvalidInput, match="pip install vllm"):
+        import_target("vllm")
+
+
+def test_without_a_gpu_vllm_is_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "moehunt.harness.adapters.vllm_kernels", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InvalidInput, match="need a GPU"):
+        import_target("vllm")
+
+
+def test_the_contract_has_the_plain_kernels_roundings():
+    path = Terms.of("vllm").contract.functions["unquantized"].paths["sm_90"]["bf16"]
+    assert path.rounds == dict.fromkeys(["gemm1", "activation", "product", "weighted_result"], "bf16")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (INSTALLED and torch.cuda.is_available()), reason="needs vLLM and a GPU")
+@pytest.mark.parametrize("known", Terms.of("vllm").known, ids=lambda each: each.id)
+def test_known_findings_still_fail(known):
+    entries = [Entry(each, read_interface(each, gpu=True)) for each in import_target("vllm")]
+    entry = admitting([each.interface.space() for each in entries], known.case)[0]
+    verdict = Trials(entries, "cuda").run(Request(known.case, entry))
+    assert symptom_of(verdict.failure) == symptom_of(known.failure)
