@@ -72,7 +72,8 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     format: str = "unquantized"
     weight_bits: Literal[4, 8] | None = None
     weight_scales: Granularity | None = None
-    group_size: Width | None = None  # also the side of a block
+    group_size: Width | None = None  # also the columns of a block
+    block_rows: Width | None = None  # None: a block is square
     zero_points: bool = False
     act_order: bool = False
     scale_dtype: Literal["fp32", "e8m0"] | None = None
@@ -114,6 +115,11 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
         return self.out_dtype or self.dtype
 
     @property
+    def block_shape(self) -> list[int] | None:
+        scheme = self.scheme
+        return [scheme.group_rows, scheme.group_columns] if self.weight_scales == "block" else None
+
+    @property
     def spec(self) -> LayerSpec:
         biased = self.e_score_correction_bias is not None
         return LayerSpec(
@@ -150,7 +156,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
             storage=FORMATS[self.format].storage,
             bits=self.weight_bits,
             granularity=self.weight_scales,
-            group_rows=group if self.weight_scales == "block" else 1,
+            group_rows=(self.block_rows or group) if self.weight_scales == "block" else 1,
             group_columns=group,
             symmetric=not self.zero_points,
             inputs=self.input_quant,

@@ -26,6 +26,7 @@ _NUMBERS: dict[str, tuple[Any, ...]] = {
     "shared_intermediate": (24, 33, 64, 128),
     "latent": (24, 32, 128),
     "group_size": (32, 16, 48, 64, 128),
+    "block_rows": (16, 64),
     "files": (3,),
     "tp_size": (2, 3, 4),
     "ep_size": (2, 3),

@@ -126,26 +126,11 @@ def _fits_family(field: str, value: Any, name: str | None) -> bool:
 
 
 def _checkpoint_rules() -> Iterator[Rule]:
-    for field in [
-        "scoring_func",
-        "renormalize",
-        "num_expert_group",
-        "group_score",
-        "e_score_correction_bias",
-        "routed_scaling_factor",
-        "apply_router_weight_on_input",
-        "activation",
-        "swiglu_limit",
-        "swiglu_alpha",
-        "swiglu_beta",
-        "w1_bias",
-        "w2_bias",
-        "shared_experts",
-        "shared_intermediate",
-        "shared_gate",
-        "latent",
-        "expert_map",
-    ]:
+    for field in (
+        "scoring_func renormalize num_expert_group group_score e_score_correction_bias "
+        "routed_scaling_factor apply_router_weight_on_input activation swiglu_limit swiglu_alpha "
+        "swiglu_beta w1_bias w2_bias shared_experts shared_intermediate shared_gate latent expert_map"
+    ).split():
         yield rule(f"{field} is as the family has it", partial(_fits_family, field), field, "family")
     yield from only_where("files tp_size ep_size damage left_unquantized", "a family", lambda family: family)
     yield from only_where(
@@ -214,6 +199,7 @@ def _format_rules() -> Iterator[Rule]:
             "weight_scales",
             "group_size",
         )
+    yield from only_where("block_rows", "block scales", lambda weight_scales: weight_scales == "block")
     yield from only_where("act_order", "group scales", lambda weight_scales: weight_scales == "group")
     yield rule(
         "fp8_group inputs share their group_size with the weights",

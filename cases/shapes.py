@@ -21,6 +21,21 @@ REAL_SIZE_WISHES = [
     for name, tokens in (("qwen3-30b", 2048), ("mixtral-tp2", 1024), ("deepseek-v3-tp8", 128))
 ]
 
+# Past the sizes at which kernels change their method, cut a batch into chunks or overflow a 16-bit count.
+LONG_WISHES = [
+    _shape(*sizes) | {"tokens": tokens}
+    for tokens, *sizes in (
+        (2049, 4, 2, 8, 8),
+        (2, 2, 2, 4096, 16),
+        (4099, 8, 3, 8, 8),
+        (2, 2, 2, 16, 2880),
+        (8195, 3, 1, 8, 8),
+        (70, 32, 4, 256, 256),
+        (8300, 256, 8, 4, 4),
+        (65539, 2, 1, 4, 4),
+    )
+]
+
 # Each takes the named buffers past 2^31 elements, where a 32-bit offset wraps.
 LARGE_WISHES = {
     "weights": _shape(544, 8, 4096, 1024) | {"tokens": 64, "dtype": "bf16"},

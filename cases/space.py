@@ -82,7 +82,7 @@ class Space:
 
     def settle(self, wish: Mapping[str, Any], keep: Collection[str] = ()) -> Case | None:
         """The valid case nearest to the wish, with the fields in `keep` just as wished; None if none is found."""
-        if not all(self.allows(name, wish[name]) for name in keep):
+        if not all(self.allows(name, wish.get(name, NEUTRAL.get(name))) for name in keep):
             return None
         values = {"seed": wish.get("seed", 0)}
         for name in (*SIZES, *self.options):

@@ -62,7 +62,7 @@ def hunt(
     setup = Setup(
         target=target,
         device=device,
-        workers=workers or (1 if large else None),
+        workers=workers or (2 if large else None),
         timeout=parse_duration("--timeout", timeout),
         out=out,
         contract=contract,
@@ -155,6 +155,24 @@ def accept(
     from moehunt.harness.commands import accept
 
     return accept.accept(finding, target=target, reason=reason, known=known)
+
+
+@app.command()
+def faults(
+    names: Annotated[list[str] | None, Argument(help="Only these faults.")] = None,
+    examples: Annotated[int, Option(min=1, help="A fault that survives this many cases is missed.")] = 500,
+    seed: Seed = None,
+    workers: Workers = None,
+    device: Device = "auto",
+    save: Annotated[Path | None, Option(help="Keep each fault's shrunk case in this folder.")] = None,
+    out: Out = None,
+) -> int:
+    """Plant known bugs in a copy of the built-in kernels, and show which the hunt catches."""
+    from moehunt.harness.commands import faults
+    from moehunt.harness.commands.options import Setup
+
+    setup = Setup(target="triton", device=device, workers=workers, out=out)
+    return faults.faults(setup, names or (), examples=examples, seed=seed, save=save)
 
 
 def main() -> NoReturn:

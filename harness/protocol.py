@@ -12,29 +12,12 @@ from moehunt.reports.findings import Failure, Source
 STATISTICAL_CHECKS = ("rms", "mean", "rounding", "contract")
 # A target could ignore these and still return a tensor, so a case covers one only if that would have failed.
 IGNORABLE_OPTIONS = frozenset(
-    [
-        "scoring_func",
-        "renormalize",
-        "num_expert_group",
-        "topk_group",
-        "group_score",
-        "e_score_correction_bias",
-        "routed_scaling_factor",
-        "router_jitter_noise",
-        "apply_router_weight_on_input",
-        "activation",
-        "swiglu_limit",
-        "swiglu_alpha",
-        "swiglu_beta",
-        "w1_bias",
-        "w2_bias",
-        "shared_experts",
-        "shared_gate",
-        "expert_map",
-        "zero_points",
-        "act_order",
-        "input_quant",
-    ]
+    (
+        "scoring_func renormalize num_expert_group topk_group group_score e_score_correction_bias "
+        "routed_scaling_factor router_jitter_noise apply_router_weight_on_input activation "
+        "swiglu_limit swiglu_alpha swiglu_beta w1_bias w2_bias shared_experts shared_gate expert_map "
+        "zero_points act_order input_quant"
+    ).split()
 )
 
 
@@ -47,6 +30,8 @@ class Description:
     interfaces: tuple[Interface, ...]
     device: str
     environment: dict[str, str]
+    memory: int  # of the device, in bytes
+    interpreted: bool  # it has Triton kernels and no GPU, so large cases would take minutes
 
     @property
     def architecture(self) -> str:
@@ -74,6 +59,7 @@ class Request:
     suspect: str = ""  # the mistake to try first
     power_of: frozenset[str] = frozenset()  # options for which to see if ignoring them would fail
     rounding: RoundingQuestion | None = None
+    atol: float | None = None  # set: `allclose` decides in place of the judge, to compare the two
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,10 @@ def product(x: Estimate, bank: Bank, decode: Decoder, dtype: Float, *, tensor_co
         if tensor_cores and (dtype is not FP32 or quantized_inputs):
             relative_bound[rows] = -(-k // _TERMS_PER_TRUNCATION) * 2 * FP32.unit
             if quantized_inputs and "fp8" in quantized_inputs:
-                relative_bound[rows] += _FP8_ERROR_AT_128 * max(1, k / 128) ** _FP8_ERROR_POWER
+                run = (
+                    projection.scheme.input_group if quantized_inputs == "fp8_group" else k
+                )  # under one scale
+                relative_bound[rows] += _FP8_ERROR_AT_128 * max(1, run / 128) ** _FP8_ERROR_POWER
                 relative_variance[rows] += relative_bound[rows].square()
 
     value, one_signed, value_signed = by_weight
@@ -99,8 +102,31 @@ def quantized(x: Estimate, quantizer: Quantizer) -> Estimate:
     codes = element.saturated(torch.cat([ends / low_scale, ends / high_scale]))
     value = element.saturated(x.value / scale) * scale
     by_codes = (torch.cat([codes * low_scale, codes * high_scale]) - value).abs().amax(0)
-    # Under a scale that is hardly known, the codes say little, but the result is still near the input.
-    reach = magnitude + margin
+    near = _near_input(x, quantizer, magnitude + margin, low_scale, high_scale)
+    settled = by_codes.square() <= near.variance + near.bound.square()
+    return Estimate(
+        torch.where(settled, value, near.value),
+        near.variance * ~settled,
+        torch.where(settled, by_codes, near.bound),
+    )
+
+
+def _near_input(
+    x: Estimate, quantizer: Quantizer, reach: Tensor, low_scale: Tensor, high_scale: Tensor
+) -> Estimate:
+    """Where the code is uncertain, quantizing is one more rounding of the input."""
+    element = quantizer.element
     step = torch.minimum(reach, torch.maximum(reach * element.unit, high_scale * element.floor))
-    by_input = (value - x.value).abs() + margin + step + (reach - element.largest * low_scale).clamp(min=0)
-    return Estimate(value, torch.zeros_like(value), torch.minimum(by_codes, by_input))
+    fitted = quantizer.kind.endswith(("tensor", "token", "group"))  # the scale follows the kernel's own amax
+    clipped = 0 if fitted else (reach - element.largest * low_scale).clamp(min=0)
+    underflows = x.value.abs() < 2 * high_scale * element.floor
+    return x.widened(bound=clipped + reach * _SCALE_ERROR).blurred(
+        step, underflows | _repeated(x.value.abs())
+    )
+
+
+def _repeated(values: Tensor) -> Tensor:
+    """Which values occur twice in their row, as clamped ones do. They round alike."""
+    ordered, order = values.sort(1)
+    as_next = torch.nn.functional.pad(ordered[:, 1:] == ordered[:, :-1], (0, 1))
+    return torch.empty_like(as_next).scatter(1, order, as_next | as_next.roll(1, 1))

@@ -80,7 +80,7 @@ class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
 CASE_FORMAT = "moehunt-case"
 
 
-def save_finding(finding: Finding, path: Path) -> None:
+def save_finding(finding: Finding, path: Path, note: str = "") -> None:
     content = CaseFile(
         case=finding.case,
         after=finding.after,
@@ -88,6 +88,7 @@ def save_finding(finding: Finding, path: Path) -> None:
         failure=finding.failure,
         needs=finding.needs,
         flaky=finding.flaky,
+        note=note,
     )
     store(path, CASE_FORMAT, content)
 

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from moehunt.reports.run import Run
-from moehunt.reports.text import finding_text, headline, summary
+from moehunt.reports.text import fault_outcome, fault_text, finding_text, headline, summary
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -30,6 +30,9 @@ def junit_xml(run: Run) -> str:
             headline(finding),
             finding_text(finding),
         )
+    for fault in run.faults:
+        outcome = "failure" if fault.missed else None if fault.planted else "skipped"
+        test(fault.name, outcome, fault_outcome(fault), fault_text(fault))
     if run.judged_nothing:
         test("a case is judged", "failure", "no case could be judged", "\n".join(summary(run)))
     counts = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped", "errors": "*/error"}

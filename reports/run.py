@@ -44,6 +44,21 @@ class OptionResult(Struct, kw_only=True):
     covered: bool = False  # in some judged case, ignoring it would have failed
 
 
+class FaultResult(Struct, kw_only=True):
+    name: str
+    bug: str
+    expected_kind: str | None = None
+    planted: bool = False  # if not, it needs a GPU
+    finding: Finding | None = None
+    cases: int = 0  # judged until it was caught, or given up
+    caught_by_allclose: bool = False
+
+    @property
+    def missed(self) -> bool:
+        caught = self.finding is not None and self.expected_kind in (None, self.finding.failure.kind)
+        return self.planted and not caught
+
+
 class Run(Struct, kw_only=True):
     command: str
     target: str
@@ -60,6 +75,7 @@ class Run(Struct, kw_only=True):
     roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)  # by code path; None: unread
     findings: list[Finding] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)  # known findings that no longer fail
+    faults: list[FaultResult] = field(default_factory=list)
 
     @property
     def new_findings(self) -> list[Finding]:
@@ -67,11 +83,12 @@ class Run(Struct, kw_only=True):
 
     @property
     def judged_nothing(self) -> bool:
-        return not self.counts.judged and not self.findings and self.stopped_by != "interrupt"
+        judged = self.counts.judged or self.findings or any(fault.planted for fault in self.faults)
+        return not judged and self.stopped_by != "interrupt"
 
     @property
     def failed(self) -> bool:
-        return bool(self.new_findings) or self.judged_nothing
+        return bool(self.new_findings) or self.judged_nothing or any(fault.missed for fault in self.faults)
 
 
 def save_run(run: Run, folder: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from moehunt.cases.dimensions import describe
 from moehunt.reports.findings import Finding
-from moehunt.reports.run import Run
+from moehunt.reports.run import FaultResult, Run
 
 _SHOWN = 8  # of a long list
 
@@ -36,6 +36,25 @@ def finding_text(finding: Finding) -> str:
     )
 
 
+def fault_outcome(fault: FaultResult) -> str:
+    if not fault.planted:
+        return "not planted: it needs a GPU"
+    if fault.finding is None:
+        return f"MISSED in {counted(fault.cases, 'case')}"
+    misnamed = f", but NOT NAMED {fault.expected_kind}" if fault.missed else ""
+    return f"caught after {counted(fault.cases, 'case')}{misnamed}"
+
+
+def fault_text(fault: FaultResult) -> str:
+    lines = [f"{fault.name}: {fault_outcome(fault)}"]
+    if fault.finding is not None:
+        lines.append(f"  diagnosis       {fault.finding.failure.kind}: {fault.finding.failure.summary}")
+        lines.append(f"  smallest case   {describe(fault.finding.case)}")
+    if fault.planted:
+        lines.append(f"  allclose grid   {'catches' if fault.caught_by_allclose else 'misses'} it")
+    return "\n".join(lines)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -43,6 +62,12 @@ def counted(number: int, noun: str) -> str:
 def verdict(run: Run) -> str:
     if run.judged_nothing:
         return "no case could be judged"
+    if planted := [fault for fault in run.faults if fault.planted]:
+        caught, by_grid = (
+            sum(not each.missed for each in planted),
+            sum(each.caught_by_allclose for each in planted),
+        )
+        return f"{caught} of {counted(len(planted), 'planted fault')} caught, {by_grid} by the allclose grid"
     known = len(run.findings) - len(run.new_findings)
     return (counted(len(run.new_findings), "finding") if run.new_findings else "nothing found") + (
         f" ({known} known)" if known else ""
@@ -51,10 +76,11 @@ def verdict(run: Run) -> str:
 
 def summary(run: Run) -> list[str]:
     counts = run.counts
+    judged = counts.judged + sum(fault.cases for fault in run.faults)
     stop = {"interrupt": ", interrupted", "error": ", ended by an error"}.get(run.stopped_by, "")
     seed = "" if run.seed is None else f", seed {run.seed}"
     lines = [
-        f"{run.target}: {verdict(run)}; {counted(counts.judged, 'case')} judged in {run.seconds:.0f} s{seed}{stop}"
+        f"{run.target}: {verdict(run)}; {counted(judged, 'case')} judged in {run.seconds:.0f} s{seed}{stop}"
     ]
     if run.paths and counts.judged > counts.failed:
         lines.append(

@@ -7,6 +7,7 @@ from moehunt.kernels.interpreter import enable
 
 if not torch.cuda.is_available():
     enable()
+torch.set_num_threads(1)  # the tensors are small, and threads that wait for a busy core spin
 
 
 @pytest.fixture(autouse=True)

@@ -40,7 +40,7 @@ def _awq(case: Case, unquantized: list[str]) -> Settings:
 def _fp8(case: Case, unquantized: list[str]) -> Settings:
     return {
         "activation_scheme": "dynamic",
-        "weight_block_size": [case.group_size] * 2,
+        "weight_block_size": case.block_shape or [case.group_size] * 2,
         "scale_fmt": "ue8m0" if case.scale_dtype == "e8m0" else "float",
         "modules_to_not_convert": unquantized,
     }
@@ -65,7 +65,7 @@ def _compressed_tensors(case: Case, unquantized: list[str]) -> Settings:
         "symmetric": not case.zero_points,
         "strategy": "tensor_group" if storage == "nvfp4" else case.weight_scales,
         "group_size": case.group_size if case.weight_scales == "group" else None,
-        "block_structure": [case.group_size] * 2 if case.weight_scales == "block" else None,
+        "block_structure": case.block_shape,
         "dynamic": False,
         "actorder": "group" if case.act_order else None,
     }

@@ -14,7 +14,6 @@ from moehunt.harness.commands.options import Setup, parse_only
 from moehunt.harness.commands.running import ProgressBar, exit_code, running
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.schedule import Schedule, Task, narrowed
-from moehunt.harness.hunt.tally import Tally
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.workers.pool import Result
 from moehunt.reports.findings import case_files, load_case
@@ -34,7 +33,7 @@ def hunt(
         spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
         with ProgressBar(engine, limits) as bar:
             if large:
-                engine.work(list(_large_tasks(engine, spaces, seed)), limits, bar.update)
+                engine.work(list(large_tasks(engine, spaces, seed)), limits, bar.update)
             else:
                 search(
                     engine, spaces, limits, seed, [file.case for file in files if not file.source], bar.update
@@ -48,10 +47,10 @@ def search(
     limits: Limits,
     seed: int,
     saved: Sequence[Case],
-    on_progress: Callable[[], None],
+    on_progress: Callable[[], object],
 ) -> None:
-    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu)
-    engine.tally = Tally(engine.run, list(filter(None, spaces)))
+    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=engine.pool.description.interpreted)
+    engine.explore(spaces)
 
     def on_result(task: Task, result: Result) -> None:
         if result.verdict.outcome in ("passed", "failed"):
@@ -66,8 +65,8 @@ def search(
     )
 
 
-def _large_tasks(engine: Engine, spaces: Sequence[Space | None], seed: int) -> Iterator[Task]:
-    memory = int(engine.run.environment["memory"].removesuffix(" GiB")) * 2**30
+def large_tasks(engine: Engine, spaces: Sequence[Space | None], seed: int) -> Iterator[Task]:
+    memory = engine.pool.description.memory
     for name, wish in LARGE_WISHES.items():
         settled = [
             (entry, space and space.settle(wish | {"seed": seed})) for entry, space in enumerate(spaces)

@@ -10,23 +10,25 @@ from time import monotonic
 
 import msgspec
 
+from moehunt.cases.case import Case
 from moehunt.cases.space import Space
 from moehunt.harness.hunt.attempts import symptom_of
 from moehunt.harness.hunt.hints import Hints
 from moehunt.harness.hunt.paths import code_paths
 from moehunt.harness.hunt.schedule import Task, admitting
+from moehunt.harness.hunt.steering import Steering
 from moehunt.harness.hunt.tally import Tally
 from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
 from moehunt.harness.hunt.triage import Triage
-from moehunt.harness.protocol import Request, RoundingQuestion
+from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.findings import Finding, save_finding
 from moehunt.reports.folder import finding_path
 from moehunt.reports.run import Run
 
 _WINDOW = 6  # tasks in flight for each worker, so that one slow case does not idle the others
-_MOST_UNJUDGED = 300  # in a row: the target refuses everything
-_MOST_CURES = 3
+_MOST_UNJUDGED = 1000  # in a row: the target refuses everything
+_MOST_FOLLOWING = 3
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,18 @@ class Engine:
         self.spaces = [interface.space() for interface in pool.description.interfaces]
         self.tally = Tally(run, ())
         self.triage = Triage(pool, self.spaces, run.counts, self._publish)
-        self._folder, self._replay_options, self._on_finding = folder, replay_options, on_finding
+        self.folder, self._replay_options, self._on_finding = folder, replay_options, on_finding
         self._accepted = [terms.accepted(pool.description, entry) for entry in range(len(self.spaces))]
         self._hints = Hints()
-        self._cured: deque[Task] = deque()
+        self._following: deque[Task] = deque()
+        self._steering: dict[int, Steering] = {}
         run.environment = pool.description.environment
+
+    def explore(self, wanted: Sequence[Space | None]) -> None:
+        """Count coverage, shrink and steer within these parts of the target's spaces."""
+        self.tally = Tally(self.run, list(filter(None, wanted)))
+        self.triage.wanted = [part or whole for part, whole in zip(wanted, self.spaces, strict=True)]
+        self._steering = {entry: Steering(space) for entry, space in enumerate(wanted) if space}
 
     def known_tasks(self) -> Iterator[Task]:
         for known in self.terms.known:
@@ -87,7 +96,7 @@ class Engine:
         self,
         tasks: Iterable[Task],
         limits: Limits,
-        on_result: Callable[[Task, Result], None] = lambda task, result: None,
+        on_result: Callable[[Task, Result], object] = lambda task, result: None,
     ) -> None:
         waiting, started, unjudged = iter(tasks), monotonic(), 0
         flying: deque[tuple[Task, Future[Result]]] = deque()
@@ -95,7 +104,7 @@ class Engine:
             while not self._is_over(limits, monotonic() - started, unjudged):
                 room = _WINDOW * self.pool.size
                 while len(flying) < room and (
-                    task := self._cured.popleft() if self._cured else next(waiting, None)
+                    task := self._following.popleft() if self._following else next(waiting, None)
                 ):
                     flying.append((task, self._submit(task)))
                 if not flying:
@@ -147,6 +156,7 @@ class Engine:
     def _absorb(self, task: Task, result: Result) -> None:
         verdict, failure = result.verdict, result.verdict.failure
         self._hints.learn(result.request, verdict)
+        self._steer(task, verdict)
         if task.path is None:
             self.tally.add(task.case, verdict)
         else:
@@ -166,8 +176,19 @@ class Engine:
             self.triage.add_broken_contract(failure, task.case, self.path_name(task))
         elif is_known:
             self.triage.add(result, task.known)
-        elif (cured := self.triage.add(result)) and task.path is None and task.cures < _MOST_CURES:
-            self._cured.append(Task(task.entry, cured, cures=task.cures + 1))
+        else:
+            self._follow(task, self.triage.add(result))
+
+    def _steer(self, task: Task, verdict: Verdict) -> None:
+        steering = self._steering.get(task.entry)
+        if steering and verdict.outcome == "refused" and task.follows is not None:
+            self._follow(task, steering.nearer(task.case, explore=task.follows == 0))
+        elif steering and verdict.outcome != "refused" and not task.case.damage:
+            steering.taken(task.case)
+
+    def _follow(self, task: Task, case: Case | None) -> None:
+        if case and case != task.case and task.follows is not None and task.follows < _MOST_FOLLOWING:
+            self._following.append(Task(task.entry, case, follows=task.follows + 1))
 
     def path_name(self, task: Task) -> str:
         interfaces = self.pool.description.interfaces
@@ -175,7 +196,7 @@ class Engine:
 
     def _publish(self, finding: Finding, replayable: bool) -> Finding:
         if replayable:
-            path = finding_path(self._folder, finding.id)
+            path = finding_path(self.folder, finding.id)
             command = ["moehunt", "replay", str(path), "--target", self.pool.target, *self._replay_options]
             finding = msgspec.structs.replace(finding, replay=shlex.join(command))
             save_finding(finding, path)

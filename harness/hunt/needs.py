@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 from moehunt.cases.case import NEUTRAL, SIZES, Case
 from moehunt.cases.dimensions import REGIMES, active_options, flatten, setting
+from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.hunt.attempts import Attempt, Prober
 
 # Sizes to try beside the smallest. The first that still fails is kept, as a bigger case leaves less to chance.
@@ -17,7 +17,7 @@ _LARGER = {
     "experts": (4, 8, 16),
     "top_k": (2, 3),
 }
-_LARGEST_VARIED = 2**26  # tokens x top_k x hidden x intermediate
+_LARGEST_VARIED = 2**27  # bytes; a hundred variations of a larger case would take minutes
 _SMALLEST_EDGE = 16  # no tile is smaller, so a threshold below it is the bug's own logic
 _SHOWN = 4
 
@@ -67,12 +67,13 @@ def _listed(values: Iterable[Any], joint: str) -> str:
 
 def find_needs(prober: Prober, smallest: Attempt, *, sizes_matter: bool) -> tuple[list[Need], Attempt]:
     """Also a case that fails in the same way and is large enough to tell mistakes apart."""
-    needs, roomy = [], smallest
+    needs: list[Need] = []
+    roomy = smallest
+    if peak_bytes(smallest.case) > _LARGEST_VARIED:
+        return needs, roomy
     for name, larger in _LARGER.items():
         size = getattr(smallest.case, name)
         sizes = [each for each in (*larger, size + 1, 2 ** size.bit_length()) if each > size]
-        if prod(getattr(roomy.case, each) for each in SIZES if each != "experts") > _LARGEST_VARIED:
-            sizes = []
         options = active_options(smallest.case)
         tried = _sizes(prober, smallest, name, [size - 1] * (size > 1), options) | _sizes(
             prober, roomy, name, sizes, options

@@ -18,7 +18,15 @@ from moehunt.reports.findings import Source
 
 _CALLS = ({"tokens": 1}, {"tokens": 17}, {"tokens": 6, "hidden_values": "uneven_rows"})
 _GPU_CALLS = ({"tokens": 1024},)
-_WEIGHT_FIELDS = ("format", "weight_bits", "weight_scales", "group_size", "zero_points", "input_quant")
+_WEIGHT_FIELDS = (
+    "format",
+    "weight_bits",
+    "weight_scales",
+    "group_size",
+    "block_rows",
+    "zero_points",
+    "input_quant",
+)
 _ROUTER_FIELDS = (
     "routing",
     "family",
@@ -44,6 +52,9 @@ def case_of(folder: Path, layer: StoredLayer) -> Case:
         weight_bits=scheme.bits,
         weight_scales=scheme.granularity,
         group_size=scheme.group_columns if scheme.granularity in ("group", "block") else None,
+        block_rows=scheme.group_rows
+        if scheme.granularity == "block" and scheme.group_rows != scheme.group_columns
+        else None,
         zero_points=not scheme.symmetric,
         act_order=index is not None and bool((index.diff() < 0).any()),
         input_quant=scheme.inputs,

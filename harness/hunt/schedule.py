@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import chain, cycle, islice, zip_longest
 from typing import Any
 
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values, flatten
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.shapes import REAL_SIZE_WISHES
+from moehunt.cases.shapes import LONG_WISHES, REAL_SIZE_WISHES
 from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import draw_wishes
 from moehunt.cases.sweep import Sweep
@@ -20,27 +20,13 @@ from moehunt.reports.known import KnownFinding
 _SWEEP_ROUNDS = 3  # a goal whose case was refused or had no signal is tried again, in other company
 _MOST_UNSETTLED = 200
 # A sibling keeps what decides which kernels are compiled, and comes once they have been.
-_COMPILED = [
-    "dtype",
-    "out_dtype",
-    "format",
-    "weight_bits",
-    "weight_scales",
-    "group_size",
-    "zero_points",
-    "act_order",
-    "scale_dtype",
-    "input_quant",
-    "left_unquantized",
-    "tp_size",
-    "hidden",
-    "intermediate",
-    "shared_intermediate",
-    "experts",
-    "row_padding",
-]
+_COMPILED = (
+    "dtype out_dtype format weight_bits weight_scales group_size block_rows zero_points act_order scale_dtype "
+    "input_quant left_unquantized tp_size hidden intermediate shared_intermediate experts row_padding"
+).split()
 _SIBLINGS, _SIBLING_DELAY = 3, 64
-_REAL_SIZE_EVERY = 150
+_BIG_EVERY = 61  # odd, so that the functions of a target take turns
+_PLAIN_WHEN_BIG = {"claim": None, "damage": None, "tp_size": 1, "ep_size": 1, "logit_values": "normal"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +37,7 @@ class Task:
     path: str | None = None  # set for a probe, which reads this code path's rounding
     pinned: PinnedPath | None = None
     known: KnownFinding | None = None
-    cures: int = 0  # how many findings' conditions were taken out of a failing case to make this one
+    follows: int | None = None  # how many failed or refused cases led to this one; None: none may follow it
 
 
 def admitting(spaces: Sequence[Space | None], case: Case) -> list[int]:
@@ -72,7 +58,7 @@ def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> li
 
 
 class Schedule:
-    def __init__(self, spaces: Sequence[Space | None], seed: int, *, gpu: bool) -> None:
+    def __init__(self, spaces: Sequence[Space | None], seed: int, *, gpu: bool, interpreted: bool) -> None:
         self.sweep_finished = False
         self._spaces = {entry: space for entry, space in enumerate(spaces) if space}
         self._wishes = {entry: draw_wishes(space, seed, gpu=gpu) for entry, space in self._spaces.items()}
@@ -80,6 +66,8 @@ class Schedule:
             entry: Sweep(space, self._wishes[entry], seed) for entry, space in self._spaces.items()
         }
         self._gpu = gpu
+        big = zip_longest([] if interpreted else LONG_WISHES, REAL_SIZE_WISHES if gpu else [])
+        self._big_shapes = cycle(shape for pair in big for shape in pair if shape)
 
     def judged(self, task: Task) -> None:
         if task.entry in self._sweeps:
@@ -89,7 +77,7 @@ class Schedule:
         spaces = [self._spaces.get(entry) for entry in range(max(self._spaces) + 1)]
         yield from (Task(entry, case) for case in saved for entry in admitting(spaces, case))
         drawn = chain(self._sweep(), _in_turn([self._random(entry) for entry in self._spaces]))
-        yield from self._with_gpu_cases(drawn) if self._gpu else drawn
+        yield from self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn)
 
     def _sweep(self) -> Iterator[Task]:
         for _ in range(_SWEEP_ROUNDS):
@@ -97,24 +85,27 @@ class Schedule:
         self.sweep_finished = True
 
     def _round(self, entry: int) -> Iterator[Task]:
-        return (Task(entry, case) for case in self._sweeps[entry].round())
+        return (Task(entry, case, follows=0) for case in self._sweeps[entry].round())
 
     def _random(self, entry: int) -> Iterator[Task]:
         settled = map(self._spaces[entry].settle, self._wishes[entry])
         while case := next(filter(None, islice(settled, _MOST_UNSETTLED)), None):
-            yield Task(entry, case)
+            yield Task(entry, case, follows=0)
 
-    def _with_gpu_cases(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        waiting: deque[Task] = deque()
+    def _with_big_cases(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Now and then, the last case's options at a size that is too dear to draw often."""
         for count, task in enumerate(tasks, 1):
+            yield task
+            if count % _BIG_EVERY == 0 and (shape := next(self._big_shapes, None)):
+                yield from self._settled(task.entry, flatten(task.case) | _PLAIN_WHEN_BIG | shape)
+
+    def _with_siblings(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        waiting: deque[Task] = deque()
+        for task in tasks:
             yield task
             waiting.append(task)
             if len(waiting) > _SIBLING_DELAY:
                 yield from self._siblings(waiting.popleft())
-            if count % _REAL_SIZE_EVERY == 0:
-                shape = REAL_SIZE_WISHES[count // _REAL_SIZE_EVERY % len(REAL_SIZE_WISHES)]
-                plain = {"claim": None, "damage": None, "tp_size": 1, "ep_size": 1, "logit_values": "normal"}
-                yield from self._settled(task.entry, flatten(task.case) | plain | shape)
 
     def _siblings(self, task: Task) -> Iterator[Task]:
         values = flatten(task.case)
@@ -125,7 +116,7 @@ class Schedule:
 
     def _settled(self, entry: int, wish: Values) -> Iterator[Task]:
         if case := self._spaces[entry].settle(wish):
-            yield Task(entry, case)
+            yield Task(entry, case, follows=0)
 
 
 def _in_turn(streams: Sequence[Iterator[Task]]) -> Iterator[Task]:

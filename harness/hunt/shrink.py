@@ -13,7 +13,7 @@ from moehunt.cases.case import SIZES
 from moehunt.cases.dimensions import active_options, flatten
 from moehunt.harness.hunt.attempts import Attempt, Prober
 
-_SECONDS = 90  # after that, the smallest case so far is the answer
+_SECONDS = 45  # after that, the smallest case so far is the answer
 _CHEAP = {"hidden": 32, "intermediate": 32, "experts": 8, "top_k": 2, "tokens": 16}
 _LADDER = (1, 2, 3, 4, 8, *(2**power + step for power in range(4, 21) for step in (0, 1)))
 _SEEDS = range(3)  # a value depends on its index, so a smaller case may need another seed to keep the bad one

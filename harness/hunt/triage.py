@@ -32,6 +32,7 @@ class Triage:
     ) -> None:
         self.findings: dict[str, Finding] = {}
         self._pool, self._spaces, self._counts, self._publish = pool, spaces, counts, publish
+        self.wanted = spaces  # what --only leaves of them
         self._shapes: list[Shape] = []
 
     def add(self, result: Result, known: KnownFinding | None = None) -> Case | None:
@@ -72,7 +73,13 @@ class Triage:
         self, attempt: Attempt, failure: Failure, earlier: list[Request], known: KnownFinding | None
     ) -> None:
         stateful = any(shape.stateful for shape in self._shapes)
-        prober = Prober(self._pool, self._spaces, self._counts, symptom_of(failure), fresh=stateful)
+        prober = Prober(
+            self._pool,
+            self._spaces if known else self.wanted,
+            self._counts,
+            symptom_of(failure),
+            fresh=stateful,
+        )
         shrinker, flaky = Shrinker(prober, attempt), False
         needs: list[Need] = []
         try:
@@ -167,7 +174,7 @@ class Triage:
             return None
         need = usable[request.case.seed % len(usable)]
         value = max(need.passing) if need.is_edge else need.passing[0]
-        return self._spaces[request.entry].settle(flatten(request.case) | {need.name: value}, [need.name])
+        return self.wanted[request.entry].settle(flatten(request.case) | {need.name: value}, [need.name])
 
 
 def _bare(request: Request) -> Request:

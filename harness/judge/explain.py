@@ -86,7 +86,7 @@ def explained(
         and wrong.tokens.regular.any()
         and (cast := narrow_cast(Reader(problem, outputs[0], wrong, decoder)))
     ):
-        summary = "{} is rounded to {}".format(*cast)
+        summary = "{} is held in {}".format(*cast)
         return msgspec.structs.replace(failure, kind="cast", stage=stage_of(cast[0]), summary=summary)
     return failure
 

@@ -117,6 +117,11 @@ class Reader:
         """Without what changes no bit here. Of two steps that round one value, the later one stays."""
         for step in self.steps:
             rounding = self._better(_with(rounding, step, None), rounding) if step in rounding else rounding
+        for step in ("scores", "unscaled_weights"):
+            if step in rounding and "routing_weights" not in rounding:
+                rounding = self._better(
+                    _with(rounding, step, None) | {"routing_weights": rounding[step]}, rounding
+                )
         return {step: rounding[step] for step in self.steps if step in rounding}
 
     def _descend(self, rounding: Rounding, ways: Callable[[str], Iterable[str]]) -> Rounding:

@@ -111,7 +111,7 @@ def _against_pin(reader: Reader, pinned: Rounding, best: Rounding) -> Reading:
 def narrow_cast(reader: Reader) -> tuple[str, str] | None:
     """The first rounding to a narrower format than the layer's, if such roundings make the output's error."""
     bits = NUMBER_FORMATS[reader.problem.dtype].mantissa_bits
-    for name in ("bf16", "fp16", "tf32"):
+    for name in ("bf16", "tf32", "fp16"):
         if NUMBER_FORMATS[name].mantissa_bits >= bits:
             continue
 
@@ -121,8 +121,16 @@ def narrow_cast(reader: Reader) -> tuple[str, str] | None:
             return [name, f"{name} truncated"] if name != "tf32" or step.startswith("gemm") else []
 
         found = reader.first_to_last(ways)
-        if found and reader.fit(found).noise - reader.fit({}).noise < _EXPLAINED_NOISE:
-            return next(iter(found.items()))
+        noise = reader.fit(found).noise
+        # A guess can lower the noise a little by chance. One that counts at least doubles it when taken back.
+        needed = [
+            step
+            for step in found
+            if reader.fit({key: found[key] for key in found if key != step}).noise > noise + math.log(2)
+        ]
+        # tf32 has fp16's mantissa, and differs from a cast in taking both of a product's operands.
+        if len(needed) > (name == "tf32") and noise - reader.fit({}).noise < _EXPLAINED_NOISE:
+            return needed[0], found[needed[0]]
     return None
 
 

@@ -11,6 +11,7 @@ import torch
 from moehunt.cases.case import Case
 from moehunt.cases.checkpoint import locate, read_layer
 from moehunt.cases.generate import generate
+from moehunt.cases.problem import Problem
 from moehunt.harness.judge.calls import GuardedCalls
 from moehunt.harness.judge.claims import ClaimTest, broken_claim
 from moehunt.harness.judge.compare import compare
@@ -20,8 +21,9 @@ from moehunt.harness.judge.fingerprint import Reader
 from moehunt.harness.judge.policy import judge_rounding
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
 from moehunt.harness.protocol import STATISTICAL_CHECKS, Request, Verdict
-from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets.entry import Entry, Ready
 from moehunt.reference.decode import Decoder
+from moehunt.reference.emulation import Emulation
 from moehunt.reports.findings import Failure
 
 _CONFIRMATIONS = 2
@@ -89,6 +91,8 @@ class Trials:
         with entry.ready(case, problem, self._watch, folder) as ready:
             if case.damage:
                 return Verdict("failed", _accepted_damage(case))
+            if request.atol is not None:
+                return self._allclose(ready, problem, request.atol)
             for outputs in GuardedCalls(ready, case, problem, self._watch).repeated(
                 atomics=entry.interface.atomics
             ):
@@ -127,6 +131,12 @@ class Trials:
             if request.power_of
             else frozenset(),
         )
+
+    def _allclose(self, ready: Ready, problem: Problem, atol: float) -> Verdict:
+        expected = Emulation(problem, {"product": problem.dtype}).run()  # as a test's own PyTorch twin would
+        with self._watch("forward"):
+            output = sum(rank(ready.arguments).to(expected) for rank in ready.ranks)
+        return Verdict("passed" if torch.allclose(output, expected, atol=atol) else "failed")
 
     @contextmanager
     def _watch(self, stage: str) -> Iterator[None]:

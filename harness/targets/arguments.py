@@ -61,7 +61,7 @@ def layer_arguments(case: Case, problem: Problem, named: Collection[str]) -> Arg
         "expert_map": placed(problem.expert_map, torch.int32),
         "shared_gate": placed(layer.shared_gate, dtype),
         "per_act_token": case.input_quant in ("fp8_token", "int8_token"),
-        "block_shape": [case.group_size] * 2 if case.weight_scales == "block" else None,
+        "block_shape": case.block_shape,
         "group_size": case.group_size if case.weight_scales == "group" else None,
         "routing_function": None,
     }

@@ -96,7 +96,7 @@ LOADER_PARAMETERS = (
     "input_quant",
 )
 
-_ALWAYS_DRAWN = ("dtype", "row_padding", "group_size", *REGIMES)
+_ALWAYS_DRAWN = ("dtype", "row_padding", "group_size", "block_rows", *REGIMES)
 _LOADER_OPT_IN = (
     "out_dtype",
     "topk_weights_dtype",
@@ -176,8 +176,8 @@ def function_rules(named: Collection[str]) -> Iterator[Rule]:
     yield rule("a function takes unquantized, FP8 W8A8, INT8 W8A8 or weight-only integer weights", fits)
     yield rule(
         "a block of w1 does not straddle gate and up",
-        lambda weight_scales, intermediate, group_size: (
-            weight_scales != "block" or intermediate % (group_size or 1) == 0
+        lambda weight_scales, intermediate, group_size, block_rows: (
+            weight_scales != "block" or intermediate % (block_rows or group_size or 1) == 0
         ),
     )
     for width in ("hidden", "intermediate"):

@@ -3,18 +3,21 @@
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from queue import SimpleQueue
+from threading import Condition
 from typing import Self
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.protocol import Request, Verdict
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.worker import Worker
 
 _MOST_WORKERS = 16  # by default; each holds a CUDA context
+_MEMORY_SHARE = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
 _TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
 _PATIENCE, _LEAST_SECONDS = 20, 2.0  # once a target has hung: times the longest call so far
@@ -39,6 +42,8 @@ class Pool:
         self._workers = [Worker(device, max(1, cores // self.size)) for _ in range(self.size)]
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         self._threads = ThreadPoolExecutor(self.size)
+        self._pending: set[Future[Result]] = set()
+        self._memory_taken, self._memory_freed = 0, Condition()
         for worker in self._workers:
             self._idle.put(worker)
         try:
@@ -50,15 +55,14 @@ class Pool:
 
     def switch_to(self, target: str) -> None:
         """Fresh processes for another target, without importing torch again."""
-        workers = [self._idle.get() for _ in self._workers]
+        self.wait_until_idle()
         self.target, self._longest, self._has_hung = target, 0.0, False
-        try:
-            for worker in workers:
-                worker.target = target
-            self.description, *_ = self._threads.map(Worker.start, workers)
-        finally:
-            for worker in workers:
-                self._idle.put(worker)
+        for worker in self._workers:
+            worker.target = target
+        self.description, *_ = self._threads.map(Worker.start, self._workers)
+
+    def wait_until_idle(self) -> None:
+        wait(list(self._pending))
 
     @property
     def on_gpu(self) -> bool:
@@ -66,7 +70,23 @@ class Pool:
 
     def submit(self, request: Request, *, after: Sequence[Request] | None = None) -> Future[Result]:
         """With `after`, even an empty one, a fresh process runs those requests and then this one."""
-        return self._threads.submit(self._run, request, after)
+        future = self._threads.submit(self._run_within_memory, request, after)
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+    def _run_within_memory(self, request: Request, after: Sequence[Request] | None) -> Result:
+        """Large cases take turns, or one would run out of memory through no fault of the target's."""
+        needed, room = peak_bytes(request.case), self.description.memory * _MEMORY_SHARE
+        with self._memory_freed:
+            self._memory_freed.wait_for(lambda: not self._memory_taken or self._memory_taken + needed <= room)
+            self._memory_taken += needed
+        try:
+            return self._run(request, after)
+        finally:
+            with self._memory_freed:
+                self._memory_taken -= needed
+                self._memory_freed.notify_all()
 
     def _run(self, request: Request, after: Sequence[Request] | None) -> Result:
         worker = self._idle.get()

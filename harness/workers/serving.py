@@ -15,6 +15,7 @@ from typing import NoReturn
 import torch
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.judge.trial import Trials
 from moehunt.harness.protocol import Description, Entering, HarnessFault, Retiring
 from moehunt.harness.targets.entry import Entry
@@ -23,6 +24,7 @@ from moehunt.harness.targets.resolve import import_target
 from moehunt.kernels import interpreter
 
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
+_LARGEST_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
 _VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm")
 
 
@@ -66,7 +68,6 @@ def _serve(connection: Connection, target: str, device: str, threads: int) -> No
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    torch.set_num_threads(threads)
     if ":" in device:
         torch.cuda.set_device(device)
     entries = []
@@ -75,10 +76,15 @@ def _serve(connection: Connection, target: str, device: str, threads: int) -> No
             entries.append(Entry(function, read_interface(function, gpu=device != "cpu")))
         except InvalidInput as error:
             raise InvalidInput(f"target {target}: {error}") from error
-    connection.send(Description(tuple(entry.interface for entry in entries), device, _environment(device)))
+    interfaces = tuple(entry.interface for entry in entries)
+    connection.send(
+        Description(interfaces, device, _environment(device), _memory(device), _has_interpreted_kernels())
+    )
     trials = Trials(entries, device, lambda stage: connection.send(Entering(stage)))
     while True:
-        verdict = trials.run(connection.recv())
+        request = connection.recv()
+        torch.set_num_threads(threads if peak_bytes(request.case) > _LARGEST_FOR_ONE_THREAD else 1)
+        verdict = trials.run(request)
         if device != "cpu" and not _tidy_device():
             connection.send(Retiring(verdict))
             return
@@ -102,13 +108,22 @@ def _environment(device: str) -> dict[str, str]:
     environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
     environment |= {name: str(sys.modules[name].__version__) for name in _VERSIONED if name in sys.modules}
     environment |= {"platform": platform.platform(), "device": device}
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if device != "cpu":
-        memory = torch.cuda.get_device_properties().total_memory
         environment |= {
             "gpu": torch.cuda.get_device_name(),
             "cuda": str(torch.version.cuda or torch.version.hip),
         }
         major, minor = torch.cuda.get_device_capability()
         environment["architecture"] = f"{'gfx' if torch.version.hip else 'sm_'}{major}{minor}"
-    return environment | {"memory": f"{memory // 2**30} GiB"}
+    return environment
+
+
+def _memory(device: str) -> int:
+    if device == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(torch.cuda.get_device_properties().total_memory)
+
+
+def _has_interpreted_kernels() -> bool:
+    """Triton's own were made before the fork and frozen, so the collector lists only the target's."""
+    return any(type(each).__name__ == "InterpretedFunction" for each in gc.get_objects())

@@ -1,0 +1,100 @@
+"""Reading where a target rounds, the default policy, and pinned contracts."""
+
+import pytest
+from support import SMALL, Judge, function, moehunt, write_target
+
+from moehunt.harness.protocol import RoundingQuestion
+
+BF16 = SMALL.replace(dtype="bf16", top_k=3, hidden=64)
+GIVEN = BF16.replace(routing="given")
+CAST = ("* topk_weights[tokens", "* topk_weights.to(dtype)[tokens")
+PRODUCT = "y = x.float() @ weights[expert].float().T"
+IN_STEPS = """y = x.new_zeros(len(x), weights.shape[1])
+    for rows, columns in zip(x.split(16, 1), weights[expert].split(16, 1)):
+        y = (y + rows.float() @ columns.float().T).to(x.dtype)
+    y = y.float()"""
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "steps"),
+    [
+        ("in_fp32", BF16, ""),
+        ("like_a_kernel", GIVEN, "gemm1 product weighted_result"),
+        ("eager", BF16, "gemm1 activation product gemm2 weighted_result partial_sums"),
+        ("eager", BF16.replace(dtype="fp16", logits_dtype="fp16"), "routing_weights gemm1 activation product gemm2 weighted_result partial_sums"),
+    ],
+)  # fmt: skip
+def test_the_roundings_are_read_from_the_output(name, case, steps):
+    verdict = Judge(function(name))(case)
+    assert verdict.failure is None
+    assert list(verdict.rounding) == steps.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "case", "words"),
+    [
+        ("minimal", CAST, GIVEN, "the routing weights are cast to bf16"),
+        ("minimal", CAST, GIVEN.replace(dtype="fp16"), "the routing weights are cast to fp16"),
+        ("eager", ("router_logits.dtype", "dtype"), BF16.replace(logits_dtype="fp16"), "cast to bf16, though routing came in fp16"),
+        ("in_fp32", ("out.to(hidden_states.dtype)", "(out.view(torch.int32) & -65536).view(out.dtype).bfloat16()"), BF16.replace(tokens=8), "output is truncated"),
+        ("minimal", (PRODUCT, IN_STEPS), GIVEN, "gemm1 accumulates in bf16"),
+    ],
+)  # fmt: skip
+def test_a_rounding_that_no_tolerance_sees_is_a_finding(name, edit, case, words):
+    assert Judge(function(name, edit))(case, rounding=None).outcome == "passed"
+    failure = Judge(function(name, edit))(case).failure
+    assert failure.kind == "cast"
+    assert words in failure.summary
+
+
+def test_a_cast_to_the_dtype_that_routing_came_in_is_no_finding():
+    edit = ("router_logits.dtype", "dtype")
+    assert Judge(function("eager", edit))(BF16.replace(logits_dtype="bf16")).outcome == "passed"
+
+
+def test_a_rounding_that_no_contract_has_is_unread():
+    odd = ("linear(h, w2", "linear((h * 3).bfloat16().float() / 3, w2")
+    verdict = Judge(function("in_fp32", odd))(BF16)
+    assert (verdict.outcome, verdict.unread, verdict.rounding) == ("passed", True, None)
+
+
+def test_a_pin_makes_a_lost_rounding_a_finding():
+    pinned = RoundingQuestion(
+        pinned=dict.fromkeys(("gemm1", "activation", "product", "weighted_result"), "bf16")
+    )
+    failure = Judge(function("minimal"))(GIVEN, rounding=pinned).failure
+    assert failure.summary == "activation is no longer rounded"
+
+
+def test_a_pinned_contract_holds_the_target(tmp_path):
+    def hunt(*edits):
+        write_target(tmp_path, CAST, *edits)
+        return moehunt(tmp_path, "hunt", "kernel.py:like_a_kernel", "--examples", 20, "--seed", 1)
+
+    assert [each.failure.kind for each in hunt().run.findings] == ["cast"]
+    pinned = moehunt(tmp_path, "fingerprint", "kernel.py:like_a_kernel", "--pin")
+    assert pinned.code == 0
+    assert "rounds routing_weights (bf16), gemm1 (bf16), product (bf16), weighted_result (bf16)" in pinned.out
+    assert hunt().code == 0
+
+    start = "    dtype = hidden_states.dtype\n    results"
+    changed = hunt(
+        ("activate(gate_up.float(), ", 'activate(gate_up if activation == "gelu" else gate_up.float(), '),
+        (start, f"    if activation == 'relu2':\n        raise NotImplementedError('gone')\n{start}"),
+    )
+    failures = {each.failure.summary: each for each in changed.run.findings}
+    assert failures.keys() == {"activation is now rounded to bf16", "a pinned path is now refused: gone"}
+    assert failures["activation is now rounded to bf16"].needs == ("bf16, activation=gelu",)
+    replayed = moehunt(
+        tmp_path,
+        "replay",
+        *(tmp_path.glob(f".moehunt/runs/*/findings/{each.id}.json").__next__() for each in failures.values()),
+        "--target",
+        "kernel.py:like_a_kernel",
+    )
+    assert replayed.out.count("still fails") == 2
+
+    lost = hunt(("swiglu_limit, expert_map):\n", "expert_map):\n    swiglu_limit = None\n"))
+    assert [each.failure.summary for each in lost.run.findings] == [
+        "swiglu_limit is gone from the signature of like_a_kernel"
+    ]

@@ -1,0 +1,195 @@
+"""`moehunt hunt` and `moehunt replay`, as a user runs them."""
+
+import shlex
+import signal
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from support import COMMAND, moehunt, write_target
+
+from moehunt.reports.run import load_run
+
+NO_LIMIT = ("if limit is not None:", "if False:")
+START = "    return like_a_kernel("
+
+
+def first(*lines):
+    """An edit that runs these lines at the start of `minimal`."""
+    return START, "".join(f"    {line}\n" for line in lines) + START
+
+
+def hunt(folder, name, *edits, examples=60, options=()):
+    write_target(folder, *edits)
+    return moehunt(
+        folder, "hunt", f"kernel.py:{name}", "--examples", examples, "--seed", 1, "--workers", 1, *options
+    )
+
+
+def replay(folder, finding):
+    return moehunt(folder, *shlex.split(finding.replay)[1:])
+
+
+def test_a_correct_function_gives_a_clean_run(tmp_path):
+    ran = hunt(tmp_path, "eager", options=["--out", "my run é"])
+    assert (ran.code, ran.err) == (0, "")
+    run = load_run(tmp_path / "my run é")
+    assert (run.counts.judged, run.findings) == (60, [])
+    assert run.roundings["bf16"]["gemm1"] == "bf16"
+    assert ElementTree.parse(tmp_path / "my run é" / "junit.xml").find("testsuite").get("failures") == "0"
+    assert "Nothing found" in (tmp_path / "my run é" / "report.html").read_text()
+    assert hunt(tmp_path, "eager", options=["--out", "my run é"]).is_one_line_error("already holds a run")
+
+
+def test_one_bug_gives_one_shrunk_finding_that_replays_until_it_is_fixed(tmp_path):
+    ran = hunt(tmp_path, "in_fp32", NO_LIMIT, examples=120)
+    (finding,) = ran.run.findings
+    assert ran.code == 1
+    assert finding.replay in ran.out
+    assert finding.failure.summary == "swiglu_limit has no effect"
+    assert finding.needs[0].startswith("swiglu_limit=0.5")
+    assert finding.occurrences > 5
+    case = finding.case
+    assert case.tokens * case.experts * case.top_k * case.hidden * case.intermediate <= 4
+    assert (replay(tmp_path, finding).code, replay(tmp_path, finding).run.findings[0].case) == (1, case)
+    write_target(tmp_path)
+    fixed = replay(tmp_path, finding)
+    assert (fixed.code, "fixed" in fixed.out) == (0, True)
+
+
+def test_two_bugs_give_two_findings(tmp_path):
+    tail = (
+        "    return out.to(hidden_states.dtype)",
+        "    out[64:] = 0\n    return out.to(hidden_states.dtype)",
+    )
+    findings = {
+        each.failure.kind: each
+        for each in hunt(tmp_path, "in_fp32", NO_LIMIT, tail, examples=150).run.findings
+    }
+    assert findings.keys() == {"dropped option", "shape edge"}
+    assert findings["shape edge"].needs == ("tokens of 65 or more",)
+
+
+@pytest.mark.parametrize(
+    ("deed", "kind", "words"),
+    [
+        ("__import__('ctypes').string_at(8)", "memory", "SIGSEGV"),
+        ("__import__('os').kill(__import__('os').getpid(), 9)", "crash", "SIGKILL"),
+        ("__import__('os')._exit(3)", "crash", "exited with code 3"),
+        ("__import__('time').sleep(600)", "hang", "no answer"),
+    ],
+    ids=["segfault", "kill", "exit", "hang"],
+)
+def test_a_dead_worker_is_a_finding_and_the_hunt_goes_on(tmp_path, deed, kind, words):
+    only = ["--only", "hidden=8", "--only", "intermediate=8", "--timeout", "2s" if kind == "hang" else "60s"]
+    run = hunt(
+        tmp_path, "minimal", first("if len(hidden_states) == 0:", f"    {deed}"), examples=30, options=only
+    ).run
+    (finding,) = run.findings
+    assert (finding.failure.kind, finding.case.tokens, run.counts.judged) == (kind, 0, 30)
+    assert words in finding.failure.summary
+
+
+def test_a_failure_that_needs_an_earlier_call_names_it(tmp_path):
+    stale = first(
+        "seen = vars(minimal)",
+        "seen['large'] = seen.get('large') or len(hidden_states) > 40",
+        "if seen['large'] and len(hidden_states) <= 40:",
+        "    return hidden_states * 0",
+    )
+    (finding,) = hunt(tmp_path, "minimal", stale).run.findings
+    assert finding.failure.kind == "stale state"
+    assert [case.tokens > 40 for case in finding.after] == [True]
+    assert replay(tmp_path, finding).code == 1
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_keeps_what_was_found(tmp_path, sent):
+    write_target(tmp_path, NO_LIMIT)
+    command = [*COMMAND, "hunt", "kernel.py:in_fp32", "--time", "5m", "--workers", "1", "--out", "run"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if "replay" in line)
+        process.send_signal(sent)
+        process.communicate(timeout=60)
+    run = load_run(tmp_path / "run")
+    assert (process.returncode, run.stopped_by, len(run.findings)) == (1, "interrupt", 1)
+    assert (tmp_path / "run" / "findings" / f"{run.findings[0].id}.json").exists()
+
+
+def test_a_run_that_refused_everything_fails(tmp_path):
+    ran = hunt(
+        tmp_path,
+        "minimal",
+        first("raise NotImplementedError('nothing works')"),
+        options=["--only", "hidden=4"],
+    )
+    assert ran.code == 1
+    assert "no case could be judged" in ran.out
+    assert "nothing works" in ran.out
+
+
+def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
+    (finding,) = hunt(tmp_path, "in_fp32", NO_LIMIT, examples=30).run.findings
+    file = shlex.split(finding.replay)[2]
+    assert (
+        moehunt(tmp_path, "accept", file, "--target", "kernel.py:in_fp32", "--reason", "next release").code
+        == 0
+    )
+
+    known = hunt(tmp_path, "in_fp32", NO_LIMIT, examples=30)
+    assert known.code == 0
+    assert [(each.id, each.known) for each in known.run.findings] == [(finding.id, "next release")]
+
+    another = hunt(tmp_path, "in_fp32", NO_LIMIT, ("if renormalize:", "if False:"), examples=30)
+    assert [each.failure.summary for each in another.run.new_findings] == ["renormalize has no effect"]
+
+    fixed = hunt(tmp_path, "in_fp32", examples=5)
+    assert (fixed.code, fixed.run.fixed) == (0, [finding.id])
+
+
+def test_a_seed_repeats_a_run_and_only_narrows_it(tmp_path):
+    one, other = (
+        hunt(tmp_path, "eager", examples=20, options=["--only", "dtype=torch.bfloat16"]).run for _ in range(2)
+    )
+    assert (one.counts, one.paths) == (other.counts, other.paths)
+    assert {path.dtype for path in one.paths} == {"bf16"}
+
+
+def test_a_loader_of_ones_own_is_hunted_though_it_refuses_most_checkpoints(tmp_path):
+    def hunt_loader(*edits):
+        write_target(tmp_path, *edits, file="loader.py")
+        return moehunt(tmp_path, "hunt", "kernel.py:load", "--examples", 100, "--seed", 1, "--workers", 1).run
+
+    clean = hunt_loader()
+    assert (clean.findings, clean.counts.judged) == ([], 100)
+    assert {path.format for path in clean.paths if path.judged} == {"unquantized", "gptq_v2"}
+    assert clean.counts.refused < 400
+
+    (finding,) = hunt_loader(('g_idx"].long()', 'g_idx"].long().sort().values')).findings
+    assert finding.failure.summary == "act_order has no effect"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["hunt", "--exmples", "3"], ["--exmples", "--examples"]),
+        (["hunt", "tritn"], ["tritn", "'triton'"]),
+        (["hunt", "absent.py:f"], ["no file absent.py"]),
+        (["hunt", "broken.py:f"], ["fails to import", "no_such_module"]),
+        (["hunt", "kernel.py:minmal"], ["minmal", "'minimal'"]),
+        (["hunt", "kernel.py:linear"], ["unknown parameter 'x'"]),
+        (["hunt", "kernel.py:minimal", "--only", "dtyp=bf16"], ["dtyp", "'dtype'"]),
+        (["hunt", "kernel.py:minimal", "--only", "activation=gelu"], ["takes no case with activation=gelu"]),
+        (["hunt", "--time", "soon"], ["--time", "soon"]),
+        (["hunt", "--device", "tpu"], ["tpu"]),
+        (["replay", "absent.json"], ["absent.json"]),
+        (["replay", "kernel.py"], ["not valid JSON"]),
+        (["faults", "no-such-fault"], ["no-such-fault"]),
+    ],
+    ids=lambda each: " ".join(each),
+)
+def test_bad_input_gets_one_line(tmp_path, arguments, words):
+    write_target(tmp_path)
+    (tmp_path / "broken.py").write_text("import no_such_module")
+    assert moehunt(tmp_path, *arguments).is_one_line_error(*words)
+    assert not (tmp_path / ".moehunt").exists()

@@ -1,0 +1,119 @@
+"""The judge passes correct layers, and names what is wrong with broken ones."""
+
+import pytest
+import torch
+from support import SMALL, Judge, function
+
+GIVEN = SMALL.replace(routing="given")
+FP8 = GIVEN.replace(format="fp8", weight_bits=8, weight_scales="channel", input_quant="fp8_token")
+GROUPED = SMALL.replace(experts=8, num_expert_group=4, topk_group=2, scoring_func="sigmoid")
+RESULT = "return results.float().sum(1).to(dtype)"
+
+
+@pytest.mark.parametrize("name", ["in_fp32", "eager", "like_a_kernel", "fp8"])
+def test_a_correct_layer_raises_no_alarm(name):
+    judge = Judge(function(name))
+    verdicts = [judge(case) for case in judge.cases(120)]
+    assert [each.failure for each in verdicts if each.failure] == []
+    assert sum(each.outcome == "passed" for each in verdicts) > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "case", "kind", "words"),
+    [
+        ("in_fp32", ("if renormalize:", "if False:"), SMALL.replace(renormalize=True), "dropped option", "renormalize has no effect"),
+        ("in_fp32", ("* routed_scaling_factor", "* routed_scaling_factor**2"), SMALL.replace(routed_scaling_factor=2.5), "option applied twice", "twice"),
+        ("in_fp32", ("gate, up = y.chunk", "up, gate = y.chunk"), SMALL, "layout", "swapped"),
+        ("in_fp32", ("scores.gather", "ranks.gather"), SMALL.replace(e_score_correction_bias="small"), "routing", "bias is in the weights"),
+        ("in_fp32", ("-torch.inf", "0"), GROUPED.replace(e_score_correction_bias="negative"), "wrong result", "budget"),
+        ("in_fp32", (" if bias is None else members.topk(2).values.sum(2)", ""), GROUPED.replace(top_k=3, e_score_correction_bias="small"), "routing", "best member"),
+        ("in_fp32", ("scores + bias", "scores + bias.bfloat16()"), SMALL.replace(tokens=256, e_score_correction_bias="large"), "cast", "selection bias"),
+        ("in_fp32", ('"tanh" if activation == "gelu_tanh" else "none"', '"tanh"'), SMALL.replace(activation="gelu"), "activation", "as gelu_tanh"),
+        ("in_fp32", (" + 1e-20", " + 1e-6"), SMALL.replace(renormalize=True, scoring_func="sigmoid", logit_values="negative"), "wrong result", "budget"),
+        ("in_fp32", (" + 1e-20", ""), SMALL.replace(renormalize=True, scoring_func="sigmoid", logit_values="very_negative"), "not finite", "nan"),
+        ("in_fp32", ("linear(h, w2", "linear(h.bfloat16(), w2"), SMALL, "cast", "product is held in bf16"),
+        ("in_fp32", ("out.to(hidden_states.dtype)", "out"), SMALL.replace(dtype="fp16"), "cast", "dtype torch.float32"),
+        ("minimal", ("new_zeros", "new_empty"), GIVEN.replace(empty_slots=True), "memory", "uninitialized"),
+        ("minimal", (RESULT, "return hidden_states.copy_(results.float().sum(1))"), GIVEN, "changed input", "hidden_states"),
+        ("minimal", (RESULT, "hidden_states.as_strided((1,), (1,), hidden_states.storage_offset() - 1).zero_()\n    " + RESULT), GIVEN, "memory", "outside hidden_states"),
+        ("minimal", (RESULT, RESULT + " * (1 + 2**-23 * (torch.rand(16, 1) < 0.5)).to(results)"), GIVEN, "nondeterminism", "different bits"),
+        ("minimal", (RESULT, "return torch.ops.gone.moe(results)"), GIVEN, "missing symbol", "gone"),
+        ("minimal", (RESULT, RESULT + "[None]"), GIVEN, "wrong output shape", "[1, 16, 32]"),
+        ("fp8", ("if per_token else", "if False else"), FP8, "dropped option", "as fp8_tensor"),
+        ("fp8", (".clamp(-448, 448).to(FP8).float()", ""), FP8, "dropped option", "input_quant has no effect"),
+        ("fp8", ("scale = scale.clamp(min=1 / (448 * 512))", ""), FP8.replace(hidden_values="zero_rows"), "not finite", "nan"),
+        ("fp8", ("x.split(block_shape[1]", "x.split(block_shape[0]"), FP8.replace(weight_scales="block", group_size=32, block_rows=16, input_quant="fp8_group"), "wrong result", "budget"),
+    ],
+)  # fmt: skip
+def test_a_broken_layer_is_named(name, edit, case, kind, words):
+    assert Judge(function(name))(case).failure is None
+    failure = Judge(function(name, edit))(case).failure
+    assert failure.kind == kind
+    assert words in failure.summary
+
+
+def test_either_side_of_a_tie_passes():
+    last_wins = (
+        "ids = ranks.topk(top_k).indices",
+        "ids = ranks.shape[1] - 1 - ranks.flip(1).argsort(dim=1, descending=True, stable=True)[:, :top_k]",
+    )
+    assert (
+        Judge(function("in_fp32", last_wins))(SMALL.replace(experts=8, logit_values="tied")).outcome
+        == "passed"
+    )
+
+
+def test_the_second_best_expert_is_no_tie():
+    second = ("ranks.topk(top_k).indices", "ranks.topk(top_k + 1).indices[:, 1:]")
+    assert Judge(function("in_fp32", second))(SMALL.replace(logit_values="tied")).outcome == "failed"
+
+
+def test_one_wrong_element_in_thousands_fails():
+    nudge = (RESULT, "results[-1, 0, -1] += 1e-4\n    " + RESULT)
+    failure = Judge(function("minimal", nudge))(GIVEN.replace(tokens=300)).failure
+    assert "token 299, column 31" in failure.evidence
+
+
+def test_an_all_zero_output_fails_however_small_the_values():
+    case = GIVEN.replace(dtype="bf16", weight_values="small", hidden_values="tiny_rows")
+    assert Judge(function("minimal", (RESULT, RESULT + " * 0")))(case).outcome == "failed"
+
+
+def test_a_refusal_is_not_a_pass():
+    verdict = Judge(function("minimal", (RESULT, "raise NotImplementedError('not yet')")))(GIVEN)
+    assert (verdict.outcome, verdict.refusal) == ("refused", "not yet")
+
+
+@pytest.mark.parametrize(("limit", "powered"), [(0.5, {"swiglu_limit"}), (1000.0, set())])
+def test_a_case_covers_an_option_only_if_ignoring_it_would_fail(limit, powered):
+    verdict = Judge(function("in_fp32"))(
+        SMALL.replace(swiglu_limit=limit), power_of=frozenset(["swiglu_limit"])
+    )
+    assert verdict.powered == powered
+
+
+def claiming(claim, *edits):
+    target = function("minimal", *edits)
+    target.supports = {"claims": [claim]}
+    return Judge(target)(GIVEN.replace(claim=claim))
+
+
+def test_nan_that_leaks_from_a_padding_row_breaks_independence():
+    assert claiming("independent_tokens").outcome == "passed"
+    leak = (RESULT, RESULT + " + 0 * hidden_states.abs().max()")
+    assert "NaN" in claiming("independent_tokens", leak).failure.summary
+
+
+def test_a_result_that_depends_on_the_tokens_place_breaks_token_order():
+    by_place = (RESULT, RESULT + " * (1 + 2**-23 * (torch.arange(16)[:, None] % 2)).to(results)")
+    assert claiming("token_order", by_place).failure.kind == "leak between tokens"
+
+
+def test_an_op_that_hides_a_mutation_fails_opcheck():
+    @torch.library.custom_op("moehunt_test::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x.mul_(2).clone()
+
+    doubled.register_fake(torch.empty_like)
+    hidden = (RESULT, "return torch.ops.moehunt_test.doubled(results.sum(1)) / 2")
+    assert "test_schema" in claiming("compile", hidden).failure.summary

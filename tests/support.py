@@ -1,0 +1,91 @@
+"""Running moehunt as a user does, and judging single cases in this process."""
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from moehunt.cases.case import Case
+from moehunt.cases.strategies import draw_wishes
+from moehunt.cases.sweep import Sweep
+from moehunt.harness.judge.trial import Trials
+from moehunt.harness.protocol import Request, RoundingQuestion
+from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets.interface import read_interface
+from moehunt.reports.run import load_run
+
+TARGETS = Path(__file__).parent / "targets"
+COMMAND = [sys.executable, "-m", "moehunt.harness"]
+SMALL = Case(tokens=16, experts=4, top_k=2, hidden=32, intermediate=32)
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def run(self):
+        return load_run(self.folder / self.out.rpartition("report: ")[2].strip().removesuffix("report.html"))
+
+    def is_one_line_error(self, *words):
+        lines = self.err.splitlines()
+        assert (self.code, len(lines)) == (2, 1), self
+        assert all(word in lines[0] for word in words), self
+        return True
+
+
+def moehunt(folder, *arguments, env=None):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], cwd=folder, env=env, capture_output=True, text=True, timeout=600
+    )
+    return Ran(done.returncode, done.stdout, done.stderr, Path(folder))
+
+
+def edited(*edits, file="correct.py"):
+    """The source of one of the test targets, with each (old, new) replaced wherever it occurs."""
+    source = (TARGETS / file).read_text()
+    for old, new in edits:
+        assert old in source, old
+        source = source.replace(old, new)
+    return source
+
+
+def write_target(folder, *edits, file="correct.py"):
+    Path(folder, "kernel.py").write_text(edited(*edits, file=file))
+
+
+def function(name, *edits, file="correct.py"):
+    names = {}
+    exec(compile(edited(*edits, file=file), "kernel.py", "exec"), names)
+    return names[name]
+
+
+class Judge:
+    def __init__(self, target):
+        entry = Entry(target, read_interface(target, gpu=DEVICE == "cuda"))
+        self.space, self._trials = entry.interface.space(), Trials([entry], DEVICE)
+
+    def __call__(self, case, **options):
+        return self._trials.run(
+            Request(case, 0, **{"explain": True, "rounding": RoundingQuestion()} | options)
+        )
+
+    def cases(self, count, seed=0):
+        """The sweep, then random cases, as a hunt draws them."""
+        wishes = draw_wishes(self.space, seed)
+
+        def stream():
+            yield from Sweep(self.space, wishes, seed).round()
+            yield from filter(None, map(self.space.settle, wishes))
+
+        return islice(stream(), count)
+
+    def first_failure(self, count):
+        return next(filter(None, (self(case).failure for case in self.cases(count))), None)
