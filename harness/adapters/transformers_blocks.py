@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
-from moehunt.cases.folder import CONFIG, quantization_settings
-from moehunt.cases.jsonfile import read_object
+from moehunt.cases.folder import quantization_settings
 
 logging.disable_progress_bar()
 
@@ -102,7 +101,7 @@ def _model_class(model_type: str) -> Any:
 
 
 def _read_config(checkpoint: Path, layer: int) -> Any:
-    whole = read_object(checkpoint / CONFIG)
+    whole, _ = PreTrainedConfig.get_config_dict(checkpoint)  # it has a spelling of its own for infinity
     settings = whole.get("text_config") or whole
     model_type = settings.get("model_type")
     if model_type not in BLOCKS:

@@ -88,3 +88,11 @@ def test_a_multimodal_checkpoint_loads(tmp_path, family, prefix):
 @pytest.mark.parametrize("known", load_known(SHIPPED / "transformers.known.json"), ids=lambda each: each.id)
 def test_known_findings_still_fail(known):
     assert symptom_of(judged(known.case).failure) == symptom_of(known.failure)
+
+
+def test_a_config_with_an_encoded_infinity_loads(tmp_path):
+    x = written(tmp_path, "nemotron_h")
+    config = tmp_path / "config.json"
+    limit = {"time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | limit))
+    assert load(tmp_path, LAYER, "cpu", torch.float32)(x).shape == x.shape
