@@ -63,5 +63,6 @@ def check_values(layer: StoredLayer) -> None:
             gate, up = mlp.gate.parts[suffix].item(), mlp.up.parts[suffix].item()
             if gate != up:
                 raise InvalidCheckpoint(
-                    f"{mlp.gate.name}.{suffix} is {gate} but {mlp.up.name}.{suffix} is {up}; they scale one input"
+                    f"{mlp.gate.name}.{suffix} is {gate} but {mlp.up.name}.{suffix} is {up}; "
+                    "they scale one input"
                 )

@@ -7,6 +7,7 @@ from moehunt.cases.scheme import Granularity, InputQuant, Storage
 
 Tool = Literal["none", "gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt"]
 UNQUANTIZED = "unquantized"
+FORMAT_OPTIONS = ("weight_bits", "weight_scales", "input_quant", "zero_points", "act_order", "scale_dtype")
 
 
 @dataclass(frozen=True)

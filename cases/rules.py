@@ -11,7 +11,7 @@ from moehunt.cases.case import NEUTRAL, Case
 from moehunt.cases.dimensions import flatten
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.families import FAMILIES
-from moehunt.cases.formats import FORMATS, UNQUANTIZED
+from moehunt.cases.formats import FORMAT_OPTIONS, FORMATS, UNQUANTIZED
 
 MAX_ELEMENTS = 2**35  # in the weights, or in one activation buffer: three times DeepSeek-V3's layer
 
@@ -181,7 +181,7 @@ def _fits_packing(width: int | None, format: str, scales: str | None, group: int
 
 
 def _format_rules() -> Iterator[Rule]:
-    for field in ("weight_bits", "weight_scales", "input_quant", "zero_points", "act_order", "scale_dtype"):
+    for field in FORMAT_OPTIONS:
         yield rule(f"the format has this {field}", partial(_format_has, field), field, "format")
     yield rule(
         "group_size goes with group or block scales, and is the format's own if it has one",

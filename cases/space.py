@@ -8,6 +8,7 @@ from typing import Any
 
 from moehunt.cases.case import MAX_TOKENS, MAX_WIDTH, NEUTRAL, SIZES, Case
 from moehunt.cases.dimensions import OPTIONS, PRIORITY, Values, flatten, unflatten
+from moehunt.cases.formats import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.rules import RULES, Rule
 from moehunt.cases.spec import MAX_EXPERTS
 
@@ -81,7 +82,7 @@ class Space:
         return next((rule.message for rule in self.extra_rules if not rule.holds(values)), None)
 
     def settle(self, wish: Mapping[str, Any], keep: Collection[str] = ()) -> Case | None:
-        """The valid case nearest to the wish, with the fields in `keep` just as wished; None if none is found."""
+        """The valid case nearest to the wish, with the fields in `keep` just as wished, if one is found."""
         if not all(self.allows(name, wish.get(name, NEUTRAL.get(name))) for name in keep):
             return None
         values = {"seed": wish.get("seed", 0)}
@@ -91,8 +92,20 @@ class Space:
         if any(values[name] is None for name in SIZES):
             return None
         fixed = {name for name, limit in self.limits.items() if isinstance(limit, tuple) and len(limit) == 1}
+        self._fit_format(values, fixed.union(keep))
         settled = self._repair(values, frozenset(fixed.union(keep)), count())
         return None if settled is None else unflatten(settled)
+
+    def _fit_format(self, values: Values, locked: Collection[str]) -> None:
+        """What a format cannot hold is mended first. Left to the search, it would use up its steps."""
+        row = FORMATS[values["format"]]
+        for name in (name for name in FORMAT_OPTIONS if name not in locked):
+            held = [value for value in getattr(row, name) if self.allows(name, value)]
+            values[name] = values[name] if values[name] in held or not held else held[0]
+        if "group_size" not in locked and values["weight_scales"] in ("group", "block"):
+            values["group_size"] = values["group_size"] or next(
+                filter(None, self.options["group_size"]), None
+            )
 
     def _repair(self, values: Values, locked: frozenset[str], steps: Iterator[int]) -> Values | None:
         """Mend the first broken rule by changing its least important field, which is then locked."""

@@ -1,6 +1,6 @@
 """Hypothesis strategies for cases. They lean on what `randn` and round sizes never reach."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -8,7 +8,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from moehunt.cases.dimensions import Values
-from moehunt.cases.formats import FORMATS
+from moehunt.cases.formats import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.space import Space
 
 # After ten examples Hypothesis mostly mutates earlier ones, which here gives the same case again.
@@ -58,6 +58,7 @@ _ON_GPU: dict[str, dict[str, tuple[int, ...]]] = {
 }
 _TOP_K = (2, 1, 3, 2, 4, 5, 6, 8, None)  # None: every expert
 _LARGEST_TOP_K = 33
+_MOST_GROUPED = {"experts": 17, "tokens": 65}  # a larger case stays narrow
 
 # The share of cases, in eighths, in which an option is not neutral. A value that hides others is rarer.
 _USUAL_EIGHTHS = 3
@@ -92,6 +93,34 @@ def _mostly_neutral(space: Space, name: str) -> list[Any]:
     return [neutral] * (len(others) * (8 - eighths)) + others * eighths or [neutral]
 
 
+def in_format(space: Space, wish: Values, fixed: Values, choose: Callable[[Sequence[Any]], Any]) -> Values:
+    """The wish with `fixed`, and with settings and widths that suit its format."""
+    values = wish | fixed
+    row = FORMATS[values.get("format", space.simplest("format"))]
+    for name in (name for name in FORMAT_OPTIONS if name not in fixed):
+        held = [value for value in getattr(row, name) if space.allows(name, value)]
+        held += [
+            value for value in held if value in ("group", "block")
+        ]  # they have the most ways to go wrong
+        values |= {name: choose(held)} if held else {}
+    if values.get("act_order") or values.get("input_quant") == "fp8_group":
+        values["weight_scales"] = fixed.get("weight_scales", row.weight_scales[-1])
+    group = row.group_size or values.get("group_size")
+    cheap = values["experts"] <= _MOST_GROUPED["experts"] and values["tokens"] <= _MOST_GROUPED["tokens"]
+    if (
+        values.get("weight_scales") in ("group", "block")
+        and group
+        and cheap
+        and choose((True, True, True, False))
+    ):
+        # One group a row proves little. A last group that is not whole stays only where a format has those.
+        for name in ("hidden", "intermediate"):
+            several = group * choose((2, 3, 2, 4) if group < 64 else (2, 2, 3)) - choose((0, 0, 8))
+            values[name] = max(values[name], several)
+        values["experts"] = values["experts"] if group < 64 else min(values["experts"], 4)
+    return values | fixed
+
+
 def wishes(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Values]:
     """Each dimension drawn by itself. `Space.settle` makes a valid case of it."""
     options = {
@@ -106,10 +135,6 @@ def wishes(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Values]:
         values = {"seed": draw(st.integers(0, 2**20))} | {
             name: draw(strategy) for name, strategy in options.items()
         }
-        row = FORMATS[values.get("format", space.simplest("format"))]
-        for name in ("weight_bits", "weight_scales", "input_quant", "zero_points", "act_order"):
-            if held := [value for value in getattr(row, name) if space.allows(name, value)]:
-                values[name] = draw(st.sampled_from(held))
         if not values.get("num_expert_group"):
             values["topk_group"] = None
         values |= {name: draw(st.sampled_from(sizes)) for name, sizes in draw(shapes).items()}
@@ -118,15 +143,9 @@ def wishes(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Values]:
             case "square":  # a transposed weight has the right shape
                 values["hidden"] = values["intermediate"] = min(values["hidden"], values["intermediate"])
             case "aligned":  # vectorized loads, and splits that a format can take
-                group = row.group_size or (
-                    values.get("group_size") if values.get("weight_scales") in ("group", "block") else None
-                )
-                for name, step in (
-                    ("hidden", group or 16),
-                    ("intermediate", (group or 16) * values.get("tp_size", 1)),
-                ):
+                for name, step in (("hidden", 16), ("intermediate", 16 * values.get("tp_size", 1))):
                     values[name] = -(-values[name] // step) * step
-        return values
+        return in_format(space, values, {}, lambda choices: draw(st.sampled_from(choices)))
 
     return wish()
 

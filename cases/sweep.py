@@ -9,13 +9,14 @@ from moehunt.cases.case import SIZES, Case
 from moehunt.cases.dimensions import Values, flatten
 from moehunt.cases.formats import FORMATS
 from moehunt.cases.space import PLAIN_SIZES, Space
+from moehunt.cases.strategies import in_format
 
 Goal = tuple[tuple[str, Any], ...]
 
 # Run in full. All other combinations are covered pair by pair.
 PATH = ("format", "input_quant", "dtype", "out_dtype")
 _PRODUCTS = (
-    PATH,
+    ("format", "input_quant", "dtype"),
     ("routing", "dtype", "logits_dtype"),
     ("scoring_func", "renormalize", "e_score_correction_bias"),
     ("format", "weight_bits", "weight_scales", "input_quant"),
@@ -50,7 +51,12 @@ class Sweep:
                 for name in ("dtype", "routing")
                 for value in options[name]
             ],
-            *(self._goals(fields) for fields in _PRODUCTS),
+            [
+                goal
+                for fields in (*_PRODUCTS, *(("format", name) for name in varied))
+                for goal in self._goals(fields)
+            ],
+            self._goals(PATH),
             [goal for fields in combinations(varied, 2) for goal in self._goals(fields)],
         ]
         for stage in stages:
@@ -99,6 +105,8 @@ class Sweep:
 
     def _settle(self, wish: Values, keep: Values) -> Case | None:
         edge = next((PLAIN_SIZES | edge for edge in _EDGES if next(iter(edge.items())) in keep.items()), {})
+        if wish and "format" in keep:
+            wish = in_format(self._space, wish, keep, random.Random(wish["seed"]).choice)
         return self._space.settle(PLAIN_SIZES | wish | edge | keep, keep)
 
     def _strike(self, case: Case, goals: dict[Goal, None]) -> None:

@@ -1,4 +1,4 @@
-"""The layer, once. Its arithmetic is a parameter: exact, rounded as some kernel rounds, or with error bars."""
+"""The layer, once. Its arithmetic is a parameter: exact, rounded like some kernel's, or with error bars."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

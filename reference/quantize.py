@@ -57,7 +57,7 @@ class Quantizer:
 
 
 def quantizers(bank: Bank, like: Tensor, conventions: Conventions) -> Iterator[tuple[Quantizer, Tensor]]:
-    """Each quantizer that the bank's projections ask for, with a mask [rows, 1] of the rows that it is for."""
+    """Each quantizer that the bank's projections ask for, with a mask [rows, 1] of its rows."""
     runs: dict[tuple[InputQuant, int], list[tuple[Projection, slice]]] = {}
     for projection, rows in bank:
         scheme = projection.scheme

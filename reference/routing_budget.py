@@ -170,5 +170,5 @@ def _others(values: Tensor) -> Tensor:
 
 
 def _sum_error(count: int) -> float:
-    """Of an fp32 sum of positive terms and a division by it: 6 deviations of `count` roundings, and 2 ulps."""
+    """Of a positive fp32 sum and a division by it: 6 deviations of `count` roundings, and 2 ulps."""
     return (2 * math.sqrt(count) + 4) * FP32.unit

@@ -84,7 +84,7 @@ def summary(run: Run) -> list[str]:
     ]
     if run.paths and counts.judged > counts.failed:
         lines.append(
-            f"at most {max(path.worst_share for path in run.paths):.0%} of the error budget used by a case that passed"
+            f"at most {max(path.worst_share for path in run.paths):.0%} of the error budget used by a pass"
         )
     if counts.without_signal:
         lines.append(f"{counted(counts.without_signal, 'case')} not counted: the budget exceeded the signal")

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import msgspec
+
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.hunt.terms import Terms, own_file
 from moehunt.reports.findings import load_case
@@ -25,7 +27,11 @@ def accept(finding: Path, *, target: str, reason: str, known: Path | None) -> in
     # A user's own file replaces the one shipped with an adapter, so it starts from that one.
     earlier = () if known and not known.exists() else Terms.of(target, known=known).known
     entry = KnownFinding(
-        id=finding.stem, reason=reason.strip(), case=saved.case, after=saved.after, failure=saved.failure
+        id=finding.stem,
+        reason=reason.strip(),
+        case=saved.case,
+        after=saved.after,
+        failure=msgspec.structs.replace(saved.failure, evidence=""),
     )
     save_known((*(each for each in earlier if each.id != entry.id), entry), file)
     print(f"{entry.id} is now a known finding in {file}")

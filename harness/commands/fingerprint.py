@@ -18,7 +18,11 @@ from moehunt.reports.text import counted, roundings_text
 def fingerprint(setup: Setup, *, only: Sequence[str], pin: bool) -> int:
     file = setup.contract or own_file(setup.target, "contract")
     before = load_contract(file) if pin and file.exists() else PinnedContract({})
-    terms = Terms(any_rounding=True) if pin else Terms.of(setup.target, setup.contract, setup.known)
+    terms = (
+        Terms.for_pinning(setup.target, setup.known)
+        if pin
+        else Terms.of(setup.target, setup.contract, setup.known)
+    )
     read: dict[int, dict[str, PinnedPath]] = defaultdict(dict)
     with running("fingerprint", setup, terms) as engine:
         spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))

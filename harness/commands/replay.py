@@ -8,9 +8,9 @@ from moehunt.harness.commands.options import Setup
 from moehunt.harness.commands.running import exit_code, running
 from moehunt.harness.hunt.attempts import symptom_of
 from moehunt.harness.hunt.engine import Engine
+from moehunt.harness.hunt.investigation import FLAKY_TRIES
 from moehunt.harness.hunt.schedule import admitting
 from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
-from moehunt.harness.hunt.triage import FLAKY_TRIES
 from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
 from moehunt.reports.findings import CaseFile, Finding, case_files, load_case
 

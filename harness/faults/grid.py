@@ -21,6 +21,6 @@ GRID = [layer.replace(tokens=tokens) for layer in _LAYERS for tokens in (1, 32)]
 
 
 def grid_fails(pool: Pool) -> bool:
-    """For the built-in target or a copy of it, whose first function is plain and whose second is the loader."""
+    """For a copy of the built-in target, whose first function is plain and whose second is the loader."""
     futures = [pool.submit(Request(case, entry=int(case.family is not None), atol=ATOL)) for case in GRID]
     return any([future.result().verdict.outcome != "passed" for future in futures])  # noqa: C419 (wait for all)

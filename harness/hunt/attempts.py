@@ -39,14 +39,14 @@ class Attempt:
 
 
 class Prober:
-    """With `fresh`, every attempt gets a process of its own: slower, but no earlier call can matter."""
-
-    def __init__(
-        self, pool: Pool, spaces: Sequence[Space], counts: Counts, symptom: Symptom, *, fresh: bool
-    ) -> None:
+    def __init__(self, pool: Pool, spaces: Sequence[Space], counts: Counts, symptom: Symptom) -> None:
         self.spaces, self.symptom = spaces, symptom
-        self._pool, self._counts, self._fresh = pool, counts, fresh
+        self._pool, self._counts, self._fresh = pool, counts, False
         self._verdicts: dict[bytes, Verdict] = {}
+
+    def use_fresh_processes(self) -> None:
+        """One for each attempt from now on: slower, but no earlier call can matter."""
+        self._fresh, self._verdicts = True, {}
 
     def varied(self, attempt: Attempt, changes: Mapping[str, Any], keep: Collection[str]) -> Attempt | None:
         """The nearest valid case with these changes."""

@@ -53,8 +53,8 @@ class Engine:
         self.pool, self.run, self.terms = pool, run, terms
         self.spaces = [interface.space() for interface in pool.description.interfaces]
         self.tally = Tally(run, ())
-        self.triage = Triage(pool, self.spaces, run.counts, self._publish)
-        self.folder, self._replay_options, self._on_finding = folder, replay_options, on_finding
+        self.triage = Triage(pool, self.spaces, run.counts, self._save, on_finding)
+        self.folder, self._replay_options = folder, replay_options
         self._accepted = [terms.accepted(pool.description, entry) for entry in range(len(self.spaces))]
         self._hints = Hints()
         self._following: deque[Task] = deque()
@@ -174,15 +174,15 @@ class Engine:
             return
         if failure.check == "contract":
             self.triage.add_broken_contract(failure, task.case, self.path_name(task))
-        elif is_known:
-            self.triage.add(result, task.known)
+        elif task.known and is_known:
+            self.triage.add_known(result, task.known)
         else:
             self._follow(task, self.triage.add(result))
 
     def _steer(self, task: Task, verdict: Verdict) -> None:
         steering = self._steering.get(task.entry)
         if steering and verdict.outcome == "refused" and task.follows is not None:
-            self._follow(task, steering.nearer(task.case, explore=task.follows == 0))
+            self._follow(task, steering.nearer(task.case, task.follows + 1))
         elif steering and verdict.outcome != "refused" and not task.case.damage:
             steering.taken(task.case)
 
@@ -194,11 +194,8 @@ class Engine:
         interfaces = self.pool.description.interfaces
         return f"{interfaces[task.entry].name}: {task.path}" if len(interfaces) > 1 else str(task.path)
 
-    def _publish(self, finding: Finding, replayable: bool) -> Finding:
-        if replayable:
-            path = finding_path(self.folder, finding.id)
-            command = ["moehunt", "replay", str(path), "--target", self.pool.target, *self._replay_options]
-            finding = msgspec.structs.replace(finding, replay=shlex.join(command))
-            save_finding(finding, path)
-        self._on_finding(finding)
-        return finding
+    def _save(self, finding: Finding) -> Finding:
+        path = finding_path(self.folder, finding.id)
+        save_finding(finding, path)
+        command = ["moehunt", "replay", str(path), "--target", self.pool.target, *self._replay_options]
+        return msgspec.structs.replace(finding, replay=shlex.join(command))

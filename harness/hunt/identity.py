@@ -8,14 +8,14 @@ from moehunt.harness.hunt.attempts import VALUES, Symptom, symptom_of
 from moehunt.harness.hunt.needs import Need
 from moehunt.reports.findings import Failure
 
-_TOLD_BY_SITE = ("exception", "hang", "contract", "damage", "claim", "inputs")
+TOLD_BY_SITE = ("exception", "hang", "contract", "damage", "claim", "inputs")
 _SOFT_KINDS = {"hidden_values": "magnitude", "weight_values": "magnitude", "static_scales": "magnitude"}
 _STAGES = {
     "routing": "scoring_func renormalize num_expert_group topk_group group_score e_score_correction_bias "
     "routed_scaling_factor router_jitter_noise expert_map empty_slots repeated_ids logit_values",
     "activation": "activation swiglu_limit swiglu_alpha swiglu_beta",
-    "quantization": "format weight_bits weight_scales group_size block_rows zero_points act_order scale_dtype input_quant "
-    "left_unquantized",
+    "quantization": "format weight_bits weight_scales group_size block_rows zero_points act_order "
+    "scale_dtype input_quant left_unquantized",
     "sharding": "tp_size ep_size",
     "layout": "row_padding fused_layout files",
     "cast": "topk_weights_dtype topk_ids_dtype out_dtype",
@@ -29,6 +29,7 @@ class Shape:
     finding: str
     failure: Failure
     case: Case
+    entries: frozenset[int] = frozenset()  # the target's functions in which its needs hold
     needs: Sequence[Need] = ()
     stateful: bool = False
 
@@ -36,11 +37,12 @@ class Shape:
     def symptom(self) -> Symptom:
         return symptom_of(self.failure)
 
-    def explains(self, failure: Failure, case: Case) -> bool:
+    def explains(self, failure: Failure, case: Case, *entries: int) -> bool:
         """Whether this bug alone would make the case fail like that."""
         if self.stateful or symptom_of(failure) != self.symptom:
             return False
-        return failure.check in _TOLD_BY_SITE or all(need.is_met_by(case) for need in self.needs)
+        here = not self.entries.isdisjoint(entries)
+        return failure.check in TOLD_BY_SITE or (here and all(need.is_met_by(case) for need in self.needs))
 
     def is_same_bug(self, other: "Shape") -> bool:
         mine, theirs = self.failure, other.failure
@@ -54,9 +56,11 @@ class Shape:
         if options and options.keys() == their_options.keys():
             alike = all(options[name] & their_options[name] for name in options)
             return alike and (self.symptom == other.symptom or "contract" not in (mine.check, theirs.check))
-        if self.explains(theirs, other.case) or other.explains(mine, self.case):
+        if self.explains(theirs, other.case, *other.entries) or other.explains(
+            mine, self.case, *self.entries
+        ):
             return True
-        if options or their_options:
+        if options or their_options or not (self.entries & other.entries or self._others()):
             return False
         return self._others() == other._others() and (self.symptom == other.symptom or bool(self._edges()))
 

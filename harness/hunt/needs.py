@@ -9,7 +9,7 @@ from moehunt.cases.dimensions import REGIMES, active_options, flatten, setting
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.hunt.attempts import Attempt, Prober
 
-# Sizes to try beside the smallest. The first that still fails is kept, as a bigger case leaves less to chance.
+# Sizes to try beside the smallest. The first is kept if it fails: a bigger case leaves less to chance.
 _LARGER = {
     "tokens": (16, 64, 128),
     "hidden": (16, 32, 64, 128, 256),
@@ -57,7 +57,8 @@ class Need:
             return f"{self.name} of {self.value} or more"
         if isinstance(self.value, bool):
             return setting(self.name, self.value)
-        return f"{self.name}={_listed([self.value, *self.failing], ' or ')}; passes with {_listed(self.passing, ', ')}"
+        failing, passing = _listed([self.value, *self.failing], " or "), _listed(self.passing, ", ")
+        return f"{self.name}={failing}; passes with {passing}"
 
 
 def _listed(values: Iterable[Any], joint: str) -> str:

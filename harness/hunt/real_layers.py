@@ -110,9 +110,8 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
                 settled,
                 [f"judged without what the target does not take: {', '.join(lost)}"] * bool(lost),
             )
-    raise InvalidInput(
-        f"the target does not take this layer's weights: {spaces[0].objection(case.replace(family=None, routing=spaces[0].simplest('routing'), tokens=1)) or 'no case of its has their sizes and format'}"
-    )
+    weights = ", ".join(setting(name, wish[name]) for name in keep if wish[name])
+    raise InvalidInput(f"the target does not take this layer's weights: {weights}")
 
 
 def _adds_tensors(case: Case, settled: Case) -> bool:

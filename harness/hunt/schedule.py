@@ -21,8 +21,9 @@ _SWEEP_ROUNDS = 3  # a goal whose case was refused or had no signal is tried aga
 _MOST_UNSETTLED = 200
 # A sibling keeps what decides which kernels are compiled, and comes once they have been.
 _COMPILED = (
-    "dtype out_dtype format weight_bits weight_scales group_size block_rows zero_points act_order scale_dtype "
-    "input_quant left_unquantized tp_size hidden intermediate shared_intermediate experts row_padding"
+    "dtype out_dtype format weight_bits weight_scales group_size block_rows zero_points act_order "
+    "scale_dtype input_quant left_unquantized tp_size hidden intermediate shared_intermediate "
+    "experts row_padding"
 ).split()
 _SIBLINGS, _SIBLING_DELAY = 3, 64
 _BIG_EVERY = 61  # odd, so that the functions of a target take turns

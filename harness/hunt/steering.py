@@ -6,45 +6,58 @@ from collections import Counter, deque
 
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values, flatten
+from moehunt.cases.formats import FORMAT_OPTIONS
 from moehunt.cases.space import Space
+from moehunt.cases.strategies import in_format
 
-_WEIGHTS = ("format", "weight_bits", "weight_scales", "group_size", "input_quant")  # they make sense together
+_WEIGHTS = ("format", "group_size", *FORMAT_OPTIONS)  # they make sense together
 _ROUND = {"tokens": 16, "experts": 8, "top_k": 2, "hidden": 128, "intermediate": 128}
-_REMEMBERED = 32
+_REMEMBERED = 8  # accepted cases of each format
 
 
 class Steering:
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._donors: deque[Values] = deque(maxlen=_REMEMBERED)
+        self._donors: dict[str, deque[Values]] = {}
         self._taken: set[tuple[str, object]] = set()
         self._tried: Counter[tuple[str, object]] = Counter()
+        self._chance = random.Random(0)
 
     def taken(self, case: Case) -> None:
         values = flatten(case)
-        self._donors.append(values)
+        self._donors.setdefault(case.format, deque(maxlen=_REMEMBERED)).append(values)
         self._taken |= {_trait(*each) for each in values.items()}
 
-    def nearer(self, refused: Case, *, explore: bool) -> Case | None:
-        """The case, with what no accepted case had replaced from one. If it is to `explore`, one such value stays."""
-        values, chance = flatten(refused), random.Random(refused.seed + sum(self._tried.values()))
+    def nearer(self, refused: Case, refusals: int) -> Case | None:
+        """The case with values from one that was accepted: the more refusals led here, the more of them."""
+        values, chance = flatten(refused), self._chance
         if not self._donors:
-            kept = (*_WEIGHTS, "family", "dtype", "seed") if explore else ("format", "dtype", "seed")
-            return self._space.settle(_ROUND | {name: values[name] for name in kept})
+            kept = (*_WEIGHTS, "family") if refusals == 1 else ("format",) if refusals == 2 else ()
+            return self._space.settle(_ROUND | {name: values[name] for name in (*kept, "dtype", "seed")})
         doubtful = [name for name, value in values.items() if _trait(name, value) not in self._taken]
-        stays: tuple[str, ...] = ()
+        tries = {name: self._tried[_trait(name, values[name])] for name in doubtful}
+        blamed = next((name for name in ("family", "format") if name in doubtful), None)  # the usual reasons
+        likeliest = [name for name in doubtful if name == blamed or tries[name]]
+        if blamed == "format":
+            self._tried["format", refused.format] += 1
         if not doubtful:  # it refuses a combination
-            doubtful = [name for name in values if name != "seed" and chance.random() < 0.5]
-        elif explore:
-            name = min(doubtful, key=lambda name: (self._tried[_trait(name, values[name])], chance.random()))
-            self._tried[_trait(name, values[name])] += 1
-            stays = _WEIGHTS if name == "format" else (name,)
-        if set(doubtful) & set(_WEIGHTS) - set(stays):
-            doubtful += _WEIGHTS
-        donor = chance.choice(self._donors)
-        return self._space.settle(
-            values | {name: donor.get(name) for name in doubtful if name not in stays}, stays
-        )
+            replaced = [name for name in values if name != "seed" and chance.random() < 0.5]
+        elif refusals < 3 and likeliest and chance.random() < 0.8:
+            replaced = likeliest
+        elif refusals < 3:  # one doubtful value stays, to learn about it
+            tested = min(doubtful, key=lambda name: (tries[name], chance.random()))
+            self._tried[_trait(tested, values[tested])] += 1
+            replaced = [
+                name for name in doubtful if name not in (_WEIGHTS if tested == "format" else [tested])
+            ]
+        else:
+            replaced = doubtful
+        donor = chance.choice(self._donors.get(refused.format) or chance.choice(list(self._donors.values())))
+        replaced = [*replaced, *_WEIGHTS] if "format" in replaced else replaced
+        wish = values | {name: donor.get(name) for name in replaced}
+        if "format" in replaced and refusals == 1:
+            wish = in_format(self._space, wish, {}, chance.choice)
+        return self._space.settle(wish)
 
 
 def _trait(name: str, value: object) -> tuple[str, object]:

@@ -38,6 +38,11 @@ class Terms:
         contract, known = _find(target, "contract", contract), _find(target, "known", known)
         return cls(contract and load_contract(contract), load_known(known) if known else ())
 
+    @classmethod
+    def for_pinning(cls, target: str, known: Path | None) -> "Terms":
+        known = _find(target, "known", known)
+        return cls(known=load_known(known) if known else (), any_rounding=True)
+
     def pinned(self, description: Description, entry: int) -> PinnedFunction | None:
         """A target's only function may be renamed; one of several is known by its name."""
         functions = self.contract.functions if self.contract else {}

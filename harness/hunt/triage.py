@@ -1,4 +1,4 @@
-"""From failing cases to findings: confirm, shrink, explain, and merge what is one bug."""
+"""From failing cases to findings: each new failure is investigated, and what is one bug is merged."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -10,148 +10,135 @@ from msgspec.structs import replace as changed
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import flatten
 from moehunt.cases.space import Space
-from moehunt.harness.hunt.attempts import VALUES, Attempt, Prober, symptom_of
-from moehunt.harness.hunt.identity import Shape, kind_from_needs
+from moehunt.harness.hunt.attempts import Attempt, Prober, symptom_of
+from moehunt.harness.hunt.identity import TOLD_BY_SITE, Shape
+from moehunt.harness.hunt.investigation import Investigation
 from moehunt.harness.hunt.needs import Need, find_needs
-from moehunt.harness.hunt.shrink import Shrinker
 from moehunt.harness.protocol import STATISTICAL_CHECKS, Request
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.findings import Failure, Finding
 from moehunt.reports.known import KnownFinding
 from moehunt.reports.run import Counts
 
-FLAKY_TRIES = 5
 _LISTED_PATHS = 4
 
 
 class Triage:
-    """`publish` gets each new finding and whether it can be replayed, and gives it back as it is to be kept."""
+    """`save` writes a finding's case file, and gives the finding back with its replay command."""
 
     def __init__(
-        self, pool: Pool, spaces: Sequence[Space], counts: Counts, publish: Callable[[Finding, bool], Finding]
+        self,
+        pool: Pool,
+        spaces: Sequence[Space],
+        counts: Counts,
+        save: Callable[[Finding], Finding],
+        show: Callable[[Finding], None],
     ) -> None:
         self.findings: dict[str, Finding] = {}
-        self._pool, self._spaces, self._counts, self._publish = pool, spaces, counts, publish
         self.wanted = spaces  # what --only leaves of them
+        self._pool, self._spaces, self._counts = pool, spaces, counts
+        self._save, self._show = save, show
         self._shapes: list[Shape] = []
+        self._unstudied: list[
+            tuple[Shape, Attempt]
+        ] = []  # known findings whose needs no failure has asked for
 
-    def add(self, result: Result, known: KnownFinding | None = None) -> Case | None:
+    def add(self, result: Result) -> Case | None:
         """If an earlier finding explains the failure: the case without that bug, where another may hide."""
-        failure, case = result.verdict.failure, result.request.case
+        request, failure = result.request, result.verdict.failure
         assert failure is not None
-        if known is None and (
-            shape := next((each for each in self._shapes if each.explains(failure, case)), None)
+        self._study_known(failure, request.entry)
+        if shape := next(
+            (each for each in self._shapes if each.explains(failure, request.case, request.entry)), None
         ):
             self._seen_again(shape.finding)
-            return None if result.request.source else self._cured(result.request, shape.needs)
-        after = () if known is None or not known.after else tuple(map(_bare, result.earlier))
-        self._investigate(
-            Attempt(_for_failure(result.request, failure), after), failure, result.earlier, known
+            return self._cured(request, shape.needs)
+        attempt, prober = _attempt(request, failure), self._prober(self.wanted, failure)
+        stale = next(
+            (each for each in self._shapes if each.stateful and each.symptom == prober.symptom), None
         )
+        if stale and not prober.alone(attempt):
+            self._seen_again(stale.finding)
+            return None
+        found = Investigation(prober, attempt, failure)
+        try:
+            found.run([Request(each.case, each.entry, each.source) for each in result.earlier])
+        except KeyboardInterrupt:
+            self._conclude(found, request.entry)
+            raise
+        self._conclude(found, request.entry)
         return None
+
+    def add_known(self, result: Result, known: KnownFinding) -> None:
+        failure = result.verdict.failure
+        assert failure is not None
+        diagnosed = changed(known.failure, evidence=failure.evidence)
+        if known.id not in self.findings:
+            self.keep(
+                Finding(
+                    id=known.id, failure=diagnosed, case=known.case, after=known.after, known=known.reason
+                )
+            )
+        shape = Shape(
+            known.id, diagnosed, known.case, frozenset([result.request.entry]), stateful=bool(known.after)
+        )
+        if shape.stateful or failure.check in TOLD_BY_SITE:
+            self._shapes.append(shape)
+        else:
+            self._unstudied.append((shape, _attempt(result.request, failure)))
 
     def add_broken_contract(self, failure: Failure, case: Case, path: str | None = None) -> None:
         """The probe is the case, so there is nothing to shrink. What it needs is the list of paths."""
-        name = self._record(
-            Shape("", failure, case),
-            Finding(id="", failure=failure, case=case, needs=tuple(filter(None, [path]))),
-        )
+        paths = () if path is None else (path,)
+        name = self._record(Shape("", failure, case), Finding(id="", failure=failure, case=case, needs=paths))
         finding = self.findings[name]
-        if (
-            path
-            and finding.failure.check == "contract"
-            and path not in finding.needs
-            and len(finding.needs) < _LISTED_PATHS
-        ):
-            self.findings[name] = changed(finding, needs=(*finding.needs, path))
+        if finding.failure.check == "contract":
+            self.findings[name] = changed(
+                finding, needs=tuple(dict.fromkeys(finding.needs + paths))[:_LISTED_PATHS]
+            )
 
     def keep(self, finding: Finding, *, replayable: bool = True) -> None:
         """A finding that needs no investigation."""
-        self.findings[finding.id] = self._publish(finding, replayable)
+        self.findings[finding.id] = self._save(finding) if replayable else finding
+        self._show(self.findings[finding.id])
 
-    def _investigate(
-        self, attempt: Attempt, failure: Failure, earlier: list[Request], known: KnownFinding | None
-    ) -> None:
-        stateful = any(shape.stateful for shape in self._shapes)
-        prober = Prober(
-            self._pool,
-            self._spaces if known else self.wanted,
-            self._counts,
-            symptom_of(failure),
-            fresh=stateful,
-        )
-        shrinker, flaky = Shrinker(prober, attempt), False
-        needs: list[Need] = []
-        try:
-            # A hang is too dear to repeat more often than shrinking does.
-            if not (failure.check == "hang" or attempt.after or prober.alone(attempt)):
-                if shape := next(
-                    (each for each in self._shapes if each.stateful and each.symptom == prober.symptom), None
-                ):
-                    self._seen_again(shape.finding)
-                    return
-                with_history = replace(attempt, after=tuple(map(_bare, earlier)))
-                flaky = any(prober.alone(attempt) for _ in range(FLAKY_TRIES)) or not (
-                    earlier and prober.alone(with_history)
-                )
-                attempt = shrinker.best = attempt if flaky else with_history
-            if not (flaky or known or attempt.request.source):
-                shrinker.run()
-            if failure.check != "hang" and not flaky:
-                confirmed = prober.alone(shrinker.best)
-                if confirmed is None:  # it was shrunk with the help of chance, or of earlier calls
-                    shrinker.best, confirmed = attempt, prober.alone(attempt)
-                failure, flaky = confirmed or failure, confirmed is None
-            roomy = shrinker.best
-            if not (flaky or attempt.after or attempt.request.source):
-                needs, roomy = find_needs(
-                    prober, shrinker.best, sizes_matter=failure.check not in STATISTICAL_CHECKS
-                )
-            if prober.symptom == VALUES and not flaky:
-                failure = self._explained(prober, shrinker.best, roomy) or failure
-        except KeyboardInterrupt:
-            self._conclude(shrinker.best, failure, needs, flaky, known)
-            raise
-        self._conclude(
-            shrinker.best, changed(failure, kind=kind_from_needs(failure, needs)), needs, flaky, known
-        )
+    def _prober(self, spaces: Sequence[Space], failure: Failure) -> Prober:
+        prober = Prober(self._pool, spaces, self._counts, symptom_of(failure))
+        if any(shape.stateful for shape in self._shapes):
+            prober.use_fresh_processes()
+        return prober
 
-    def _explained(self, prober: Prober, smallest: Attempt, roomy: Attempt) -> Failure | None:
-        """On a few numbers several mistakes give the same output, so the larger case decides."""
-        (wide,) = prober.verdicts([roomy.with_case(roomy.case, explain=True)])
-        if wide.failure is None:
-            return None
-        mistake = wide.failure.mistake
-        (narrow,) = prober.verdicts(
-            [smallest.with_case(smallest.case, explain=bool(mistake), suspect=mistake)]
-        )
-        if narrow.failure is None or wide.failure.check != narrow.failure.check:
-            return narrow.failure
-        evidence = narrow.failure.evidence if narrow.failure.mistake == mistake else wide.failure.evidence
-        return changed(wide.failure, evidence=evidence)
+    def _study_known(self, failure: Failure, entry: int) -> None:
+        for shape, attempt in list(self._unstudied):
+            if shape.symptom == symptom_of(failure) and entry in shape.entries:
+                self._unstudied.remove((shape, attempt))
+                sizes_matter = shape.failure.check not in STATISTICAL_CHECKS
+                needs, _ = find_needs(self._prober(self._spaces, failure), attempt, sizes_matter=sizes_matter)
+                self._shapes.append(replace(shape, needs=needs))
 
-    def _conclude(
-        self, attempt: Attempt, failure: Failure, needs: list[Need], flaky: bool, known: KnownFinding | None
-    ) -> None:
+    def _conclude(self, found: Investigation, first_entry: int) -> None:
+        smallest = found.smallest
         finding = Finding(
-            id=known.id if known else "",
-            failure=changed(failure, kind="stale state") if attempt.after else failure,
-            case=attempt.case,
-            after=tuple(each.case for each in attempt.after),
-            source=attempt.request.source,
-            needs=tuple(map(str, needs)),
-            flaky=flaky,
-            known=known.reason if known else None,
+            id="",
+            failure=found.failure,
+            case=smallest.case,
+            after=tuple(each.case for each in smallest.after),
+            source=smallest.request.source,
+            needs=tuple(map(str, found.needs)),
+            flaky=found.flaky,
         )
-        self._record(Shape("", failure, attempt.case, needs, stateful=bool(attempt.after)), finding)
+        entries = frozenset([first_entry, smallest.request.entry])
+        self._study_known(found.failure, smallest.request.entry)
+        self._record(
+            Shape("", found.failure, smallest.case, entries, found.needs, bool(smallest.after)), finding
+        )
 
     def _record(self, shape: Shape, finding: Finding) -> str:
-        twin = next((each for each in self._shapes if each.is_same_bug(shape)), None)
-        if twin is not None and finding.known is None:
+        if twin := next((each for each in self._shapes if each.is_same_bug(shape)), None):
             name = twin.finding
             self._seen_again(name)
         else:
-            name = finding.id or self._new_id(finding)
+            name = self._new_id(finding)
             self.keep(changed(finding, id=name, first_seen=self._counts.judged))
         self._shapes.append(replace(shape, finding=name))
         return name
@@ -161,9 +148,8 @@ class Triage:
 
     def _new_id(self, finding: Finding) -> str:
         """The same for the same shrunk failure, from run to run."""
-        digest = hashlib.sha256(
-            msgspec.json.encode([symptom_of(finding.failure), finding.case.replace(seed=0)])
-        ).hexdigest()
+        identity = msgspec.json.encode([symptom_of(finding.failure), finding.case.replace(seed=0)])
+        digest = hashlib.sha256(identity).hexdigest()
         return next(
             name for length in range(4, len(digest)) if (name := f"F-{digest[:length]}") not in self.findings
         )
@@ -177,12 +163,9 @@ class Triage:
         return self.wanted[request.entry].settle(flatten(request.case) | {need.name: value}, [need.name])
 
 
-def _bare(request: Request) -> Request:
-    return Request(request.case, request.entry, request.source)
-
-
-def _for_failure(request: Request, failure: Failure) -> Request:
+def _attempt(request: Request, failure: Failure) -> Attempt:
     """Rounding is read again only where it is the failure."""
-    if failure.rounds is None or request.rounding is None:
-        return _bare(request)
-    return replace(_bare(request), rounding=replace(request.rounding, hints=(failure.rounds,), pinned=None))
+    question = None
+    if failure.rounds is not None and request.rounding is not None:
+        question = replace(request.rounding, hints=(failure.rounds,), pinned=None)
+    return Attempt(Request(request.case, request.entry, request.source, rounding=question))

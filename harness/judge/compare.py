@@ -204,7 +204,7 @@ def _measure(expected: Estimate, got: Tensor, slack: Tensor) -> tuple[Tokens, Te
 def _try_other_routings(
     expectation: Expectation, tokens: Tokens, ids: Tensor, got: Tensor, slack: Tensor, rows: int
 ) -> None:
-    """A contested token that fails gets the best of its valid routings. It stops at the first that has none."""
+    """A contested token that fails gets the best of its valid routings, until one has none that fits."""
     ties = expectation.ties
     assert ties is not None
     failing = tokens.share > 1

@@ -23,7 +23,8 @@ def wrong_values(comparison: Comparison) -> Failure | None:
     if comparison.share > 1:
         token = int(tokens.share.argmax())
         worst = tokens[token]
-        element = f"token {token}, column {worst.column} is {worst.got:.6g}, not {worst.expected:.6g} +- {worst.allowed:.2g}"
+        right = f"{worst.expected:.6g} +- {worst.allowed:.2g}"
+        element = f"token {token}, column {worst.column} is {worst.got:.6g}, not {right}"
         evidence = f"{element}\n{_location(comparison)}"
         if not worst.finite:
             return Failure(
@@ -48,7 +49,7 @@ def wrong_values(comparison: Comparison) -> Failure | None:
             evidence=evidence,
         )
     if abs(share := comparison.mean_share()) > 1:
-        evidence = f"each element passes, but the mean error, signed by the reference, is {_times(abs(share))} its limit"
+        evidence = f"each element passes, but their mean signed error is {_times(abs(share))} its limit"
         return Failure(
             check="mean",
             kind="precision",
@@ -72,7 +73,8 @@ def explained(
         comparison = compare(mistake.problem, outputs, mistake.conventions, decoder)
         judged = comparison.tokens.has_signal | (comparison.tokens.expected == 0)
         if comparison.has_signal and judged.all() and wrong_values(comparison) is None:
-            evidence = f"{failure.evidence}\n{_times(comparison.share)} the budget against the reference where {mistake.summary}"
+            match = f"{_times(comparison.share)} the budget against the reference where {mistake.summary}"
+            evidence = f"{failure.evidence}\n{match}"
             return msgspec.structs.replace(
                 failure,
                 kind=mistake.kind,

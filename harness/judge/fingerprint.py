@@ -104,7 +104,7 @@ class Reader:
         return best
 
     def first_to_last(self, ways: Callable[[str], Iterable[str]]) -> Rounding:
-        """Bits agree only once every step is right, but each right step lowers the noise after those before it."""
+        """Bits agree only once every step is right, but each right step in its turn lowers the noise."""
         rounding: Rounding = {}
         for step in self.steps:
             rounding = min(

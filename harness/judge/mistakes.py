@@ -265,7 +265,8 @@ def _quantization_slips(case: Case, problem: Problem) -> Iterator[Mistake]:
         for stages in (("gate_up", "down"), ("gate_up",), ("down",)):
             if other != case.input_quant:
                 where = "" if len(stages) == 2 else f" of {stages[0]}"
-                summary = f"the inputs{where} are {f'quantized as {other}' if other else 'not quantized'}, not {case.input_quant}"
+                how = f"quantized as {other}" if other else "left unquantized"
+                summary = f"the inputs{where} are {how}, not {case.input_quant}"
                 yield Mistake(
                     summary,
                     DROPPED,

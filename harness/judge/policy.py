@@ -16,7 +16,7 @@ from moehunt.reports.text import contract_text
 # One contract clearly beats another that misses twice as many bits and 5% of all more: the measured gap
 # between the true contract and the runner-up is 16% and more up to hidden 512.
 _CLEAR_RATIO, _CLEAR_GAP = 2, 0.05
-# A rounding explains an error if emulating it leaves a quarter of the RMS. A wrong guess leaves more than all.
+# A rounding explains an error if emulating it leaves a quarter of the RMS. A wrong guess adds to it.
 _EXPLAINED_NOISE = math.log(1 / 16)
 _STAGES = {
     "routing": (*ROUTING_STEPS, "router", "selection_bias"),
@@ -69,7 +69,7 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
         kind="cast",
         stage=stage_of(step),
         summary=str(_offence(step, best[step], reader.problem)),
-        evidence=f"{reader.share(best):.0%} of the outputs match to the bit when rounding {contract_text(best)}\n"
+        evidence=f"{reader.share(best):.0%} of the outputs match when rounding {contract_text(best)}\n"
         f"at most {reader.share(rival):.0%} do without {step}",
         site="truncation" if "truncated" in best[step] else "routing" if step in ROUTING_STEPS else step,
         rounds=best,
@@ -80,7 +80,7 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
 def _against_pin(reader: Reader, pinned: Rounding, best: Rounding) -> Reading:
     if reader.share(pinned) >= FITS and not _clearly_beats(reader, best, pinned):
         return Reading(pinned, pinned, None)
-    evidence = f"{max(0, reader.share(pinned)):.0%} of the outputs match to the bit under the pinned {contract_text(pinned)}"
+    evidence = f"{max(0, reader.share(pinned)):.0%} of the outputs match the pinned {contract_text(pinned)}"
     if reader.share(best) < FITS:
         summary = "the pinned rounding no longer fits, and no other does"
         return Reading(

@@ -156,6 +156,7 @@ class Trials:
 
     def _synchronize(self) -> None:
         if self._device != "cpu":
+            torch.zeros(1, device=self._device)  # a launch that failed is reported by the next one
             torch.cuda.synchronize()
 
 

@@ -161,19 +161,27 @@ def _scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
 
 
 def function_rules(named: Collection[str]) -> Iterator[Rule]:
-    def fits(
-        format: str, weight_bits: int | None, weight_scales: str, input_quant: str | None, zero_points: bool
-    ) -> bool:
-        if format == "fp8":
-            return input_quant is not None and (weight_scales == "block") == (input_quant == "fp8_group")
-        if format == "int" and "weight_bits" in named:
-            return input_quant is None and weight_scales != "tensor"
-        w8a8 = weight_bits == 8 and weight_scales != "group" and not zero_points
-        return format == UNQUANTIZED or (
-            format == "int" and w8a8 and input_quant in ("int8_token", "int8_static")
-        )
+    weight_only = "weight_bits" in named
 
-    yield rule("a function takes unquantized, FP8 W8A8, INT8 W8A8 or weight-only integer weights", fits)
+    def takes_inputs(format: str, input_quant: str | None) -> bool:
+        if format == "int":
+            return input_quant is None if weight_only else input_quant in ("int8_token", "int8_static")
+        return format == UNQUANTIZED or (format == "fp8" and input_quant is not None)
+
+    yield rule(
+        "a function takes unquantized, FP8 W8A8, INT8 W8A8 or weight-only integer weights", takes_inputs
+    )
+    yield rule(
+        "block scales and fp8_group inputs come together",
+        lambda weight_scales, input_quant: (weight_scales == "block") == (input_quant == "fp8_group"),
+    )
+    yield rule(
+        "integer weights have a scale per channel, or per group if weight-only, or else per tensor",
+        lambda format, weight_scales: (
+            format != "int" or weight_scales != ("tensor" if weight_only else "group")
+        ),
+    )
+    yield rule("W8A8 weights have 8 bits", lambda format, weight_bits: weight_only or weight_bits != 4)
     yield rule(
         "a block of w1 does not straddle gate and up",
         lambda weight_scales, intermediate, group_size, block_rows: (

@@ -146,7 +146,8 @@ class Worker:
         code = self.stop()
         if blameless or (stage is None and code == -signal.SIGKILL):
             raise HarnessFault(
-                f"a worker {_ending(code)} outside the target's code, on {describe(request.case)}; is memory short?"
+                f"a worker {_ending(code)} outside the target's code, "
+                f"on {describe(request.case)}; is memory short?"
             )
         kind = "memory" if -code in _MEMORY_SIGNALS or stage is None else "crash"
         summary = f"the process {_ending(code)}" + ("" if stage else " after the call")

@@ -21,9 +21,13 @@ IN_STEPS = """y = x.new_zeros(len(x), weights.shape[1])
         ("in_fp32", BF16, ""),
         ("like_a_kernel", GIVEN, "gemm1 product weighted_result"),
         ("eager", BF16, "gemm1 activation product gemm2 weighted_result partial_sums"),
-        ("eager", BF16.replace(dtype="fp16", logits_dtype="fp16"), "routing_weights gemm1 activation product gemm2 weighted_result partial_sums"),
+        (
+            "eager",
+            BF16.replace(dtype="fp16", logits_dtype="fp16"),
+            "routing_weights gemm1 activation product gemm2 weighted_result partial_sums",
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_roundings_are_read_from_the_output(name, case, steps):
     verdict = Judge(function(name))(case)
     assert verdict.failure is None
@@ -35,11 +39,21 @@ def test_the_roundings_are_read_from_the_output(name, case, steps):
     [
         ("minimal", CAST, GIVEN, "the routing weights are cast to bf16"),
         ("minimal", CAST, GIVEN.replace(dtype="fp16"), "the routing weights are cast to fp16"),
-        ("eager", ("router_logits.dtype", "dtype"), BF16.replace(logits_dtype="fp16"), "cast to bf16, though routing came in fp16"),
-        ("in_fp32", ("out.to(hidden_states.dtype)", "(out.view(torch.int32) & -65536).view(out.dtype).bfloat16()"), BF16.replace(tokens=8), "output is truncated"),
+        (
+            "eager",
+            ("router_logits.dtype", "dtype"),
+            BF16.replace(logits_dtype="fp16"),
+            "cast to bf16, though routing came in fp16",
+        ),
+        (
+            "in_fp32",
+            ("out.to(hidden_states.dtype)", "(out.view(torch.int32) & -65536).view(out.dtype).bfloat16()"),
+            BF16.replace(tokens=8),
+            "output is truncated",
+        ),
         ("minimal", (PRODUCT, IN_STEPS), GIVEN, "gemm1 accumulates in bf16"),
     ],
-)  # fmt: skip
+)
 def test_a_rounding_that_no_tolerance_sees_is_a_finding(name, edit, case, words):
     assert Judge(function(name, edit))(case, rounding=None).outcome == "passed"
     failure = Judge(function(name, edit))(case).failure

@@ -1,0 +1,82 @@
+"""One failing case, taken to the end: shrunk, confirmed in a fresh process, and explained."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec.structs import replace as changed
+
+from moehunt.harness.hunt.attempts import VALUES, Attempt, Prober
+from moehunt.harness.hunt.identity import kind_from_needs
+from moehunt.harness.hunt.needs import Need, find_needs
+from moehunt.harness.hunt.shrink import Shrinker
+from moehunt.harness.protocol import STATISTICAL_CHECKS, Request
+from moehunt.reports.findings import Failure
+
+FLAKY_TRIES = 5
+
+
+class Investigation:
+    """Its fields hold what is known so far, also if `run` is interrupted."""
+
+    def __init__(self, prober: Prober, attempt: Attempt, failure: Failure) -> None:
+        self.failure, self.flaky = failure, False
+        self.needs: list[Need] = []
+        self._prober, self._first, self._shrinker = prober, attempt, Shrinker(prober, attempt)
+
+    @property
+    def smallest(self) -> Attempt:
+        return self._shrinker.best
+
+    def run(self, earlier: Sequence[Request]) -> None:
+        """`earlier` is what the process had run before the case failed."""
+        if not self._shrink_and_confirm(self._first):
+            self._without_luck(earlier)
+        if self.flaky:
+            return
+        roomy = self.smallest
+        if not (roomy.after or roomy.request.source):
+            self.needs, roomy = find_needs(
+                self._prober, roomy, sizes_matter=self.failure.check not in STATISTICAL_CHECKS
+            )
+        if self._prober.symptom == VALUES:
+            self._explain(roomy)
+        kind = "stale state" if roomy.after else kind_from_needs(self.failure, self.needs)
+        self.failure = changed(self.failure, kind=kind)
+
+    def _shrink_and_confirm(self, attempt: Attempt) -> bool:
+        self._shrinker = Shrinker(self._prober, attempt)
+        if attempt.request.source is None:
+            self._shrinker.run()
+        if self.failure.check == "hang":  # it ends its process each time, and is too dear to repeat
+            return True
+        confirmed = self._prober.alone(self.smallest)
+        self.failure = confirmed or self.failure
+        return confirmed is not None
+
+    def _without_luck(self, earlier: Sequence[Request]) -> None:
+        """The small case passes in a fresh process, so chance or earlier calls had a part."""
+        first, prober = self._first, self._prober
+        self._shrinker = Shrinker(prober, first)
+        failures = sum(prober.alone(first) is not None for _ in range(FLAKY_TRIES))
+        with_history = replace(first, after=tuple(earlier))
+        start = (
+            first
+            if failures == FLAKY_TRIES
+            else with_history
+            if not failures and earlier and prober.alone(with_history)
+            else None
+        )
+        prober.use_fresh_processes()
+        if start is None or not self._shrink_and_confirm(start):
+            self._shrinker, self.flaky = Shrinker(prober, start or first), True
+
+    def _explain(self, roomy: Attempt) -> None:
+        """On a few numbers several mistakes give the same output, so the larger case decides."""
+        wide = self._prober.verdicts([roomy.with_case(roomy.case, explain=True)])[0].failure
+        if wide is None or wide.check != self.failure.check:
+            return
+        small = self.smallest.with_case(self.smallest.case, explain=bool(wide.mistake), suspect=wide.mistake)
+        narrow = self._prober.verdicts([small])[0].failure
+        self.failure = changed(
+            wide, evidence=(narrow if narrow and narrow.mistake == wide.mistake else self.failure).evidence
+        )

@@ -1,0 +1,102 @@
+"""What is drawn for a target: valid, varied, and complete in the sweep."""
+
+import inspect
+from itertools import islice
+
+import hypothesis
+import pytest
+
+from moehunt.cases.dimensions import flatten
+from moehunt.cases.rules import validate
+from moehunt.cases.space import PLAIN_SIZES
+from moehunt.cases.strategies import draw_wishes
+from moehunt.cases.sweep import Sweep
+from moehunt.harness.targets.interface import read_interface
+
+GIVEN = "hidden_states w1 w2 topk_weights topk_ids"
+SCALED = f"{GIVEN} w1_scale w2_scale"
+ROUTED = (
+    "hidden_states w1 w2 router_logits top_k renormalize scoring_func num_expert_group topk_group activation"
+)
+LOADER = "checkpoint layer device dtype tp_rank tp_size"
+
+
+def space_of(parameters, **supports):
+    def target(): ...
+
+    target.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in parameters.split()]
+    )
+    target.supports = supports
+    return read_interface(target, gpu=False).space()
+
+
+def drawn(space, count, seed=0):
+    return [space.settle(wish) for wish in islice(draw_wishes(space, seed), count)]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "supports", "inputs"),
+    [
+        (GIVEN, {}, {None}),
+        (SCALED, {}, {"fp8_tensor"}),
+        (f"{SCALED} per_act_token a1_scale a2_scale", {}, {"fp8_tensor", "fp8_token", "fp8_static"}),
+        (f"{SCALED} block_shape", {}, {"fp8_group"}),
+        (f"{SCALED} block_shape per_act_token", {}, {"fp8_tensor", "fp8_token", "fp8_group"}),
+        (f"{SCALED} per_act_token a1_scale a2_scale", {"format": "int"}, {"int8_token", "int8_static"}),
+        (f"{SCALED} weight_bits group_size w1_zp w2_zp", {}, {None}),
+    ],
+)
+def test_naming_parameters_asks_for_their_cases(parameters, supports, inputs):
+    space = space_of(parameters, **supports)
+    cases = drawn(space, 60)
+    assert space.settle(PLAIN_SIZES) is not None
+    assert cases.count(None) <= 3
+    assert {validate(case).input_quant for case in cases if case} == inputs
+
+
+def test_supports_narrows_what_is_drawn():
+    space = space_of(
+        ROUTED,
+        dtype=["torch.bfloat16"],
+        hidden={"multiple_of": 64},
+        tokens={"min": 1},
+        contiguous=True,
+        renormalize=True,
+    )
+    seen = {
+        (case.dtype, case.hidden % 64, case.tokens > 0, case.row_padding, case.renormalize)
+        for case in drawn(space, 60)
+    }
+    assert seen == {("bf16", 0, True, 0, True)}
+
+
+def test_the_seed_alone_decides_also_under_hypothesiss_ci_profile():
+    space = space_of(ROUTED)
+    before = drawn(space, 20, seed=1)
+    active = hypothesis.settings.get_current_profile_name()
+    hypothesis.settings.load_profile("ci")
+    try:
+        assert drawn(space, 20, seed=1) == before != drawn(space, 20, seed=2)
+    finally:
+        hypothesis.settings.load_profile(active)
+    assert len({repr(case) for case in before}) == 20
+
+
+def test_most_grouped_weights_have_several_groups():
+    grouped = [case for case in drawn(space_of(LOADER), 120) if case and case.group_size]
+    assert sum(min(case.hidden, case.intermediate) > case.group_size for case in grouped) > len(grouped) / 2
+
+
+def test_the_sweep_takes_every_pair_of_values_and_the_rare_sizes():
+    space = space_of(ROUTED)
+    cases = [flatten(case) for case in Sweep(space, draw_wishes(space, 0), 0).round()]
+    for first, second in (
+        ("activation", "logit_values"),
+        ("dtype", "logits_dtype"),
+        ("scoring_func", "num_expert_group"),
+    ):
+        pairs = {(case[first], case[second]) for case in cases}
+        assert len(pairs) == len(space.options[first]) * len(space.options[second])
+    assert {0, 1} <= {case["tokens"] for case in cases}
+    assert {1, 1024} <= {case["experts"] for case in cases}
