@@ -93,9 +93,9 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     hidden_values: Literal[
         "normal", "large", "outliers", "uneven_rows", "zero_rows", "tiny_rows", "positive"
     ] = "normal"
-    logit_values: Literal["normal", "skewed", "huge", "negative", "very_negative", "tied", "near_tied"] = (
-        "normal"
-    )
+    logit_values: Literal[
+        "normal", "skewed", "last_win", "huge", "negative", "very_negative", "tied", "near_tied"
+    ] = "normal"
     weight_values: Literal["normal", "uneven", "small"] = "normal"
     row_padding: Annotated[int, Meta(ge=0, le=MAX_WIDTH)] = 0
 

@@ -30,7 +30,9 @@ LOGIT_REGIMES: dict[str, Regime] = {
     # The same few experts win every token, so some get all the rows and some get none.
     "skewed": lambda z, noise: z + Noise(noise.name, noise.device).normal(z.shape[1]) * 4,
     "huge": lambda z, noise: z * 64,
-    "negative": lambda z, noise: z * 2 - 16,
+    "last_win": lambda z, noise: z + 4.0 * (torch.arange(z.shape[1], device=z.device) >= z.shape[1] - 2),
+    # Sigmoids from 1e-4 to 1e-21, across every epsilon that is added to their sum.
+    "negative": lambda z, noise: z * 2 - 8 * (1 + noise.integers(6, len(z), 1)),
     "very_negative": lambda z, noise: z * 2 - 128,
     "tied": lambda z, noise: (z * 2).round(),
     "near_tied": lambda z, noise: z * 2.0**-9 + 1,  # apart in fp32, together in bf16

@@ -58,6 +58,15 @@ _ON_GPU: dict[str, dict[str, tuple[int, ...]]] = {
 }
 _TOP_K = (2, 1, 3, 2, 4, 5, 6, 8, None)  # None: every expert
 _LARGEST_TOP_K = 33
+_COINCIDENCES = (
+    ("hidden", "intermediate", 2),
+    ("tokens", "experts", 1),
+    ("tokens", "hidden", 1),
+    ("tokens", "top_k", 1),
+    ("hidden", "experts", 1),
+    ("intermediate", "experts", 1),
+)
+_LARGEST_COINCIDENCE = 65
 _MOST_GROUPED = {"experts": 17, "tokens": 65}  # a larger case stays narrow
 
 # The share of cases, in eighths, in which an option is not neutral. A value that hides others is rarer.
@@ -139,9 +148,14 @@ def wishes(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Values]:
             values["topk_group"] = None
         values |= {name: draw(st.sampled_from(sizes)) for name, sizes in draw(shapes).items()}
         values["top_k"] = draw(st.sampled_from(_TOP_K)) or min(values["experts"], _LARGEST_TOP_K)
-        match draw(st.sampled_from(("any", "any", "any", "square", "aligned", "aligned"))):
+        if values["experts"] > _MOST_GROUPED["experts"] and draw(st.booleans()):
+            values["logit_values"] = "last_win"  # a few tokens would rarely reach the last of many experts
+        match draw(st.sampled_from(("any", "any", "any", "square", "equal", "aligned", "aligned"))):
             case "square":  # a transposed weight has the right shape
                 values["hidden"] = values["intermediate"] = min(values["hidden"], values["intermediate"])
+            case "equal":  # an axis can be taken for another
+                name, other, factor = draw(st.sampled_from(_COINCIDENCES))
+                values[name] = min(values[other], _LARGEST_COINCIDENCE) * factor
             case "aligned":  # vectorized loads, and splits that a format can take
                 for name, step in (("hidden", 16), ("intermediate", 16 * values.get("tp_size", 1))):
                     values[name] = -(-values[name] // step) * step

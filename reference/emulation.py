@@ -11,7 +11,7 @@ from moehunt.cases.stored import Projection
 from moehunt.reference import activations, routing
 from moehunt.reference.decode import Decoder
 from moehunt.reference.layer import USUAL, Conventions, forward, router_logits
-from moehunt.reference.numbers import FLOATS, TF32
+from moehunt.reference.numbers import FLOATS, FP32, TF32
 from moehunt.reference.quantize import quantizers
 from moehunt.reference.slots import Bank, is_local
 
@@ -83,9 +83,9 @@ class Emulation:
         return torch.cat(list(terms), 1)
 
     def quantized(self, x: Tensor, bank: Bank) -> Tensor:
-        result = x
+        result, kept = x, FP32.nearest if self.contract else torch.clone  # no kernel divides in float64
         for quantizer, rows in quantizers(bank, x, self.conventions):
-            result = torch.where(rows, self.stored("dequantized_inputs", quantizer(x)), result)
+            result = torch.where(rows, self.stored("dequantized_inputs", quantizer(x, kept)), result)
         return result
 
     def linear(self, x: Tensor, bank: Bank) -> Tensor:
@@ -94,17 +94,17 @@ class Emulation:
         x = self.stored(f"{step}_inputs", x)
         for projection, rows in bank:
             result[rows] = self._product(
-                x[rows], self.stored(f"{step}_weights", self._weight(projection)), step
+                x[rows], self.stored(f"{step}_weights", self._weight(projection, step)), step
             )
         if (biases := bank.biases(result)) is not None:
             result = self.stored(f"{step}_before_bias", result) + biases
         return self.stored(step, result)
 
-    def _weight(self, projection: Projection) -> Tensor:
+    def _weight(self, projection: Projection, step: str) -> Tensor:
         decoded = self.decode(projection)
         if decoded.scales is None:
             return decoded.weight
-        scales = self.stored("weight_scales", decoded.scales)
+        scales = self.stored(f"{step}_scales", decoded.scales)
         return self.stored("dequantized_weights", decoded.codes * scales) * decoded.factor
 
     def _product(self, x: Tensor, weight: Tensor, step: str) -> Tensor:

@@ -1,6 +1,6 @@
 """How each scheme quantizes a projection's input: x becomes scale * element(x / scale)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -51,9 +51,10 @@ class Quantizer:
             scale = amax / (self.int8_divisor if self.kind == "int8_token" else E4M3.largest)
         return scale.clamp(min=_SMALLEST_SCALE)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        scale = self.scale(self.amax(x.abs()))
-        return self.element.saturated(x / scale) * scale
+    def __call__(self, x: Tensor, kept: Callable[[Tensor], Tensor]) -> Tensor:
+        """`kept` rounds the scale and the quotient, which decides a value that lies on a boundary."""
+        scale = kept(self.scale(self.amax(x.abs()))).clamp(min=_SMALLEST_SCALE)
+        return self.element.saturated(kept(x / scale)) * scale
 
 
 def quantizers(bank: Bank, like: Tensor, conventions: Conventions) -> Iterator[tuple[Quantizer, Tensor]]:

@@ -20,6 +20,8 @@ _LARGER = {
 _LARGEST_VARIED = 2**27  # bytes; a hundred variations of a larger case would take minutes
 _SMALLEST_EDGE = 16  # no tile is smaller, so a threshold below it is the bug's own logic
 _SHOWN = 4
+_CHOICES = ("format", "family")
+_SOFT = (*SIZES, *REGIMES, "dtype", "logits_dtype", "group_size", "shared_intermediate", "topk_group")
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,8 @@ class Need:
 
     @property
     def is_option(self) -> bool:
-        """It selects code, as a dtype or a value regime may not: those often only make an error visible."""
-        soft = self.name in (*SIZES, *REGIMES, "dtype", "logits_dtype")
-        return not soft and self.value != NEUTRAL.get(self.name)
+        """It selects code, as a size, a dtype or a regime may not: those often only make an error visible."""
+        return self.name not in _SOFT and self.value != NEUTRAL.get(self.name)
 
     @property
     def is_edge(self) -> bool:
@@ -88,8 +89,12 @@ def find_needs(prober: Prober, smallest: Attempt, *, sizes_matter: bool) -> tupl
         others = [each for each in choices if each != values.get(name)]
         if name not in active and name != "dtype":
             others = others[: 0 if name in (*REGIMES, "claim", "damage") else 1]
-        # An option that is not in use is varied only where the others can stay.
-        keep = [name] if name in active else [name, *active]
+        # The format and the family stay, and for an option that is not in use so do all the others.
+        keep = (
+            [name]
+            if name in _CHOICES
+            else [name, *(each for each in active if name not in active or each in _CHOICES)]
+        )
         varied = {each: prober.varied(roomy, {name: each}, keep) for each in others}
         need = _need(
             prober, name, values.get(name), {each: attempt for each, attempt in varied.items() if attempt}

@@ -83,10 +83,11 @@ def explained(
                 mistake=mistake.summary,
                 evidence=evidence,
             )
+    suspects = wrong.tokens.regular & ((wrong.tokens.share > 1) | (wrong.share <= 1))
     if (
         len(outputs) == 1
-        and wrong.tokens.regular.any()
-        and (cast := narrow_cast(Reader(problem, outputs[0], wrong, decoder)))
+        and suspects.any()
+        and (cast := narrow_cast(Reader(problem, outputs[0], wrong, decoder, suspects)))
     ):
         summary = "{} is held in {}".format(*cast)
         return msgspec.structs.replace(failure, kind="cast", stage=stage_of(cast[0]), summary=summary)

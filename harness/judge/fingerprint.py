@@ -1,6 +1,8 @@
 """Reading where a target rounds: the emulation that rounds in the same places gives the same bits."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,21 +24,38 @@ _SURELY_FITS = 0.98  # it ends the search; at hidden 64 the true contract gives 
 _FEWEST_TOKENS, _FEWEST_OUTPUTS = 4, 64  # errors cluster by token, and the search tries a hundred contracts
 _MOST_TOKENS, _MOST_SLOTS = 16, 48  # limits on the search's time
 _BLOCKS = (16, 32, 64, 128, 256)  # the depths at which a GEMM's loop steps
-_PASSES = 3
+_PASSES, _FARTHEST_MOVE = 3, 4
+# Where most kernels round. Requantizing the product hides the gradual gains that the search goes by.
+_USUAL = (
+    "product gemm2",
+    "gemm1 product weighted_result",
+    "gemm1 activation product weighted_result",
+    "gemm1 activation product gemm2 weighted_result",
+    "dequantized_inputs dequantized_weights product gemm2",
+    "dequantized_inputs dequantized_weights gemm1 activation product gemm2 weighted_result",
+)
 
 Allowed = Callable[[str, str], bool]
 
 
 class Fit(NamedTuple):
     misses: int  # outputs with other bits
+    square: float  # the mean square error
     noise: float  # the mean over tokens of the logarithm of their mean square error
 
 
 class Reader:
     """One output, and how well each contract reproduces it."""
 
-    def __init__(self, problem: Problem, output: Tensor, comparison: Comparison, decoder: Decoder) -> None:
-        tokens = comparison.tokens.regular.nonzero()[:, 0]
+    def __init__(
+        self,
+        problem: Problem,
+        output: Tensor,
+        comparison: Comparison,
+        decoder: Decoder,
+        among: Tensor | bool = True,
+    ) -> None:
+        tokens = (comparison.tokens.regular & among).nonzero()[:, 0]
         most = max(_FEWEST_TOKENS, min(_MOST_TOKENS, _MOST_SLOTS // comparison.ids.shape[1]))
         if len(tokens) > most:
             tokens = tokens[torch.linspace(0, len(tokens) - 1, most, device=tokens.device).long()]
@@ -74,8 +93,9 @@ class Reader:
             value = emulation.run(self._ids)[self._rows]
             number = NUMBER_FORMATS[self.problem.out_dtype]
             bits = number.truncated(value) if OUTPUT in rounding else number.nearest(value)
-            noise = (value - self._got).square().mean(1).clamp(min=torch.finfo(value.dtype).tiny).log().mean()
-            self._fits[key] = Fit(int((bits != self._got).sum()), float(noise.nan_to_num(torch.inf)))
+            squares = (value - self._got).square().mean(1).nan_to_num(torch.inf)
+            noise = squares.clamp(min=torch.finfo(value.dtype).tiny).log().mean()
+            self._fits[key] = Fit(int((bits != self._got).sum()), float(squares.mean()), float(noise))
             self._steps = self._steps or list(emulation.steps)
         return self._fits[key]
 
@@ -86,22 +106,42 @@ class Reader:
     def read(self, hints: Sequence[Rounding], allowed: Allowed = lambda step, how: True) -> Rounding:
         """The best contract found among those with `allowed` roundings alone. It may not fit."""
         best: Rounding = {}
-        for hint in hints:
-            start = {step: how for step, how in hint.items() if step in self.steps and allowed(step, how)}
-            best = self._better(best, start)
+        for candidate in self._candidates(hints, allowed):
+            best = self._better(best, candidate(best))
             if self.share(best) >= _SURELY_FITS:
-                return best
-        for rare in (False, True):
-
-            def ways(step: str, rare: bool = rare) -> list[str]:
-                return [how for how in self._ways(step, rare=rare) if allowed(step, how)]
-
-            starts: list[Callable[[], Rounding]] = [best.copy, lambda ways=ways: self.first_to_last(ways)]  # type: ignore[misc]
-            for start_of in starts if hints and not rare else starts[::-1]:
-                best = self._better(best, self._descend(start_of(), ways))
-                if self.share(best) >= _SURELY_FITS:
-                    return best
+                break
         return best
+
+    def _candidates(
+        self, hints: Sequence[Rounding], allowed: Allowed
+    ) -> Iterator[Callable[[Rounding], Rounding]]:
+        """Ways to a better contract from the best so far, the cheapest first."""
+
+        def ways(step: str, *, rare: bool) -> list[str]:
+            return [how for how in self._ways(step, rare=rare) if allowed(step, how)]
+
+        def as_it_is(hint: Rounding, best: Rounding) -> Rounding:
+            return {step: how for step, how in hint.items() if step in self.steps and allowed(step, how)}
+
+        usual = [dict.fromkeys(steps.split(), str(self.problem.dtype)) for steps in _USUAL]
+        yield from (partial(as_it_is, hint) for hint in (*hints, *usual))
+        plain, any_way = partial(ways, rare=False), partial(ways, rare=True)
+        yield partial(self._descend, ways=plain)
+        yield lambda best: self._descend(self.first_to_last(plain), plain)
+        yield lambda best: self._descend(self._moved(best, plain), plain)
+        yield partial(self._descend, ways=any_way)
+        yield lambda best: self._descend(self.first_to_last(any_way), any_way)
+
+    def _moved(self, rounding: Rounding, ways: Callable[[str], Iterable[str]]) -> Rounding:
+        """A rounding one step off lowers the misses too, and no single change then improves on it."""
+        free = [step for step in self.steps if step not in rounding and ways(step)]
+        moves = (
+            _with(rounding, step, None) | {other: how}
+            for step, how in rounding.items()
+            for other in free
+            if how in ways(other) and abs(self.steps.index(other) - self.steps.index(step)) <= _FARTHEST_MOVE
+        )
+        return self._better(rounding, *moves)
 
     def first_to_last(self, ways: Callable[[str], Iterable[str]]) -> Rounding:
         """Bits agree only once every step is right, but each right step in its turn lowers the noise."""
@@ -149,9 +189,7 @@ class Reader:
             depth = spec.intermediate if step == "gemm2_accumulator" else spec.hidden
             blocks = [block for block in _BLOCKS if rare and block < depth]
             return [f"{dtype} {terms}every {block}" for block in blocks for terms in ("", "terms ")]
-        if step.endswith(("_inputs", "_weights")) and step.startswith(
-            ("gemm", "router", "latent", "shared_gate")
-        ):
+        if re.fullmatch("(gemm.|router|shared_gate)_(inputs|weights)|latent_weights", step):
             return []  # they are in the layer's dtype, or a step of their own rounds them
         ways: list[str] = [
             dtype,

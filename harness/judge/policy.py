@@ -17,10 +17,10 @@ from moehunt.reports.text import contract_text
 # between the true contract and the runner-up is 16% and more up to hidden 512.
 _CLEAR_RATIO, _CLEAR_GAP = 2, 0.05
 # A rounding explains an error if emulating it leaves a quarter of the RMS. A wrong guess adds to it.
-_EXPLAINED_NOISE = math.log(1 / 16)
+_EXPLAINED = 1 / 16
 _STAGES = {
     "routing": (*ROUTING_STEPS, "router", "selection_bias"),
-    "loading": ("weight_scales", "dequantized_weights"),
+    "loading": ("gemm1_scales", "gemm2_scales", "dequantized_weights"),
     "quantizing": ("dequantized_inputs",),
     "gate and up": ("gemm1", "weighted_input"),
     "activation": (
@@ -71,7 +71,11 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
         summary=str(_offence(step, best[step], reader.problem)),
         evidence=f"{reader.share(best):.0%} of the outputs match when rounding {contract_text(best)}\n"
         f"at most {reader.share(rival):.0%} do without {step}",
-        site="truncation" if "truncated" in best[step] else "routing" if step in ROUTING_STEPS else step,
+        site="truncation"
+        if "truncated" in best[step]
+        else stage_of(step)
+        if step in ROUTING_STEPS or step.endswith("_scales")
+        else step,
         rounds=best,
     )
     return Reading(best, hint, failure)
@@ -129,7 +133,7 @@ def narrow_cast(reader: Reader) -> tuple[str, str] | None:
             if reader.fit({key: found[key] for key in found if key != step}).noise > noise + math.log(2)
         ]
         # tf32 has fp16's mantissa, and differs from a cast in taking both of a product's operands.
-        if len(needed) > (name == "tf32") and noise - reader.fit({}).noise < _EXPLAINED_NOISE:
+        if len(needed) > (name == "tf32") and reader.fit(found).square < reader.fit({}).square * _EXPLAINED:
             return needed[0], found[needed[0]]
     return None
 
@@ -149,7 +153,7 @@ def _offence(step: str, how: str, problem: Problem) -> str | None:
         return f"{step} is truncated to {name}, not rounded to nearest"
     if step.endswith("accumulator"):
         return f"{step.removesuffix('_accumulator')} accumulates in {name}"
-    if step == "weight_scales":
+    if step.endswith("_scales"):
         parts = problem.layer.experts[0].down.parts | problem.layer.experts[0].up.parts  # type: ignore[operator]
         wide = any(parts[each].dtype == torch.float32 for each in parts.keys() & {"weight_scale", "scales"})
         return f"the fp32 weight scales are cast to {name}" if wide else None
