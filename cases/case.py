@@ -84,6 +84,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     family: str | None = None  # set: the layer is written as a checkpoint for the target to load
     fused_layout: bool = False  # two tensors for all experts, in a family that mostly has three for each
     files: Annotated[int, Meta(ge=1, le=64)] = 1
+    other_layers: bool = False  # the checkpoint also has layers 0 and 10, with other values
     tp_size: Annotated[int, Meta(ge=1, le=64)] = 1
     ep_size: Annotated[int, Meta(ge=1, le=64)] = 1
     damage: (

@@ -132,7 +132,9 @@ def _checkpoint_rules() -> Iterator[Rule]:
         "swiglu_beta w1_bias w2_bias shared_experts shared_intermediate shared_gate latent expert_map"
     ).split():
         yield rule(f"{field} is as the family has it", partial(_fits_family, field), field, "family")
-    yield from only_where("files tp_size ep_size damage left_unquantized", "a family", lambda family: family)
+    yield from only_where(
+        "files other_layers tp_size ep_size damage left_unquantized", "a family", lambda family: family
+    )
     yield from only_where(
         "fused_layout",
         "an unquantized family with an `mlp` block that is not always fused",
@@ -156,7 +158,7 @@ def _checkpoint_rules() -> Iterator[Rule]:
             "group_size",
         )
     yield from only_where(
-        "tp_size ep_size claim left_unquantized", "a whole checkpoint", lambda damage: not damage
+        "tp_size ep_size claim left_unquantized other_layers", "a whole checkpoint", lambda damage: not damage
     )
     yield rule(
         "the format has the tensor that is to be damaged",

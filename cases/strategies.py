@@ -88,6 +88,7 @@ _EIGHTHS = {
     "left_unquantized": 2,
     "tp_size": 2,
     "ep_size": 1,
+    "other_layers": 1,
     "claim": 1,
     "damage": 1,
 }

@@ -18,13 +18,17 @@ from moehunt.cases.stored import Mlp, Projection, StoredLayer
 from moehunt.cases.writers.settings import quantization_config
 
 LAYER = 1  # not 0, so that a loader has to use the number
+_OTHER_LAYERS = (0, 10)  # the first that a loader meets, and one whose name starts like ours
 _FUSED_SUFFIXES = {"weight": "", "bias": "_bias", "weight_packed": "_blocks", "weight_scale": "_scales"}
 
 
 def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
     """`layer` becomes layer `LAYER` of a model of `case.family`."""
     family = FAMILIES[str(case.family)]
-    prefix = ".".join(filter(None, (family.layers, str(LAYER), family.block))) + "."
+    prefix, *other_prefixes = (
+        ".".join(filter(None, (family.layers, str(layer), family.block))) + "."
+        for layer in (LAYER, *_OTHER_LAYERS * case.other_layers)
+    )
     tensors = {name: getattr(layer, field) for field, name in family.tensors.items()}
     if case.family == "ernie4_5_moe":
         tensors[family.tensors["selection_bias"]] = tensors[family.tensors["selection_bias"]][None]
@@ -41,18 +45,25 @@ def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
     for module, projection in linears.items():
         tensors |= {f"{module}.{suffix}": part for suffix, part in _as_saved(case, projection).items()}
 
-    config: dict[str, Any] = config_of(case, LAYER)
+    config: dict[str, Any] = config_of(case, max(_OTHER_LAYERS) if case.other_layers else LAYER)
     if case.format != UNQUANTIZED:
         skipped = [family.tensors["router"].removesuffix(".weight")] + [
             "shared_expert_gate"
         ] * case.shared_gate
         skipped += [module for module, each in linears.items() if each.scheme.storage == "dense"]
-        config["quantization_config"] = quantization_config(case, [prefix + module for module in skipped])
+        config["quantization_config"] = quantization_config(
+            case, [each + module for each in (prefix, *other_prefixes) for module in skipped]
+        )
     write_object(folder / CONFIG, config)
-    _save(
-        damage_tensors(case, {prefix + name: tensor for name, tensor in tensors.items()}), folder, case.files
-    )
+    saved = damage_tensors(case, {prefix + name: tensor for name, tensor in tensors.items()})
+    saved |= {each + name: _scrambled(tensor) for each in other_prefixes for name, tensor in tensors.items()}
+    _save(saved, folder, case.files)
     damage_files(case, folder)
+
+
+def _scrambled(tensor: Tensor) -> Tensor:
+    """Other values that are still valid: vectors, which may be shapes or indices, stay as they are."""
+    return tensor if tensor.ndim < 2 else torch.cat([tensor[:, 1:], tensor[:, :1]], 1)
 
 
 def _named(module: str, mlp: Mlp, family: Family) -> dict[str, Projection]:

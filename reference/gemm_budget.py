@@ -119,9 +119,17 @@ def _near_input(
     step = torch.minimum(reach, torch.maximum(reach * element.unit, high_scale * element.floor))
     fitted = quantizer.kind.endswith(("tensor", "token", "group"))  # the scale follows the kernel's own amax
     clipped = 0 if fitted else (reach - element.largest * low_scale).clamp(min=0)
-    underflows = x.value.abs() < 2 * high_scale * element.floor
-    return x.widened(bound=clipped + reach * _SCALE_ERROR).blurred(
-        step, underflows | _repeated(x.value.abs())
+    magnitude = x.value.abs()
+    # These have no luck in it: what underflows, equal values, and int8's largest, which lies on a boundary.
+    fixed = (magnitude < 2 * high_scale * element.floor) | _repeated(magnitude)
+    if quantizer.kind == "int8_token":
+        fixed |= magnitude == quantizer.amax(magnitude)
+    # A code is uncertain within `near` half-steps of a boundary, and there the error is largest:
+    # the mean of (1 - u)^2 over 0 < u < near runs from 1 down to a uniform error's 1/3.
+    near = ((reach * high_scale / low_scale - magnitude) / step).nan_to_num(1).clamp(max=1)
+    return x.widened(
+        variance=step.square() * (1 - near + near.square() / 3) * ~fixed,
+        bound=step * fixed + clipped + reach * _SCALE_ERROR,
     )
 
 

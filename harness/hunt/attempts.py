@@ -64,7 +64,9 @@ class Prober:
         keys = [msgspec.json.encode(each) for each in attempts]
         unseen = {key: each for key, each in zip(keys, attempts, strict=True) if key not in self._verdicts}
         futures = {
-            key: self._pool.submit(each.request, after=each.after if each.after or self._fresh else None)
+            key: self._pool.submit(
+                each.request, after=each.after if each.after or self._fresh else None, urgent=True
+            )
             for key, each in unseen.items()
         }
         self._counts.probes += len(futures)
@@ -82,5 +84,5 @@ class Prober:
     def alone(self, attempt: Attempt) -> Failure | None:
         """Its failure in a fresh process, asked anew each time."""
         self._counts.probes += 1
-        verdict = self._pool.submit(attempt.request, after=attempt.after).result().verdict
+        verdict = self._pool.submit(attempt.request, after=attempt.after, urgent=True).result().verdict
         return verdict.failure if self.fails(verdict) else None

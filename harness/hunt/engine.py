@@ -26,7 +26,8 @@ from moehunt.reports.findings import Finding, save_finding
 from moehunt.reports.folder import finding_path
 from moehunt.reports.run import Run
 
-_WINDOW = 6  # tasks in flight for each worker, so that one slow case does not idle the others
+# Tasks in flight for each worker, so that one slow case does not idle the others. A GPU's may compile.
+_WINDOW, _GPU_WINDOW = 8, 64
 _MOST_UNJUDGED = 1000  # in a row: the target refuses everything
 _MOST_FOLLOWING = 3
 
@@ -102,7 +103,7 @@ class Engine:
         flying: deque[tuple[Task, Future[Result]]] = deque()
         try:
             while not self._is_over(limits, monotonic() - started, unjudged):
-                room = _WINDOW * self.pool.size
+                room = self._room(limits)
                 while len(flying) < room and (
                     task := self._following.popleft() if self._following else next(waiting, None)
                 ):
@@ -120,6 +121,13 @@ class Engine:
             for _, future in flying:
                 future.cancel()
             self.run.findings = list(self.triage.findings.values())
+
+    def _room(self, limits: Limits) -> int:
+        counts, workers = self.run.counts, self.pool.size
+        room = _WINDOW * workers
+        if self.pool.on_gpu:  # it grows, as later tasks gain from what the first ones teach
+            room = min(_GPU_WINDOW * workers, 2 * room + 4 * (counts.judged + counts.probes))
+        return min(room, (limits.examples or counts.judged + room) - counts.judged + 2 * workers)
 
     def _is_over(self, limits: Limits, seconds: float, unjudged: int) -> bool:
         run = self.run

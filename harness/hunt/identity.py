@@ -17,7 +17,7 @@ _STAGES = {
     "quantization": "format weight_bits weight_scales group_size block_rows zero_points act_order "
     "scale_dtype input_quant left_unquantized",
     "sharding": "tp_size ep_size",
-    "layout": "row_padding fused_layout files",
+    "layout": "row_padding fused_layout files other_layers",
     "cast": "topk_weights_dtype topk_ids_dtype out_dtype",
 }
 

@@ -17,7 +17,17 @@ _SIZE_BRANCHES = (
     {"hidden": 320, "experts": 4},
     {"intermediate": 320, "experts": 4},
 )
-_NOT_BY_THEMSELVES = (*REGIMES, "dtype", "format", "input_quant", "topk_group", "claim", "damage", "files")
+_NOT_BY_THEMSELVES = (
+    *REGIMES,
+    "dtype",
+    "format",
+    "input_quant",
+    "topk_group",
+    "claim",
+    "damage",
+    "files",
+    "other_layers",
+)
 
 
 def code_paths(space: Space, *, only_dtypes: bool = False) -> dict[str, Case]:

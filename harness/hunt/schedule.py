@@ -27,7 +27,14 @@ _COMPILED = (
 ).split()
 _SIBLINGS, _SIBLING_DELAY = 3, 64
 _BIG_EVERY = 53  # odd, so that the functions of a target take turns
-_PLAIN_WHEN_BIG = {"claim": None, "damage": None, "tp_size": 1, "ep_size": 1, "logit_values": "normal"}
+_PLAIN_WHEN_BIG = {
+    "other_layers": False,
+    "claim": None,
+    "damage": None,
+    "tp_size": 1,
+    "ep_size": 1,
+    "logit_values": "normal",
+}
 
 
 @dataclass(frozen=True)

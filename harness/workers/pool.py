@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from queue import SimpleQueue
+from itertools import count
+from queue import PriorityQueue, SimpleQueue
 from threading import Condition
 from typing import Self
 
@@ -42,7 +43,11 @@ class Pool:
         self._workers = [Worker(device, max(1, cores // self.size)) for _ in range(self.size)]
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         self._threads = ThreadPoolExecutor(self.size)
-        self._pending: set[Future[Result]] = set()
+        self._waiting: PriorityQueue[tuple[bool, int, Future[Result], Request, Sequence[Request] | None]] = (
+            PriorityQueue()
+        )
+        self._tickets = count()
+        self._pending: set[Future[None]] = set()
         self._memory_taken, self._memory_freed = 0, Condition()
         for worker in self._workers:
             self._idle.put(worker)
@@ -68,12 +73,24 @@ class Pool:
     def on_gpu(self) -> bool:
         return self.description.device != "cpu"
 
-    def submit(self, request: Request, *, after: Sequence[Request] | None = None) -> Future[Result]:
+    def submit(
+        self, request: Request, *, after: Sequence[Request] | None = None, urgent: bool = False
+    ) -> Future[Result]:
         """With `after`, even an empty one, a fresh process runs those requests and then this one."""
-        future = self._threads.submit(self._run_within_memory, request, after)
-        self._pending.add(future)
-        future.add_done_callback(self._pending.discard)
+        future: Future[Result] = Future()
+        self._waiting.put((not urgent, next(self._tickets), future, request, after))
+        turn = self._threads.submit(self._run_next)
+        self._pending.add(turn)
+        turn.add_done_callback(self._pending.discard)
         return future
+
+    def _run_next(self) -> None:
+        _, _, future, request, after = self._waiting.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(self._run_within_memory(request, after))
+            except Exception as error:  # noqa: BLE001 (raised again by `future.result()`)
+                future.set_exception(error)
 
     def _run_within_memory(self, request: Request, after: Sequence[Request] | None) -> Result:
         """Large cases take turns, or one would run out of memory through no fault of the target's."""

@@ -1,0 +1,72 @@
+"""A saved case replays through its tensors, so they never change. Add a digest here; never edit one."""
+
+import hashlib
+
+import pytest
+import torch
+from support import DEVICE
+
+from moehunt.cases.generate import generate
+from moehunt.cases.noise import Noise
+from moehunt.cases.space import PLAIN_SIZES, Space
+
+SPACE = Space({})
+
+
+def digest(wishes):
+    total = hashlib.sha256()
+    for wish in wishes:
+        problem = generate(SPACE.settle(PLAIN_SIZES | {"seed": 7, "dtype": "bf16"} | wish, wish))
+        layer = problem.layer
+        mlps = filter(None, (layer.experts[0], layer.experts[-1], layer.shared))
+        parts = [
+            part
+            for mlp in mlps
+            for each in mlp.projections.values()
+            for _, part in sorted(each.parts.items())
+        ]
+        for tensor in (*vars(problem).values(), *vars(layer).values(), *parts):
+            if isinstance(tensor, torch.Tensor):
+                total.update(
+                    tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+                )
+    return total.hexdigest()[:16]
+
+
+FIRST_RELEASE = {
+    "hidden_values": ("normal large outliers uneven_rows zero_rows tiny_rows positive", "8cac3394468055a4"),
+    "logit_values": ("normal skewed last_win huge negative very_negative tied near_tied", "0bcc3786a9c8d0db"),
+    "weight_values": ("normal uneven small", "6db2675fc49ff953"),
+    "static_scales": ("fitted tight one", "62b29fcd2f9ff0b1"),
+    "format": (
+        "unquantized fp8 fp8_deepseek fp8_modelopt int packed_int gptq gptq_v2 awq mxfp8 mxfp4 "
+        "mxfp4_gpt_oss mxfp4_deepseek nvfp4 nvfp4_modelopt",
+        "6802e3432fe136b8",
+    ),
+    "family": (
+        "qwen3_moe mixtral olmoe qwen2_moe qwen3_next deepseek_v2 deepseek_v3 glm4_moe deepseek_v4 "
+        "llama4_text gpt_oss granitemoe phimoe minimax_m2 ernie4_5_moe nemotron_h gemma4_text",
+        "0f7bbe88ac354e7a",
+    ),
+    "routing": ("logits given custom router", "3e56933e722afe60"),
+    "e_score_correction_bias": ("small negative large", "e7be29468215e51b"),
+    "expert_map": ("first last scattered", "bb8103e90edc92c5"),
+    "left_unquantized": ("shared down gate_up one_up", "06faa24d580a6c86"),
+}
+
+
+@pytest.mark.parametrize("field", FIRST_RELEASE)
+def test_a_case_keeps_its_tensors(field):
+    values, expected = FIRST_RELEASE[field]
+    assert digest({field: value} for value in values.split()) == expected
+
+
+def test_a_smaller_tensor_is_a_corner_of_a_larger_one_on_any_device():
+    assert torch.equal(Noise("x", DEVICE).normal(9, 8, 70).cpu()[:3, :2, :5], Noise("x").normal(3, 2, 5))
+
+
+def test_noise_is_standard_and_uncorrelated():
+    values = Noise("x").normal(512, 512)
+    assert abs(values.mean()) < 0.01
+    assert abs(values.std() - 1) < 0.01
+    assert (torch.corrcoef(values) - torch.eye(512)).abs().max() < 0.3

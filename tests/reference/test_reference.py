@@ -1,0 +1,92 @@
+"""The reference against values worked out by hand, and its budget against kernels that once upset it."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from support import SMALL
+
+from moehunt.cases.generate import generate
+from moehunt.cases.scheme import Scheme
+from moehunt.cases.spec import Routing
+from moehunt.cases.stored import Projection
+from moehunt.harness.judge.compare import compare
+from moehunt.harness.judge.explain import wrong_values
+from moehunt.reference import numbers, routing
+from moehunt.reference.decode import Decoder
+from moehunt.reference.emulation import Emulation
+from moehunt.reference.expectation import Expectation
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype"),
+    [(numbers.BF16, torch.bfloat16), (numbers.FP16, torch.float16), (numbers.E4M3, torch.float8_e4m3fn)],
+)
+def test_rounding_is_torchs(number, dtype):
+    values = torch.cat(
+        [torch.randn(4096) * 2.0 ** torch.randint(-26, 7, (4096,)), torch.arange(-4096, 4096) / 16]
+    )
+    assert torch.equal(number.nearest(values.double()), values.to(dtype).double())
+
+
+def decoded(scheme, rows, columns, **parts):
+    return Decoder(torch.device("cpu"))(Projection("p", rows, columns, scheme, parts)).weight
+
+
+def words(*values):
+    return torch.tensor(values).to(torch.int32)
+
+
+def test_a_gptq_v1_zero_of_0_borrows_from_its_neighbour():
+    # Zeros 0, 8, 8, ... less 0x11111111 across the word.
+    parts = {"qweight": words([0x76543210] * 8), "qzeros": words([0x7777776F]), "scales": torch.ones(1, 8)}
+    weight = decoded(Scheme(storage="gptq", bits=4, granularity="channel"), 8, 8, **parts)
+    assert weight[:2].tolist() == [list(range(8)), list(range(-8, 0))]
+
+
+def test_awq_interleaves_its_channels():
+    parts = {"qweight": words([0x76543210]), "qzeros": words([0]), "scales": torch.ones(1, 8)}
+    assert decoded(
+        Scheme(storage="awq", bits=4, granularity="channel"), 8, 1, **parts
+    ).flatten().tolist() == [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def test_mxfp4_takes_the_low_nibble_first():
+    parts = {
+        "weight_packed": torch.tensor([[0xF1, 0x53]], dtype=torch.uint8),
+        "weight_scale": torch.tensor([[128]], dtype=torch.uint8),
+    }
+    scheme = Scheme(storage="mxfp4", bits=4, granularity="group", group_columns=32)
+    assert decoded(scheme, 1, 4, **parts).tolist() == [[1, -12, 3, 6]]
+
+
+def test_groups_rank_by_their_two_best_and_the_bias_does_not_weight():
+    scores = torch.tensor([[0.9, 0.1, 0.6, 0.5]], dtype=torch.float64)
+    spec = Routing(top_k=1, score="sigmoid", groups=2, kept_groups=1, group_score="top2")
+    ids = routing.choose(scores.logit(), spec, torch.tensor([0, 0, 0, 0.2]))
+    assert ids.tolist() == [[3]]
+    assert math.isclose(routing.weigh(scores.logit(), ids, spec), 0.5)
+
+
+def test_int8s_largest_element_always_lies_on_a_boundary():
+    case = SMALL.replace(
+        tokens=4000,
+        hidden=1,
+        intermediate=1,
+        format="int",
+        weight_bits=8,
+        weight_scales="tensor",
+        input_quant="int8_token",
+    )
+    problem = generate(case)
+    assert wrong_values(compare(problem, [Emulation(problem, {"product": "fp32"}).run().float()])) is None
+
+
+def test_a_wide_fp8_layer_on_a_gpu_keeps_a_budget_below_its_signal():
+    case = SMALL.replace(tokens=2, experts=8, top_k=8, hidden=2048, intermediate=256, dtype="bf16")
+    case = case.replace(
+        format="fp8", weight_bits=8, weight_scales="block", group_size=128, input_quant="fp8_group"
+    )
+    expected = Expectation(replace(generate(case), target_device="cuda")).output
+    assert expected.allowed.norm() < expected.value.norm() / 2
