@@ -35,7 +35,7 @@ def lint(session: nox.Session) -> None:
     with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
         Path("moehunt").symlink_to(ROOT)
         config = str(ROOT / "pyproject.toml")
-        session.run(str(Path(sys.executable).with_name("lint-imports")), "--config", config, "--no-cache")
+        session.run(str(Path(sys.executable).with_name("lint-imports")), config, "--no-cache")
         packages = [f"moehunt/{name}" for name in SOURCE]
         cache = {"MYPY_CACHE_DIR": str(ROOT / ".mypy_cache")}
         _module(session, "mypy", "--config-file", config, "--explicit-package-bases", *packages, env=cache)

@@ -7,6 +7,7 @@ every device and with every library version, and a smaller tensor is a corner of
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def _mix(state: Tensor) -> Tensor:
 
 
 def _shift_right(state: Tensor, bits: int) -> Tensor:
-    return (state >> bits) & (2 ** (64 - bits) - 1)
+    return cast(Tensor, (state >> bits) & (2 ** (64 - bits) - 1))
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def _gptq(settings: Settings, name: str, parts: Parts) -> Scheme:
         _unsupported(name, f"GPTQ repacked as {'marlin' if version == 'gptq' else version}")
     if settings["bits"] not in (4, 8):
         _unsupported(name, f"{settings['bits']}-bit GPTQ")
-    scheme = Scheme(storage=version, bits=settings["bits"], symmetric=settings.get("sym", True))
+    storage: Storage = "gptq" if version == "gptq" else "gptq_v2"
+    scheme = Scheme(storage=storage, bits=settings["bits"], symmetric=settings.get("sym", True))
     return _grouped(scheme, settings["group_size"])
 
 

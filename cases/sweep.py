@@ -7,7 +7,7 @@ from typing import Any
 
 from moehunt.cases.case import SIZES, Case
 from moehunt.cases.dimensions import Values, flatten
-from moehunt.cases.formats import FORMATS
+from moehunt.cases.formats import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import in_format
 
@@ -15,6 +15,14 @@ Goal = tuple[tuple[str, Any], ...]
 
 # Run in full. All other combinations are covered pair by pair.
 PATH = ("format", "input_quant", "dtype", "out_dtype")
+# These choose a kernel or a loader's branch, so they come first.
+_BRANCHES = (
+    ("format", "weight_bits", "input_quant"),
+    ("format", "weight_bits", "zero_points", "act_order"),
+    ("format", "weight_scales", "dtype"),
+    ("format", "act_order", "tp_size"),
+    ("input_quant", "group_size"),
+)
 _PRODUCTS = (
     ("format", "input_quant", "dtype"),
     ("routing", "dtype", "logits_dtype"),
@@ -34,7 +42,7 @@ _EDGES: tuple[Values, ...] = (
     {"hidden": 512, "experts": 2},  # a narrow accumulator needs K >= 256 to show
     {"intermediate": 512, "experts": 2},
 )
-_PACKED = 4  # open goals that are tried along with each one
+_PACKED, _LOOK_AHEAD = 4, 150  # open goals that are tried along with each one, and how far they are sought
 
 
 class Sweep:
@@ -51,6 +59,7 @@ class Sweep:
                 for name in ("dtype", "routing")
                 for value in options[name]
             ],
+            [goal for fields in _BRANCHES for goal in self._goals(fields)],
             [
                 goal
                 for fields in (*_PRODUCTS, *(("format", name) for name in varied))
@@ -65,8 +74,8 @@ class Sweep:
         self._fields = {tuple(name for name, _ in goal) for goal in self._unjudged}
 
     @property
-    def finished(self) -> bool:
-        return not self._unjudged
+    def open_goals(self) -> int:
+        return len(self._unjudged)
 
     def judged(self, case: Case) -> None:
         if self._unjudged:
@@ -82,13 +91,13 @@ class Sweep:
                 self._unjudged.pop(goal, None)
                 continue
             wish, keep = next(self._wishes), dict(goal)
+            wish |= {"damage": None, "tokens": wish["tokens"] or 1}  # they would leave nothing to judge
             case = self._settle(wish, keep) or self._settle({}, keep)
-            for other in islice(untried, _PACKED):
-                if all(keep.get(name, value) == value for name, value in other) and not dict(
-                    other
-                ).keys() & set(SIZES):
-                    fuller = self._settle(wish, keep | dict(other))
-                    case, keep = (fuller, keep | dict(other)) if fuller else (case, keep)
+            fitting = (dict(other) for other in islice(untried, _LOOK_AHEAD) if _can_join(keep, other))
+            for other in islice(fitting, _PACKED):
+                if fuller := self._settle(wish, keep | other):
+                    case = fuller
+                    keep |= other
             assert case is not None
             self._strike(case, untried)
             yield case
@@ -96,7 +105,7 @@ class Sweep:
     def _goals(self, fields: tuple[str, ...]) -> list[Goal]:
         combined = (
             dict(zip(fields, values, strict=True))
-            for values in product(*map(self._space.options.get, fields))
+            for values in product(*(self._space.options[name] for name in fields))
         )
         return [tuple(goal.items()) for goal in combined if _is_plausible(goal)]
 
@@ -111,8 +120,14 @@ class Sweep:
 
     def _strike(self, case: Case, goals: dict[Goal, None]) -> None:
         values = flatten(case)
-        for fields in self._fields:
+        empty = "damage" if case.damage else "tokens" if not case.tokens else None  # it shows nothing else
+        for fields in (fields for fields in self._fields if empty is None or empty in fields):
             goals.pop(tuple((name, values.get(name)) for name in fields), None)
+
+
+def _can_join(keep: Values, other: Goal) -> bool:
+    agrees = all(keep.get(name, value) == value and name not in (*SIZES, "damage") for name, value in other)
+    return agrees and not keep.get("damage") and keep.get("tokens") != 0 and _is_plausible(keep | dict(other))
 
 
 def _is_plausible(goal: Values) -> bool:
@@ -120,7 +135,4 @@ def _is_plausible(goal: Values) -> bool:
     if goal.get("out_dtype") is not None and goal["out_dtype"] == goal.get("dtype"):
         return False
     row = FORMATS.get(goal.get("format", ""))
-    return row is None or all(
-        goal[name] in getattr(row, name)
-        for name in goal.keys() & {"input_quant", "weight_bits", "weight_scales"}
-    )
+    return row is None or all(goal[name] in getattr(row, name) for name in goal.keys() & FORMAT_OPTIONS)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def _fields(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` unsigned fields along the last axis, lowest bits first."""
     index = torch.arange(count, device=words.device)
     per_word = words.element_size() * 8 // bits
-    return (words.long()[..., index // per_word] >> (index % per_word * bits)) & (2**bits - 1)
+    return cast(Tensor, (words.long()[..., index // per_word] >> (index % per_word * bits)) & (2**bits - 1))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -36,7 +37,10 @@ class Quantizer:
             return magnitudes.amax(1, keepdim=True)
         columns = magnitudes.shape[1]
         padded = torch.nn.functional.pad(magnitudes, (0, -columns % self.group))
-        return padded.unflatten(1, (-1, self.group)).amax(2).repeat_interleave(self.group, 1)[:, :columns]
+        return cast(
+            Tensor,
+            padded.unflatten(1, (-1, self.group)).amax(2).repeat_interleave(self.group, 1)[:, :columns],
+        )
 
     def scale(self, amax: Tensor) -> Tensor:
         """It never falls as amax rises."""

@@ -1,6 +1,7 @@
 """Which experts a token takes, and with what weights."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def ranks(logits: Tensor, routing: Routing, bias: Tensor | None, stored: Stored 
 
 def group_scores(ranks: Tensor, routing: Routing) -> Tensor:
     members = ranks.unflatten(1, (routing.groups, -1))
-    return members.topk(2 if routing.group_score == "top2" else 1).values.sum(2)
+    return cast(Tensor, members.topk(2 if routing.group_score == "top2" else 1).values.sum(2))
 
 
 def within_best_groups(ranks: Tensor, routing: Routing) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Slots:
 
     def by_token(self, rows: Tensor) -> Tensor:
         """[slots, n] to [T, k, n]."""
-        return rows[self._places].unflatten(0, self.ids.shape)
+        return cast(Tensor, rows[self._places].unflatten(0, self.ids.shape))
 
 
 def is_local(ids: Tensor, expert_map: Tensor | None) -> Tensor:

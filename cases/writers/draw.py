@@ -1,6 +1,7 @@
 """What every writer is given, and the pieces that they share."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -54,4 +55,4 @@ def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
     per_word = word_bits // bits
     padded = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % per_word))
     shifts = torch.arange(per_word, device=fields.device) * bits
-    return (padded.unflatten(-1, (-1, per_word)) << shifts).sum(-1)
+    return cast(Tensor, (padded.unflatten(-1, (-1, per_word)) << shifts).sum(-1))

@@ -69,7 +69,7 @@ def _compressed_tensors(case: Case, unquantized: list[str]) -> Settings:
         "dynamic": False,
         "actorder": "group" if case.act_order else None,
     }
-    inputs = None
+    inputs: Settings | None = None
     if case.input_quant:
         kind = "fp8_group" if case.input_quant == "mxfp8" else case.input_quant
         values = next(key for key, each in CT_INPUTS.items() if each == kind)

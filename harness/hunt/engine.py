@@ -152,7 +152,9 @@ class Engine:
         if task.known and task.known.failure.rounds is not None:
             hints = (task.known.failure.rounds,)
         if hints is not None:
-            question = RoundingQuestion(hints, self._accepted[task.entry], task.pinned and task.pinned.rounds)
+            question = RoundingQuestion(
+                hints, self._accepted[task.entry], task.pinned.rounds if task.pinned else None
+            )
             request = replace(request, rounding=question)
         if task.known is None or not task.known.after:
             return self.pool.submit(request)

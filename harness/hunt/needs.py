@@ -40,7 +40,7 @@ class Need:
     def is_edge(self) -> bool:
         if self.name not in SIZES:
             return False
-        return max(self.passing) > self.value or self.value >= _SMALLEST_EDGE
+        return bool(max(self.passing) > self.value or self.value >= _SMALLEST_EDGE)
 
     def is_met_by(self, case: Case) -> bool:
         value = flatten(case).get(self.name)

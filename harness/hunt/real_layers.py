@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moehunt.cases.case import SIZES, Case
-from moehunt.cases.dimensions import active_options, flatten, setting
+from moehunt.cases.dimensions import Values, active_options, flatten, setting
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.folder import CONFIG
 from moehunt.cases.formats import FORMATS
@@ -16,7 +16,7 @@ from moehunt.harness.hunt.schedule import Task
 from moehunt.harness.protocol import Description
 from moehunt.reports.findings import Source
 
-_CALLS = ({"tokens": 1}, {"tokens": 17}, {"tokens": 6, "hidden_values": "uneven_rows"})
+_CALLS: tuple[Values, ...] = ({"tokens": 1}, {"tokens": 17}, {"tokens": 6, "hidden_values": "uneven_rows"})
 _GPU_CALLS = ({"tokens": 1024},)
 _WEIGHT_FIELDS = (
     "format",

@@ -1,9 +1,11 @@
 """Which cases a hunt runs: the saved ones, the sweep, then random search."""
 
+import heapq
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice, zip_longest
+from operator import itemgetter
 from typing import Any
 
 from moehunt.cases.case import Case
@@ -26,7 +28,7 @@ _COMPILED = (
     "experts row_padding"
 ).split()
 _SIBLINGS, _SIBLING_DELAY = 3, 64
-_BIG_EVERY = 53  # odd, so that the functions of a target take turns
+_BIG_EVERY = 53
 _PLAIN_WHEN_BIG = {
     "other_layers": False,
     "claim": None,
@@ -73,6 +75,7 @@ class Schedule:
         self._sweeps = {
             entry: Sweep(space, self._wishes[entry], seed) for entry, space in self._spaces.items()
         }
+        self._goals = {entry: sweep.open_goals for entry, sweep in self._sweeps.items()}
         self._gpu = gpu
         big = zip_longest([] if interpreted else LONG_WISHES, REAL_SIZE_WISHES if gpu else [])
         self._big_shapes = cycle(shape for pair in big for shape in pair if shape)
@@ -84,12 +87,20 @@ class Schedule:
     def tasks(self, saved: Iterable[Case]) -> Iterator[Task]:
         spaces = [self._spaces.get(entry) for entry in range(max(self._spaces) + 1)]
         yield from (Task(entry, case) for case in saved for entry in admitting(spaces, case))
-        drawn = chain(self._sweep(), _in_turn([self._random(entry) for entry in self._spaces]))
+        drawn = chain(self._sweep(), self._shared(self._random))
         yield from self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn)
+
+    def _shared(self, stream: Callable[[int], Iterator[Task]]) -> Iterator[Task]:
+        """Each function's tasks, at a rate that follows how much it has to cover."""
+
+        def timed(entry: int) -> Iterator[tuple[float, Task]]:
+            return ((count / self._goals[entry], task) for count, task in enumerate(stream(entry)))
+
+        return (task for _, task in heapq.merge(*map(timed, self._spaces), key=itemgetter(0)))
 
     def _sweep(self) -> Iterator[Task]:
         for _ in range(_SWEEP_ROUNDS):
-            yield from _in_turn([self._round(entry) for entry in self._sweeps])
+            yield from self._shared(self._round)
         self.sweep_finished = True
 
     def _round(self, entry: int) -> Iterator[Task]:
@@ -125,7 +136,3 @@ class Schedule:
     def _settled(self, entry: int, wish: Values) -> Iterator[Task]:
         if case := self._spaces[entry].settle(wish):
             yield Task(entry, case, follows=0)
-
-
-def _in_turn(streams: Sequence[Iterator[Task]]) -> Iterator[Task]:
-    return (task for row in zip_longest(*streams) for task in row if task)

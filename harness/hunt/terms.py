@@ -36,7 +36,7 @@ class Terms:
     @classmethod
     def of(cls, target: str, contract: Path | None = None, known: Path | None = None) -> "Terms":
         contract, known = _find(target, "contract", contract), _find(target, "known", known)
-        return cls(contract and load_contract(contract), load_known(known) if known else ())
+        return cls(load_contract(contract) if contract else None, load_known(known) if known else ())
 
     @classmethod
     def for_pinning(cls, target: str, known: Path | None) -> "Terms":

@@ -140,7 +140,7 @@ def _fill_freed_memory(device: torch.device) -> list[Tensor]:
     """Take every free block of the caching allocator, where a graph's stale workspace would now be."""
     sizes = [
         block["size"]
-        for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        for segment in torch.cuda.memory_snapshot()
         if tuple(segment["segment_pool_id"]) == (0, 0)
         for block in segment["blocks"]
         if block["state"] == "inactive"

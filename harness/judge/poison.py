@@ -55,7 +55,7 @@ def poisoned_allocations(byte: int) -> Iterator[list[Guarded]]:
             if torch.compiler.is_compiling() or not _is_ordinary(tensor) or "out" in options:
                 return tensor
             if tensor.nbytes > _LARGEST_GUARDED_BYTES or not tensor.is_contiguous():
-                tensor.untyped_storage().fill_(byte)
+                _empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(byte)
                 return tensor
             made.append(Guarded(tensor, byte))
             return made[-1].tensor.detach()

@@ -83,8 +83,8 @@ class Trials:
 
     def _judge(self, request: Request) -> Verdict:
         case, source, entry = request.case, request.source, self._entries[request.entry]
-        folder = source and (_locate(source.checkpoint, source.layer), source.layer)
-        problem = generate(case, self._device, layer=folder and _read_layer(*folder))
+        folder = (_locate(source.checkpoint, source.layer), source.layer) if source else None
+        problem = generate(case, self._device, layer=_read_layer(*folder) if folder else None)
         if source and not entry.interface.is_loader:
             problem = with_options_of(case, problem)
         decoder = Decoder(problem.hidden_states.device)
@@ -135,7 +135,7 @@ class Trials:
     def _allclose(self, ready: Ready, problem: Problem, atol: float) -> Verdict:
         expected = Emulation(problem, {"product": problem.dtype}).run()  # as a test's own PyTorch twin would
         with self._watch("forward"):
-            output = sum(rank(ready.arguments).to(expected) for rank in ready.ranks)
+            output = torch.stack([rank(ready.arguments).to(expected) for rank in ready.ranks]).sum(0)
         return Verdict("passed" if torch.allclose(output, expected, atol=atol) else "failed")
 
     @contextmanager

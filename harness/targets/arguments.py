@@ -1,7 +1,7 @@
 """A problem as the arguments that a plain function asks for."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ def layer_arguments(case: Case, problem: Problem, named: Collection[str]) -> Arg
         scale = stacked(which, experts, _scale_grid, joined=case.weight_scales != "tensor")
         static = _halves(experts[0], which)[0].parts.get("input_scale")
         shared = placed(
-            layer.shared and stacked(which, [layer.shared], lambda each: each.parts["weight"]), dtype
+            stacked(which, [layer.shared] if layer.shared else [], lambda each: each.parts["weight"]), dtype
         )
         arguments |= {
             f"w{which}": weight if case.weight_bits else placed(weight, dtype),
@@ -105,4 +105,7 @@ def _unsigned_codes(projection: Projection) -> Tensor:
 
 
 def _unsigned_zeros(projection: Projection) -> Tensor:
-    return (projection.parts["weight_zero_point"].long() + 2 ** (projection.scheme.bits - 1)).to(torch.uint8)
+    return cast(
+        Tensor,
+        (projection.parts["weight_zero_point"].long() + 2 ** (projection.scheme.bits - 1)).to(torch.uint8),
+    )

@@ -80,7 +80,8 @@ class Worker:
         self.history.append(request)
         with contextlib.suppress(ConnectionError):  # reported by the read that follows
             self._connection.send(request)
-        stage, reached_target = None, False
+        stage: str | None = None
+        reached_target = False
         while stage is None or self._connection.poll(timeout):
             match self._receive():
                 case Entering(stage=stage):

@@ -1,5 +1,7 @@
 """Moving 4- and 8-bit fields about. Words are little-endian with their first field lowest."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 def signed(unsigned: Tensor, bits: int) -> Tensor:
     """Offset-binary fields, one to a byte, as int8."""
-    return (unsigned - 2 ** (bits - 1)).view(torch.int8)
+    return cast(Tensor, (unsigned - 2 ** (bits - 1)).view(torch.int8))
 
 
 def nibble_columns(pairs: Tensor, columns: slice) -> Tensor:

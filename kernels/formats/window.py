@@ -51,7 +51,7 @@ def _column_groups(projection: Projection, window: Window, index_part: str | Non
 class _Grouping(NamedTuple):
     used: slice  # the stored groups that are kept
     order: Tensor | None = None  # sorts the columns into whole groups
-    index: Tensor | None = None  # each column's group, where no order can
+    by_column: Tensor | None = None  # each column's group, where no order can
 
 
 def _grouping(groups: Tensor, span: int) -> _Grouping:
@@ -66,7 +66,7 @@ def _grouping(groups: Tensor, span: int) -> _Grouping:
     in_order, order = groups.sort(stable=True)
     if torch.equal(in_order, runs):
         return _Grouping(slice(first, last + 1), order=order.int())
-    return _Grouping(slice(None), index=groups)
+    return _Grouping(slice(None), by_column=groups)
 
 
 def scaled(
