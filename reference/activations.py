@@ -17,6 +17,11 @@ def openness(gate: Tensor, activation: Activation) -> Tensor:
     return torch.sigmoid(activation.alpha * gate)
 
 
+def lowest_at(activation: Activation) -> float:
+    """The gate at which act(g) has its minimum: the root of its derivative, to five digits."""
+    return {"gelu": -0.75179, "gelu_tanh": -0.75246}.get(activation.kind, -1.27846 / activation.alpha)
+
+
 def capped(gate: Tensor, activation: Activation) -> Tensor:
     return gate if activation.limit is None else gate.clamp(max=activation.limit)
 

@@ -92,7 +92,9 @@ class Budget:
 
     def _opened(self, gate: Estimate, activation: Activation, alike: Tensor | bool) -> Estimate:
         """act(gate), computed in fp32, or as `gate * sigmoid(alpha * gate)` in steps of the layer's dtype."""
-        opened = gate.mapped(lambda g: g * activations.openness(g, activation))
+        opened = gate.mapped(
+            lambda g: g * activations.openness(g, activation), activations.lowest_at(activation)
+        )
         size = gate.reach
         opened = opened.widened(bound=FUNCTION_ERROR * opened.value.abs())
         if activation.kind != "silu":

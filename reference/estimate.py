@@ -60,9 +60,11 @@ class Estimate:
         error = torch.where(reach > to.largest, torch.inf, torch.minimum(to.half_step(reach), reach))
         return self.blurred(error, (self.value.abs() < 2 * to.floor) | alike)  # what underflows all goes to 0
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Estimate":
+    def mapped(self, function: Callable[[Tensor], Tensor], turning_point: float | None = None) -> "Estimate":
         """Errors grow by the steepest secant that they can reach: a tangent misses kinks and tails."""
         steps = self.allowed * self.value.new_tensor([-1, -1 / SIGMAS, 1 / SIGMAS, 1]).view(4, 1, 1)
+        if turning_point is not None:  # between the ends, the function strays farthest there
+            steps = torch.cat([steps, (turning_point - self.value).clamp(-self.allowed, self.allowed)[None]])
         value = function(self.value)
         rise = (function(self.value + steps) - value).abs()
         slope = (rise / steps.abs().clamp(min=torch.finfo(steps.dtype).tiny)).amax(0)

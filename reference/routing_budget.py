@@ -14,7 +14,7 @@ from moehunt.reference.layer import router_logits
 from moehunt.reference.numbers import FLOATS, FP32, Float
 from moehunt.reference.slots import is_local
 
-_LARGEST_EPSILON = 1e-20  # DeepSeek's, added to the sum before renormalizing
+LARGEST_EPSILON = 1e-20  # DeepSeek's, added to the sum before renormalizing
 _SPARSEMIXER_ROUNDINGS = 3  # the difference, the quotient and the threshold
 
 
@@ -138,7 +138,7 @@ class RouterBudget:
         if not routing.normalizes(self.routing):
             return scores.times(*self._normalizer)
         least = self.routing.min_sum
-        largest_sum = (low + _others(high) + _LARGEST_EPSILON).clamp(min=least / self._normalizer.low)
+        largest_sum = (low + _others(high) + LARGEST_EPSILON).clamp(min=least / self._normalizer.low)
         smallest_sum = (high + _others(low)).clamp(min=least / self._normalizer.high)
         shares = Interval(low / largest_sum, high / smallest_sum)
         return shares.within(self._precision.unit + _sum_error(ids.shape[1])).rounded(self._precision)

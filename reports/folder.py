@@ -1,5 +1,6 @@
 """The folder that a run writes."""
 
+import os
 import secrets
 from datetime import datetime
 from pathlib import Path
@@ -15,13 +16,15 @@ RUNS = Path(".moehunt", "runs")
 
 def run_folder(requested: Path | None, started: datetime) -> Path:
     """Where the run will go. An earlier run is never overwritten."""
-    if requested is None:
-        return RUNS / f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    if requested.is_file():
-        raise InvalidInput(f"--out {requested} is a file, not a folder")
-    if (requested / "run.json").exists():
-        raise InvalidInput(f"{requested} already holds a run; name another folder with --out")
-    return requested
+    folder = requested or RUNS / f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InvalidInput(
+            f"cannot write the run to {folder}: {nearest} is no writable folder; name one with --out"
+        )
+    if (folder / "run.json").exists():
+        raise InvalidInput(f"{folder} already holds a run; name another folder with --out")
+    return folder
 
 
 def finding_path(folder: Path, finding_id: str) -> Path:

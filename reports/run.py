@@ -75,6 +75,7 @@ class Run(Struct, kw_only=True):
     roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)  # by code path; None: unread
     findings: list[Finding] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)  # known findings that no longer fail
+    notes: list[str] = field(default_factory=list)  # what was left out, and why
     faults: list[FaultResult] = field(default_factory=list)
 
     @property

@@ -104,7 +104,11 @@ def summary(run: Run) -> list[str]:
         lines.append(f"rounding unread on {unread} of {counted(len(run.roundings), 'code path')}")
     if run.sweep_finished is False:
         lines.append("the sweep was sampled; a longer --time finishes it")
-    return lines + [f"known finding {name} no longer fails: remove it" for name in run.fixed]
+    return (
+        lines
+        + run.notes
+        + [f"known finding {name} no longer fails as recorded: remove it" for name in run.fixed]
+    )
 
 
 def contract_text(contract: Mapping[str, str] | None) -> str:

@@ -32,7 +32,7 @@ def check(setup: Setup, checkpoint: str, *, layer: int | None, expect: Path | No
                     replayable=False,
                 )
         tasks, notes = tasks_for(case, source, engine.pool.description, engine.spaces)
-        print(*notes, sep="\n", end="\n" if notes else "")
+        engine.run.notes += notes
         with ProgressBar(engine, Limits(examples=len(tasks))) as bar:
             engine.work(tasks, Limits(), bar.update)
     return exit_code(engine.run)

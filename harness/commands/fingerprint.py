@@ -11,13 +11,15 @@ from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.schedule import Task, narrowed
 from moehunt.harness.hunt.terms import Terms, own_file
 from moehunt.harness.workers.pool import Result
-from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, load_contract, save_contract
+from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
 from moehunt.reports.text import counted, roundings_text
 
 
 def fingerprint(setup: Setup, *, only: Sequence[str], pin: bool) -> int:
     file = setup.contract or own_file(setup.target, "contract")
-    before = load_contract(file) if pin and file.exists() else PinnedContract({})
+    # A user's own file replaces the one shipped with an adapter, so it starts from that one.
+    is_new = setup.contract is not None and not file.exists()
+    before = (None if is_new else Terms.of(setup.target, setup.contract).contract) or PinnedContract({})
     terms = (
         Terms.for_pinning(setup.target, setup.known)
         if pin
@@ -33,6 +35,10 @@ def fingerprint(setup: Setup, *, only: Sequence[str], pin: bool) -> int:
                     engine.tally.add(task.case, result.verdict)
                     if result.verdict.outcome in ("passed", "without_signal"):
                         read[task.entry][task.path] = PinnedPath(task.case, result.verdict.rounding)
+                    elif result.verdict.failure and (
+                        kept := Terms(before).paths(engine.pool.description, task.entry).get(task.path)
+                    ):
+                        read[task.entry][task.path] = kept  # a path that fails today is still promised
                 bar.update()
 
             engine.work(

@@ -6,17 +6,16 @@ from itertools import chain
 from pathlib import Path
 
 from moehunt import cases
-from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import LARGE_WISHES, peak_bytes
 from moehunt.cases.space import Space
 from moehunt.harness.commands.options import Setup, parse_only
 from moehunt.harness.commands.running import ProgressBar, exit_code, running
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.schedule import Schedule, Task, narrowed
+from moehunt.harness.hunt.schedule import Schedule, Task, admitting, narrowed
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.workers.pool import Result
-from moehunt.reports.findings import case_files, load_case
+from moehunt.reports.findings import CaseFile, case_files, load_case
 
 SAVED_CASES = Path(cases.__file__).parent / "saved"
 DEFAULT_SECONDS = 55  # with the start and the report, a minute
@@ -28,16 +27,19 @@ def hunt(
     if not large and limits.examples is None and limits.seconds is None:
         limits = Limits(seconds=DEFAULT_SECONDS)
     seed = secrets.randbelow(2**31) if seed is None else seed
-    files = [load_case(file) for path in (*saved, SAVED_CASES) for file in case_files(path)]
+    own = {file: load_case(file) for path in saved for file in case_files(path)}
+    files = [*own.values(), *map(load_case, case_files(SAVED_CASES))]
     with running("hunt", setup, Terms.of(setup.target, setup.contract, setup.known), seed=seed) as engine:
         spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
+        if skipped := [path for path, file in own.items() if file.source or not admitting(spaces, file.case)]:
+            engine.run.notes.append(
+                f"{len(skipped)} of --cases not run, {skipped[0]} first: `moehunt replay` says why"
+            )
         with ProgressBar(engine, limits) as bar:
             if large:
                 engine.work(list(large_tasks(engine, spaces, seed)), limits, bar.update)
             else:
-                search(
-                    engine, spaces, limits, seed, [file.case for file in files if not file.source], bar.update
-                )
+                search(engine, spaces, limits, seed, [file for file in files if not file.source], bar.update)
     return exit_code(engine.run)
 
 
@@ -46,7 +48,7 @@ def search(
     spaces: Sequence[Space | None],
     limits: Limits,
     seed: int,
-    saved: Sequence[Case],
+    saved: Sequence[CaseFile],
     on_progress: Callable[[], object],
 ) -> None:
     schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=engine.pool.description.interpreted)

@@ -1,18 +1,20 @@
 """`moehunt replay`."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.commands.options import Setup
 from moehunt.harness.commands.running import exit_code, running
-from moehunt.harness.hunt.attempts import symptom_of
 from moehunt.harness.hunt.engine import Engine
+from moehunt.harness.hunt.identity import is_as_recorded
 from moehunt.harness.hunt.investigation import FLAKY_TRIES
 from moehunt.harness.hunt.schedule import admitting
 from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
 from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
 from moehunt.reports.findings import CaseFile, Finding, case_files, load_case
+from moehunt.reports.text import counted
 
 
 def replay(setup: Setup, paths: Sequence[Path]) -> int:
@@ -22,18 +24,21 @@ def replay(setup: Setup, paths: Sequence[Path]) -> int:
             raise InvalidInput(f"{paths[0]} holds no case files")
         print("that run has no findings to replay")
         return 0
+    unproven = 0  # findings that were not judged are not fixed
     with running("replay", setup, Terms.of(setup.target, setup.contract)) as engine:
         for file, saved in files.items():
             verdict = _verdict(engine, saved)
+            print(engine.pool.printed(), end="", file=sys.stderr)
             engine.tally.add(saved.case, verdict)
             if verdict.failure is None:
+                unproven += saved.failure is not None and verdict.outcome != "passed"
                 outcomes = {
                     "passed": "fixed" if saved.failure else "passes",
                     "refused": f"refused: {verdict.refusal}",
                 }
                 print(f"{file}: {outcomes.get(verdict.outcome, 'not judged: the budget exceeds the signal')}")
                 continue
-            same = saved.failure is not None and symptom_of(saved.failure) == symptom_of(verdict.failure)
+            same = saved.failure is not None and is_as_recorded(saved.failure, verdict.failure)
             print(
                 f"{file}: {'still fails' if same else 'fails in another way' if saved.failure else 'fails'}"
             )
@@ -49,7 +54,8 @@ def replay(setup: Setup, paths: Sequence[Path]) -> int:
                     flaky=saved.flaky,
                 )
             )
-    return exit_code(engine.run)
+        engine.run.notes += [f"{counted(unproven, 'finding')} could not be judged"] * bool(unproven)
+    return exit_code(engine.run) or int(bool(unproven))
 
 
 def _verdict(engine: Engine, saved: CaseFile) -> Verdict:
@@ -59,12 +65,8 @@ def _verdict(engine: Engine, saved: CaseFile) -> Verdict:
         if failure is not None and lost.site == failure.site:
             return Verdict("failed", lost)
     entries = admitting(engine.spaces, saved.case)
-    if saved.source:
-        entries = [
-            entry
-            for entry, each in enumerate(description.interfaces)
-            if each.is_loader == bool(saved.case.family)
-        ]
+    if saved.source and saved.case.family:  # a real layer may have values that no hunt draws
+        entries = [entry for entry, each in enumerate(description.interfaces) if each.is_loader]
     verdicts = [_run(engine, saved, entry) for entry in entries]
     verdicts = verdicts or [Verdict("refused", refusal=str(engine.spaces[-1].objection(saved.case)))]
     verdict = min(
@@ -96,9 +98,9 @@ def _run(engine: Engine, saved: CaseFile, entry: int) -> Verdict:
         suspect=failure.mistake if failure else "",
         rounding=question,
     )
-    after = [Request(case, each) for case in saved.after for each in admitting(engine.spaces, case)[:1]]
+    after = engine.earlier_calls(saved.after)
     for _ in range(2 * FLAKY_TRIES if saved.flaky else 1):
-        result = engine.pool.submit(request, after=after or None).result()
+        result = engine.pool.submit(request, after=after).result()
         if result.earlier and not after:  # another saved case is not to be the cause
             result = engine.pool.submit(request, after=()).result()
         if result.verdict.failure:

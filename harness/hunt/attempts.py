@@ -1,5 +1,6 @@
 """Running variations of a failing case, to see which of them fail in the same way."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -19,9 +20,15 @@ Symptom = tuple[str, str]
 # One bug gives NaN on one case, a wrong number on another, and other bits on the second call of a third.
 VALUES: Symptom = ("values", "")
 _VALUE_CHECKS = ("finite", "budget", "rms", "mean", "repeat")
+# What one error message says differently from case to case: numbers, shapes, dotted names and dtypes.
+_PARTICULARS = re.compile(
+    r"\[[^]]*\]|\([\d, ]*\)|\S*(?:\d|\w[./]\w|::)\S*|\b(?:float|half|double|long|int|none)\b"
+)
 
 
 def symptom_of(failure: Failure) -> Symptom:
+    if failure.check == "exception":  # an extension raises all its errors from one line
+        return failure.check, f"{failure.site}: {_PARTICULARS.sub('#', failure.summary.lower())}"
     return VALUES if failure.check in _VALUE_CHECKS else (failure.check, failure.site)
 
 

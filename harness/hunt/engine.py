@@ -12,9 +12,9 @@ import msgspec
 
 from moehunt.cases.case import Case
 from moehunt.cases.space import Space
-from moehunt.harness.hunt.attempts import symptom_of
 from moehunt.harness.hunt.hints import Hints
-from moehunt.harness.hunt.paths import code_paths
+from moehunt.harness.hunt.identity import is_as_recorded
+from moehunt.harness.hunt.paths import code_paths, plain_layers
 from moehunt.harness.hunt.schedule import Task, admitting
 from moehunt.harness.hunt.steering import Steering
 from moehunt.harness.hunt.tally import Tally
@@ -30,6 +30,7 @@ from moehunt.reports.run import Run
 _WINDOW, _GPU_WINDOW = 8, 64
 _MOST_UNJUDGED = 1000  # in a row: the target refuses everything
 _MOST_FOLLOWING = 3
+_PINS_SKIPPED = "the pinned paths outside --only were not checked"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Engine:
         for known in self.terms.known:
             entries = admitting(self.spaces, known.case)
             self.run.fixed += [known.id] * (not entries)
-            yield from (Task(entry, known.case, known=known) for entry in entries)
+            yield from (Task(entry, known.case, after=known.after, known=known) for entry in entries)
 
     def probes(self, wanted: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
         """The pinned paths; then the others, or for a hunt without a contract only the plain layer."""
@@ -87,11 +88,24 @@ class Engine:
                     self.triage.add_broken_contract(refusal_of_pinned_path(objection), path.case, name)
                 elif space and not space.objection(path.case):
                     yield Task(entry, path.case, path=name, pinned=path)
+                elif not objection and _PINS_SKIPPED not in self.run.notes:
+                    self.run.notes.append(_PINS_SKIPPED)
             if space and (every_path or not pinned):
-                paths = code_paths(space, only_dtypes=not every_path)
+                paths = (
+                    code_paths(space, self._plain_layer(entry, space))
+                    if every_path
+                    else code_paths(space, only_dtypes=True)
+                )
                 yield from (
                     Task(entry, case, path=name) for name, case in paths.items() if name not in pinned
                 )
+
+    def _plain_layer(self, entry: int, space: Space) -> Case | None:
+        """None if the target takes the plainest, or none at all."""
+        for index, case in enumerate(plain_layers(space)):
+            if self.pool.submit(Request(case, entry), urgent=True).result().verdict.outcome != "refused":
+                return case if index else None
+        return None
 
     def work(
         self,
@@ -156,12 +170,12 @@ class Engine:
                 hints, self._accepted[task.entry], task.pinned.rounds if task.pinned else None
             )
             request = replace(request, rounding=question)
-        if task.known is None or not task.known.after:
-            return self.pool.submit(request)
-        earlier = [
-            Request(case, entry) for case in task.known.after for entry in admitting(self.spaces, case)[:1]
-        ]
-        return self.pool.submit(request, after=earlier)
+        if task.known and task.known.failure.mistake:
+            request = replace(request, explain=True, suspect=task.known.failure.mistake)
+        return self.pool.submit(request, after=self.earlier_calls(task.after))
+
+    def earlier_calls(self, cases: Sequence[Case]) -> list[Request] | None:
+        return [Request(case, entry) for case in cases for entry in admitting(self.spaces, case)[:1]] or None
 
     def _absorb(self, task: Task, result: Result) -> None:
         verdict, failure = result.verdict, result.verdict.failure
@@ -173,7 +187,7 @@ class Engine:
             self.run.counts.probes += 1
             if verdict.rounding is not None or verdict.unread:
                 self.run.roundings[self.path_name(task)] = verdict.rounding
-        is_known = bool(task.known and failure and symptom_of(task.known.failure) == symptom_of(failure))
+        is_known = bool(task.known and failure and is_as_recorded(task.known.failure, failure))
         if task.known and task.known.id not in self.triage.findings:
             self.run.fixed = [name for name in self.run.fixed if name != task.known.id] + [task.known.id] * (
                 not is_known

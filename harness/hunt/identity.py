@@ -8,7 +8,7 @@ from moehunt.harness.hunt.attempts import VALUES, Symptom, symptom_of
 from moehunt.harness.hunt.needs import Need
 from moehunt.reports.findings import Failure
 
-TOLD_BY_SITE = ("exception", "hang", "contract", "damage", "claim", "inputs")
+TOLD_BY_SITE = ("exception", "contract", "damage", "claim", "inputs")
 _SOFT_KINDS = {"hidden_values": "magnitude", "weight_values": "magnitude", "static_scales": "magnitude"}
 _STAGES = {
     "routing": "scoring_func renormalize num_expert_group topk_group group_score e_score_correction_bias "
@@ -32,6 +32,7 @@ class Shape:
     entries: frozenset[int] = frozenset()  # the target's functions in which its needs hold
     needs: Sequence[Need] = ()
     stateful: bool = False
+    known: bool = False
 
     @property
     def symptom(self) -> Symptom:
@@ -41,6 +42,8 @@ class Shape:
         """Whether this bug alone would make the case fail like that."""
         if self.stateful or symptom_of(failure) != self.symptom:
             return False
+        if failure.check == "hang" and not self.known:  # telling hangs apart would take minutes
+            return True
         here = not self.entries.isdisjoint(entries)
         return failure.check in TOLD_BY_SITE or (here and all(need.is_met_by(case) for need in self.needs))
 
@@ -62,7 +65,11 @@ class Shape:
             return True
         if options or their_options or not (self.entries & other.entries or self._others()):
             return False
-        return self._others() == other._others() and (self.symptom == other.symptom or bool(self._edges()))
+        return self._others() == other._others() and (
+            (mine.check, mine.site) == (theirs.check, theirs.site)
+            or self.symptom == other.symptom
+            or bool(self._edges())
+        )
 
     def _options(self) -> dict[str, set[object]]:
         return {need.name: {need.value, *need.failing} for need in self.needs if need.is_option}
@@ -75,6 +82,12 @@ class Shape:
             need for need in self.needs if need.name not in SIZES and need.value != NEUTRAL.get(need.name)
         )
         return self._edges() | {_SOFT_KINDS.get(need.name, need.name) for need in soft}
+
+
+def is_as_recorded(recorded: Failure, failure: Failure) -> bool:
+    """Whether a saved case still fails for the same reason. It was run with that mistake as suspect."""
+    alike = recorded.check == failure.check and symptom_of(recorded) == symptom_of(failure)
+    return alike and recorded.mistake in ("", failure.mistake)
 
 
 def kind_from_needs(failure: Failure, needs: Sequence[Need]) -> str:

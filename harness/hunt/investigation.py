@@ -9,7 +9,7 @@ from moehunt.harness.hunt.attempts import VALUES, Attempt, Prober
 from moehunt.harness.hunt.identity import kind_from_needs
 from moehunt.harness.hunt.needs import Need, find_needs
 from moehunt.harness.hunt.shrink import Shrinker
-from moehunt.harness.protocol import STATISTICAL_CHECKS, Request
+from moehunt.harness.protocol import Request
 from moehunt.reports.findings import Failure
 
 FLAKY_TRIES = 5
@@ -35,9 +35,7 @@ class Investigation:
             return
         roomy = self.smallest
         if not (roomy.after or roomy.request.source):
-            self.needs, roomy = find_needs(
-                self._prober, roomy, sizes_matter=self.failure.check not in STATISTICAL_CHECKS
-            )
+            self.needs, roomy = find_needs(self._prober, roomy, self.failure.check)
         if self._prober.symptom == VALUES:
             self._explain(roomy)
         kind = "stale state" if roomy.after else kind_from_needs(self.failure, self.needs)

@@ -8,6 +8,8 @@ from moehunt.cases.case import NEUTRAL, SIZES, Case
 from moehunt.cases.dimensions import REGIMES, active_options, flatten, setting
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.hunt.attempts import Attempt, Prober
+from moehunt.harness.protocol import STATISTICAL_CHECKS
+from moehunt.reports.findings import Check
 
 # Sizes to try beside the smallest. The first is kept if it fails: a bigger case leaves less to chance.
 _LARGER = {
@@ -67,15 +69,17 @@ def _listed(values: Iterable[Any], joint: str) -> str:
     return joint.join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 
-def find_needs(prober: Prober, smallest: Attempt, *, sizes_matter: bool) -> tuple[list[Need], Attempt]:
+def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Need], Attempt]:
     """Also a case that fails in the same way and is large enough to tell mistakes apart."""
     needs: list[Need] = []
     roomy = smallest
+    sizes_matter = check not in STATISTICAL_CHECKS  # a statistic needs many values, whatever the bug
+    thorough = check != "hang"  # each hang costs a timeout, so only what shrinking left is varied
     if peak_bytes(smallest.case) > _LARGEST_VARIED:
         return needs, roomy
     for name, larger in _LARGER.items():
         size = getattr(smallest.case, name)
-        sizes = [each for each in (*larger, size + 1, 2 ** size.bit_length()) if each > size]
+        sizes = [each for each in (*larger, size + 1, 2 ** size.bit_length()) if each > size and thorough]
         options = active_options(smallest.case)
         tried = _sizes(prober, smallest, name, [size - 1] * (size > 1), options) | _sizes(
             prober, roomy, name, sizes, options
@@ -87,7 +91,9 @@ def find_needs(prober: Prober, smallest: Attempt, *, sizes_matter: bool) -> tupl
     active = active_options(smallest.case)
     for name, choices in space.options.items():
         others = [each for each in choices if each != values.get(name)]
-        if name not in active and name != "dtype":
+        if not thorough:
+            others = [space.simplest(name)] * (name in active)
+        elif name not in active and name != "dtype":
             others = others[: 0 if name in (*REGIMES, "claim", "damage") else 1]
         # The format and the family stay, and for an option that is not in use so do all the others.
         keep = (

@@ -1,16 +1,18 @@
 """A target's code paths, each as a small case whose rounding reads clearly."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import msgspec
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import REGIMES, Values, setting
+from moehunt.cases.dimensions import REGIMES, Values, flatten, setting
 from moehunt.cases.formats import FORMATS
 from moehunt.cases.space import Space
 
 # Three slots, so that partial sums show; widths of two 32-column steps, so that an accumulator does.
 _PROBE = {"tokens": 16, "experts": 8, "top_k": 3, "hidden": 64, "intermediate": 64}
+_WIDTHS = (64, 256)
 _SIZE_BRANCHES = (
     {"tokens": 4},
     {"tokens": 160},
@@ -30,21 +32,34 @@ _NOT_BY_THEMSELVES = (
 )
 
 
-def code_paths(space: Space, *, only_dtypes: bool = False) -> dict[str, Case]:
+def plain_layers(space: Space) -> Iterator[Case]:
+    """Cases to branch from, the plainest first. A target without a `supports` may refuse many."""
+    dtypes, options = _dtypes(space), space.options
+    for family, format, width, dtype in product(options["family"], options["format"], _WIDTHS, dtypes[:2]):
+        wish = {"family": family, "format": format, "dtype": dtype}
+        if case := space.settle(_PROBE | {"hidden": width, "intermediate": width} | wish, wish):
+            yield case
+
+
+def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = False) -> dict[str, Case]:
     """The plain layer in each dtype, then with one option, format or size changed at a time."""
-    dtypes = [name for name in ("bf16", "fp16", "fp32") if space.allows("dtype", name)]
-    wishes: list[Values] = [{"dtype": name} for name in dtypes]
+    base = _PROBE if plain is None else flatten(plain)
+    wishes: list[Values] = [{"dtype": name} for name in _dtypes(space)]
     if not only_dtypes:
-        wishes += [{"dtype": dtypes[0]} | each for each in _branches(space)]
+        wishes += [{"dtype": base.get("dtype", wishes[0]["dtype"])} | each for each in _branches(space)]
     paths: dict[bytes, tuple[str, Case]] = {}
     for wish in wishes:
         keep = {name: value for name, value in wish.items() if name != "experts"}
-        if case := space.settle(_PROBE | wish, keep):
+        if case := space.settle(base | wish, keep):
             name = ", ".join(
                 value if name == "dtype" else setting(name, value) for name, value in keep.items()
             )
             paths.setdefault(msgspec.json.encode(case), (name, case))
     return dict(paths.values())
+
+
+def _dtypes(space: Space) -> list[str]:
+    return [name for name in ("bf16", "fp16", "fp32") if space.allows("dtype", name)]
 
 
 def _branches(space: Space) -> Iterator[Values]:

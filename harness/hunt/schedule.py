@@ -16,7 +16,7 @@ from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import draw_wishes
 from moehunt.cases.sweep import Sweep
 from moehunt.reports.contracts import PinnedPath
-from moehunt.reports.findings import Source
+from moehunt.reports.findings import CaseFile, Source
 from moehunt.reports.known import KnownFinding
 
 _SWEEP_ROUNDS = 3  # a goal whose case was refused or had no signal is tried again, in other company
@@ -44,6 +44,7 @@ class Task:
     entry: int
     case: Case
     source: Source | None = None
+    after: tuple[Case, ...] = ()  # calls that come first, in a fresh process
     path: str | None = None  # set for a probe, which reads this code path's rounding
     pinned: PinnedPath | None = None
     known: KnownFinding | None = None
@@ -84,9 +85,13 @@ class Schedule:
         if task.entry in self._sweeps:
             self._sweeps[task.entry].judged(task.case)
 
-    def tasks(self, saved: Iterable[Case]) -> Iterator[Task]:
+    def tasks(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
         spaces = [self._spaces.get(entry) for entry in range(max(self._spaces) + 1)]
-        yield from (Task(entry, case) for case in saved for entry in admitting(spaces, case))
+        yield from (
+            Task(entry, each.case, after=each.after)
+            for each in saved
+            for entry in admitting(spaces, each.case)
+        )
         drawn = chain(self._sweep(), self._shared(self._random))
         yield from self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn)
 

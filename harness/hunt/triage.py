@@ -14,7 +14,7 @@ from moehunt.harness.hunt.attempts import Attempt, Prober, symptom_of
 from moehunt.harness.hunt.identity import TOLD_BY_SITE, Shape
 from moehunt.harness.hunt.investigation import Investigation
 from moehunt.harness.hunt.needs import Need, find_needs
-from moehunt.harness.protocol import STATISTICAL_CHECKS, Request
+from moehunt.harness.protocol import Request
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.findings import Failure, Finding
 from moehunt.reports.known import KnownFinding
@@ -80,7 +80,12 @@ class Triage:
                 )
             )
         shape = Shape(
-            known.id, diagnosed, known.case, frozenset([result.request.entry]), stateful=bool(known.after)
+            known.id,
+            diagnosed,
+            known.case,
+            frozenset([result.request.entry]),
+            stateful=bool(known.after),
+            known=True,
         )
         if shape.stateful or failure.check in TOLD_BY_SITE:
             self._shapes.append(shape)
@@ -112,8 +117,7 @@ class Triage:
         for shape, attempt in list(self._unstudied):
             if shape.symptom == symptom_of(failure) and entry in shape.entries:
                 self._unstudied.remove((shape, attempt))
-                sizes_matter = shape.failure.check not in STATISTICAL_CHECKS
-                needs, _ = find_needs(self._prober(self._spaces, failure), attempt, sizes_matter=sizes_matter)
+                needs, _ = find_needs(self._prober(self._spaces, failure), attempt, shape.failure.check)
                 self._shapes.append(replace(shape, needs=needs))
 
     def _conclude(self, found: Investigation, first_entry: int) -> None:

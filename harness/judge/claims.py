@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
@@ -29,13 +30,17 @@ _LARGER_CALL = 8  # times the tokens
 class ClaimTest:
     ready: Ready
     problem: Problem
-    outputs: list[Tensor]  # of the plain call, already judged
     watch: Watch
     atomics: bool
 
     def call(self, arguments: Arguments, ranks: Sequence[Call] | None = None) -> list[Tensor]:
         with self.watch("forward"):
             return [rank(arguments).detach().clone() for rank in ranks or self.ready.ranks]
+
+    @cached_property
+    def outputs(self) -> list[Tensor]:
+        """Of a plain call. The judged one had padded rows, and a layout may choose another kernel."""
+        return self.call(self.of_tokens(self.tokens))
 
     def of_tokens(self, tokens: Tensor) -> Arguments:
         arguments = self.ready.arguments
@@ -45,7 +50,7 @@ class ClaimTest:
 
     @property
     def tokens(self) -> Tensor:
-        return torch.arange(len(self.outputs[0]), device=self.outputs[0].device)
+        return torch.arange(len(self.problem.hidden_states), device=self.problem.target_device)
 
     def agrees(self, outputs: list[Tensor], tokens: Tensor) -> bool:
         """Whether these are the plain call's rows: to the bit, unless the target declares atomics."""
@@ -62,6 +67,7 @@ class ClaimTest:
 
 def broken_claim(claim: str, test: ClaimTest) -> Failure | None:
     kind, check = _CLAIMS[claim]
+    _ = test.outputs  # before a check changes the target's state
     summary = check(test)
     return (
         None

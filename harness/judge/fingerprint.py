@@ -10,8 +10,12 @@ from torch import Tensor
 
 from moehunt.cases.problem import Problem, dtype_of
 from moehunt.harness.judge.compare import Comparison, input_quants
+from moehunt.reference import routing
 from moehunt.reference.decode import Decoder
 from moehunt.reference.emulation import NUMBER_FORMATS, Emulation
+from moehunt.reference.layer import router_logits
+from moehunt.reference.numbers import FP32
+from moehunt.reference.routing_budget import LARGEST_EPSILON
 from moehunt.reports.contracts import Rounding
 
 ROUTING_STEPS = ("logits", "scores", "score_sum", "unscaled_weights", "routing_weights")
@@ -55,7 +59,9 @@ class Reader:
         decoder: Decoder,
         among: Tensor | bool = True,
     ) -> None:
-        tokens = (comparison.tokens.regular & among).nonzero()[:, 0]
+        tokens = (comparison.tokens.regular & among & _has_plain_scores(problem, comparison.ids)).nonzero()[
+            :, 0
+        ]
         most = max(_FEWEST_TOKENS, min(_MOST_TOKENS, _MOST_SLOTS // comparison.ids.shape[1]))
         if len(tokens) > most:
             tokens = tokens[torch.linspace(0, len(tokens) - 1, most, device=tokens.device).long()]
@@ -201,6 +207,14 @@ class Reader:
         ):
             ways.append(other)
         return ways
+
+
+def _has_plain_scores(problem: Problem, ids: Tensor) -> Tensor | bool:
+    """Scores that underflow fp32 or meet an epsilon are not emulated, and would look as if cast to fp16."""
+    if problem.topk_ids is not None:
+        return True
+    scores = routing.scores(router_logits(problem, Emulation(problem)), problem.layer.spec.routing)
+    return scores.gather(1, ids).sum(1) > LARGEST_EPSILON / FP32.unit
 
 
 def _with(rounding: Rounding, step: str, how: str | None) -> Rounding:

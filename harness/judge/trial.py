@@ -15,6 +15,7 @@ from moehunt.cases.problem import Problem
 from moehunt.harness.judge.calls import GuardedCalls
 from moehunt.harness.judge.claims import ClaimTest, broken_claim
 from moehunt.harness.judge.compare import compare
+from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.edits import with_options_of
 from moehunt.harness.judge.explain import explained, powered, wrong_values
 from moehunt.harness.judge.fingerprint import Reader
@@ -50,7 +51,7 @@ class Trials:
         announce: Callable[[str | None], None] = lambda stage: None,
     ) -> None:
         self._entries, self._device, self._announce = entries, device, announce
-        self._longest = 0.0
+        self._longest, self._defaults = 0.0, TargetDefaults()
 
     def run(self, request: Request) -> Verdict:
         self._longest = 0.0
@@ -105,7 +106,7 @@ class Trials:
                     return Verdict("failed", failure)
             if case.claim:
                 failure = broken_claim(
-                    case.claim, ClaimTest(ready, problem, outputs, self._watch, entry.interface.atomics)
+                    case.claim, ClaimTest(ready, problem, self._watch, entry.interface.atomics)
                 )
         reading = None
         if (
@@ -144,7 +145,8 @@ class Trials:
         self._announce(stage)
         started = monotonic()
         try:
-            yield
+            with self._defaults.applied():
+                yield
             self._synchronize()
         except NotImplementedError as error:
             raise Refused(first_line(error) or "NotImplementedError") from error

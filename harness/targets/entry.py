@@ -37,9 +37,7 @@ class Entry:
     def __init__(self, function: Callable[..., Any], interface: Interface) -> None:
         self.function, self.interface = function, interface
         declared = signature(function).parameters
-        self._positional = [
-            name for name in interface.parameters if declared[name].kind is Parameter.POSITIONAL_ONLY
-        ]
+        self._positional = [each for each in declared.values() if each.kind is Parameter.POSITIONAL_ONLY]
 
     @contextmanager
     def ready(
@@ -80,7 +78,8 @@ class Entry:
             name: arguments[name] if name in arguments else self._knob(case, name)
             for name in self.interface.parameters
         }
-        return self.function(*(named.pop(name) for name in self._positional), **named)
+        positional = [named.pop(each.name, each.default) for each in self._positional]
+        return self.function(*positional, **named)
 
     def _knob(self, case: Case, name: str) -> Any:
         values = self.interface.limits[name]

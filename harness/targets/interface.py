@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from moehunt.cases.case import NEUTRAL, SIZES
@@ -34,7 +35,8 @@ class Interface:
 
 
 def read_interface(function: Callable[..., Any], *, gpu: bool) -> Interface:
-    supports = getattr(function, "supports", {})
+    inner = function.func if isinstance(function, partial) else function
+    supports = getattr(function, "supports", getattr(inner, "supports", {}))
     if not isinstance(supports, Mapping):
         raise InvalidInput(f"its `supports` is a {type(supports).__name__}, not a dict")
     knobs = _knobs(supports.get("knobs", {}))
@@ -69,7 +71,7 @@ def read_interface(function: Callable[..., Any], *, gpu: bool) -> Interface:
         limits["row_padding"] = (0,)
     limits |= knobs | _claims(supports.get("claims", ()), is_loader=is_loader, gpu=gpu)
     return Interface(
-        getattr(function, "__name__", type(function).__name__), named, limits, bool(supports.get("atomics"))
+        getattr(inner, "__name__", type(inner).__name__), named, limits, bool(supports.get("atomics"))
     )
 
 
@@ -116,6 +118,10 @@ def _check_passable(name: str, values: tuple[Any, ...], named: tuple[str, ...]) 
         needed = name
     if needed and needed not in named and values != (NEUTRAL[name],):
         raise InvalidInput(f"supports asks for {name}, so it must name {needed}")
+    if name == "routing" and (ways := set(values) - set(parameters.routings(named))):
+        raise InvalidInput(
+            f"supports asks for routing={min(ways)}, but it does not name the parameters for that"
+        )
     if name in ("family", "damage") and values != (None,):
         raise InvalidInput(f"supports asks for {name}, which only a loader can take")
 

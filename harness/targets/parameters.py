@@ -121,6 +121,11 @@ def check_companions(named: Collection[str]) -> None:
         raise InvalidInput("it must name router_logits and top_k, or topk_weights and topk_ids")
 
 
+def routings(named: Collection[str]) -> tuple[str, ...]:
+    ways = {"router_logits": "logits", "topk_ids": "given", "routing_function": "custom"}
+    return tuple(way for name, way in ways.items() if name in named)
+
+
 def function_limits(named: Collection[str], optional: Collection[str]) -> Limits:
     """What is not named stays neutral."""
     free = {*_ALWAYS_DRAWN, *(name for name in (*SCALARS, "out_dtype") if name in named)}
@@ -128,8 +133,7 @@ def function_limits(named: Collection[str], optional: Collection[str]) -> Limits
     free |= {"logits_dtype"} if "router_logits" in named else set()
     free |= {"empty_slots"} if "expert_map" in named else set()
     limits: Limits = {name: (neutral,) for name, neutral in NEUTRAL.items() if name not in free}
-    ways = {"router_logits": "logits", "topk_ids": "given", "routing_function": "custom"}
-    limits["routing"] = tuple(way for name, way in ways.items() if name in named)
+    limits["routing"] = routings(named)
     if "scoring_func" in named:
         limits["scoring_func"] = ("softmax", "sigmoid")
     if "w1_scale" in named:

@@ -10,7 +10,6 @@ from typing import Any
 
 from moehunt.cases.errors import InvalidInput, unknown
 
-DEFAULT_TARGET = "triton"
 ADAPTERS = {
     "triton": "moehunt.harness.adapters.builtin:ENTRIES",
     "transformers": "moehunt.harness.adapters.transformers_blocks:load",

@@ -66,6 +66,10 @@ class Pool:
             worker.target = target
         self.description, *_ = self._threads.map(Worker.start, self._workers)
 
+    def printed(self) -> str:
+        """What the target printed during each worker's last case."""
+        return "".join(worker.printed() for worker in self._workers)
+
     def wait_until_idle(self) -> None:
         wait(list(self._pending))
 

@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -76,7 +77,11 @@ def _serve(connection: Connection, target: str, device: str, threads: int) -> No
             entries.append(Entry(function, read_interface(function, gpu=device != "cpu")))
         except InvalidInput as error:
             raise InvalidInput(f"target {target}: {error}") from error
-    interfaces = tuple(entry.interface for entry in entries)
+    names = [entry.interface.name for entry in entries]  # a contract knows a function by its name
+    interfaces = tuple(
+        replace(entry.interface, name=f"{name} {names[:at].count(name) + 1}" if name in names[:at] else name)
+        for at, (entry, name) in enumerate(zip(entries, names, strict=True))
+    )
     connection.send(
         Description(interfaces, device, _environment(device), _memory(device), _has_interpreted_kernels())
     )

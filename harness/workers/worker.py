@@ -114,6 +114,10 @@ class Worker:
         self._connection = None
         return self._read_number()
 
+    def printed(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
     def kill(self) -> None:
         """From any thread. Whatever is waiting for the worker gets an error."""
         with contextlib.suppress(ProcessLookupError):
@@ -172,8 +176,7 @@ class Worker:
 
     def _last_words(self) -> str:
         """Where Python was, if it said so; else the last line printed."""
-        self._log.seek(0)
-        text = self._log.read().decode(errors="replace")
+        text = self.printed()
         frames = _FRAME.findall(text.partition("most recent call first")[2])
         own = [frame for frame in frames if not {"ctypes", "torch", "triton"} & set(Path(frame[0]).parts)]
         if own:

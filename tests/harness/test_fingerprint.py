@@ -112,3 +112,10 @@ def test_a_pinned_contract_holds_the_target(tmp_path):
     assert [each.failure.summary for each in lost.run.findings] == [
         "swiglu_limit is gone from the signature of like_a_kernel"
     ]
+
+
+def test_the_probes_find_a_layer_that_the_target_takes(tmp_path):
+    picky = "    if w1.dtype == torch.bfloat16 or w1.shape[2] % 128:\n        raise NotImplementedError\n"
+    write_target(tmp_path, ("    return like_a_kernel(", picky + "    return like_a_kernel("))
+    ran = moehunt(tmp_path, "fingerprint", "kernel.py:minimal", "--workers", 1)
+    assert {"fp16", "fp16, tokens=160"} <= {path for path, rounding in ran.run.roundings.items() if rounding}

@@ -90,6 +90,18 @@ def test_a_dead_worker_is_a_finding_and_the_hunt_goes_on(tmp_path, deed, kind, w
     assert words in finding.failure.summary
 
 
+def test_two_errors_from_one_line_are_two_findings(tmp_path):
+    lines = (
+        "for wrong, text in ((len(w1) == 1, 'one expert'), (len(topk_ids) == 0, 'an empty batch')):",
+        "    if wrong: raise RuntimeError(f'{text}, shape {list(w1.shape)}')",
+    )
+    findings = hunt(tmp_path, "minimal", first(*lines), examples=30).run.findings
+    assert sorted(each.failure.summary.partition(",")[0] for each in findings) == [
+        "RuntimeError: an empty batch",
+        "RuntimeError: one expert",
+    ]
+
+
 def test_a_failure_that_needs_an_earlier_call_names_it(tmp_path):
     stale = first(
         "seen = vars(minimal)",
@@ -143,6 +155,9 @@ def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
     another = hunt(tmp_path, "in_fp32", NO_LIMIT, ("if renormalize:", "if False:"), examples=30)
     assert [each.failure.summary for each in another.run.new_findings] == ["renormalize has no effect"]
 
+    worse = hunt(tmp_path, "in_fp32", ("gate.clamp(max=limit)", "gate * 2"), examples=1)
+    assert (worse.code, worse.run.fixed) == (1, [finding.id])
+
     fixed = hunt(tmp_path, "in_fp32", examples=5)
     assert (fixed.code, fixed.run.fixed) == (0, [finding.id])
 
@@ -182,6 +197,7 @@ def test_a_loader_of_ones_own_is_hunted_though_it_refuses_most_checkpoints(tmp_p
         (["hunt", "kernel.py:minimal", "--only", "activation=gelu"], ["takes no case with activation=gelu"]),
         (["hunt", "--time", "soon"], ["--time", "soon"]),
         (["hunt", "--device", "tpu"], ["tpu"]),
+        (["hunt", "--out", "kernel.py/run"], ["no writable folder"]),
         (["replay", "absent.json"], ["absent.json"]),
         (["replay", "kernel.py"], ["not valid JSON"]),
         (["faults", "no-such-fault"], ["no-such-fault"]),

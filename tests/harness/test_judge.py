@@ -1,5 +1,7 @@
 """The judge passes correct layers, and names what is wrong with broken ones."""
 
+import functools
+
 import pytest
 import torch
 from support import SMALL, Judge, function
@@ -7,6 +9,7 @@ from support import SMALL, Judge, function
 GIVEN = SMALL.replace(routing="given")
 FP8 = GIVEN.replace(format="fp8", weight_bits=8, weight_scales="channel", input_quant="fp8_token")
 GROUPED = SMALL.replace(experts=8, num_expert_group=4, topk_group=2, scoring_func="sigmoid")
+UNSURE = SMALL.replace(top_k=1, scoring_func="sigmoid", renormalize=True, apply_router_weight_on_input=True)
 RESULT = "return results.float().sum(1).to(dtype)"
 
 
@@ -152,6 +155,30 @@ def test_a_broken_layer_is_named(name, edit, case, kind, words):
     assert words in failure.summary
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        # Scores that underflow fp32 are no cast to fp16.
+        UNSURE.replace(dtype="fp16", w2_bias=True, logit_values="very_negative"),
+        # An epsilon halves a weight, and the gate then passes through GELU's minimum.
+        UNSURE.replace(
+            tokens=10,
+            hidden=14,
+            intermediate=2,
+            seed=119,
+            e_score_correction_bias="small",
+            routed_scaling_factor=16.0,
+            activation="gelu",
+            swiglu_limit=0.5,
+            logit_values="negative",
+        ),
+    ],
+    ids=["underflow", "turning point"],
+)
+def test_vanishing_scores_raise_no_alarm(case):
+    assert Judge(function("in_fp32"))(case).failure is None
+
+
 def test_either_side_of_a_tie_passes():
     last_wins = (
         "ids = ranks.topk(top_k).indices",
@@ -207,6 +234,31 @@ def test_nan_that_leaks_from_a_padding_row_breaks_independence():
 def test_a_result_that_depends_on_the_tokens_place_breaks_token_order():
     by_place = (RESULT, RESULT + " * (1 + 2**-23 * (torch.arange(16)[:, None] % 2)).to(results)")
     assert claiming("token_order", by_place).failure.kind == "leak between tokens"
+
+
+def test_a_claim_allows_other_bits_for_another_layout():
+    by_layout = (RESULT, RESULT + " * (1 + 2**-23 * hidden_states.is_contiguous())")
+    target = function("minimal", by_layout)
+    target.supports = {"claims": ["token_order"]}
+    assert Judge(target)(GIVEN.replace(claim="token_order", row_padding=8)).outcome == "passed"
+
+
+def test_any_kind_of_signature_is_served():
+    minimal = function("minimal")
+
+    def positional(hidden_states, w1, chunk=64, w2=None, /, *, topk_weights, topk_ids):
+        assert chunk == 64
+        return minimal(hidden_states, w1, w2, topk_weights, topk_ids)
+
+    positional.supports = {"dtype": "fp32"}
+    judge = Judge(functools.partial(positional))
+    assert (judge(GIVEN).outcome, judge.space.options["dtype"]) == ("passed", ("fp32",))
+
+
+def test_a_targets_default_dtype_stays_its_own():
+    narrow = (RESULT, "torch.set_default_dtype(torch.bfloat16)\n    " + RESULT)
+    assert Judge(function("minimal", narrow))(GIVEN.replace(tokens=300, dtype="bf16")).outcome == "passed"
+    assert torch.get_default_dtype() == torch.float32
 
 
 def test_an_op_that_hides_a_mutation_fails_opcheck():

@@ -9,11 +9,11 @@ from support import SMALL
 
 from moehunt.cases.generate import generate
 from moehunt.cases.scheme import Scheme
-from moehunt.cases.spec import Routing
+from moehunt.cases.spec import Activation, Routing
 from moehunt.cases.stored import Projection
 from moehunt.harness.judge.compare import compare
 from moehunt.harness.judge.explain import wrong_values
-from moehunt.reference import numbers, routing
+from moehunt.reference import activations, numbers, routing
 from moehunt.reference.decode import Decoder
 from moehunt.reference.emulation import Emulation
 from moehunt.reference.expectation import Expectation
@@ -28,6 +28,16 @@ def test_rounding_is_torchs(number, dtype):
         [torch.randn(4096) * 2.0 ** torch.randint(-26, 7, (4096,)), torch.arange(-4096, 4096) / 16]
     )
     assert torch.equal(number.nearest(values.double()), values.to(dtype).double())
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [Activation(), Activation(alpha=1.702), Activation(kind="gelu"), Activation(kind="gelu_tanh")],
+)
+def test_an_activation_is_lowest_where_the_budget_thinks(activation):
+    gate = torch.linspace(-2, 0, 200_001, dtype=torch.float64)
+    lowest = gate[(gate * activations.openness(gate, activation)).argmin()]
+    assert math.isclose(lowest, activations.lowest_at(activation), abs_tol=2e-5)
 
 
 def decoded(scheme, rows, columns, **parts):

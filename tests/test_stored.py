@@ -1,0 +1,95 @@
+"""Stored files: those of every release open whole, and a bad one gets a message that names the cause."""
+
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import msgspec
+import pytest
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.harness.hunt.terms import SHIPPED
+from moehunt.reports.contracts import load_contract
+from moehunt.reports.findings import load_case
+from moehunt.reports.html import run_html
+from moehunt.reports.junit import junit_xml
+from moehunt.reports.known import load_known
+from moehunt.reports.run import load_run
+
+STORED = Path(__file__).parent / "stored"
+READERS = {
+    "case": load_case,
+    "contract": load_contract,
+    "known": lambda path: {"findings": load_known(path)},
+    "run": lambda path: load_run(path.parent),
+}
+
+
+def holds(read, stored):
+    """A later release may add fields, but loses and changes none."""
+    if isinstance(stored, dict):
+        return all(key in read and holds(read[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(read) == len(stored) and all(map(holds, read, stored))
+    return read == stored
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*/*.json")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
+def test_a_released_file_opens_whole(path):
+    stored = {
+        key: value for key, value in json.loads(path.read_text()).items() if key not in ("format", "version")
+    }
+    assert holds(msgspec.to_builtins(READERS[path.stem](path)), stored)
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_shipped_file_opens(path):
+    assert READERS[path.stem.partition(".")[2]](path)
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_newer_version_is_refused_by_name(tmp_path, kind):
+    path = Path(shutil.copy(STORED / "v1" / f"{kind}.json", tmp_path))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(InvalidInput, match=f"moehunt-{kind} version 99"):
+        READERS[kind](path)
+
+
+def case_with(tmp_path, encoding="utf-8", **changes):
+    content = json.loads((STORED / "v1" / "case.json").read_text())
+    content["case"] |= changes
+    (tmp_path / "case.json").write_bytes(
+        json.dumps(content, indent=1, sort_keys=True).replace("\n", "\r\n").encode(encoding)
+    )
+    return load_case(tmp_path / "case.json").case
+
+
+@pytest.mark.parametrize(("encoding", "dtype"), [("utf-8-sig", "bfloat16"), ("utf-16", "torch.bfloat16")])
+def test_a_case_as_people_save_it_is_the_same(tmp_path, encoding, dtype):
+    assert case_with(tmp_path, encoding, dtype=dtype) == case_with(tmp_path, dtype="bf16")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"renormalise": True}, "did you mean 'renormalize'"),
+        ({"activation": "gleu"}, "did you mean 'gelu'"),
+        ({"top_k": 5, "experts": 4}, "top_k is at most experts"),
+        ({"tokens": 10**12}, "tokens cannot be"),
+        ({"experts": 1024, "hidden": 65536, "intermediate": 65536}, "at most 2\\^35 elements"),
+    ],
+)
+def test_a_bad_case_is_refused_with_the_cause(tmp_path, change, words):
+    with pytest.raises(InvalidInput, match=words):
+        case_with(tmp_path, **change)
+
+
+def test_a_targets_words_stay_text():
+    run, words = load_run(STORED / "v1"), "<script>\x00&"
+    failure = msgspec.structs.replace(run.findings[0].failure, summary=words)
+    run.findings = [msgspec.structs.replace(run.findings[0], failure=failure)]
+    assert "<script>" not in run_html(run)
+    assert "<script>\ufffd&" in ElementTree.fromstring(junit_xml(run)).find(".//failure").get("message")
