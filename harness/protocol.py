@@ -78,6 +78,10 @@ class Verdict:
     unread: bool = False  # the case could show its rounding, but no contract fits
     seconds: float = field(default=0.0, compare=False)  # of the longest stretch in the target's code
 
+    @property
+    def is_judged(self) -> bool:
+        return self.outcome in ("passed", "failed")
+
 
 @dataclass(frozen=True)
 class Entering:

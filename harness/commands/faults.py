@@ -14,12 +14,12 @@ from moehunt.harness.commands.hunt import large_tasks, search
 from moehunt.harness.commands.options import Setup
 from moehunt.harness.commands.running import exit_code, running
 from moehunt.harness.faults.grid import grid_fails
-from moehunt.harness.faults.planting import Fault, catalog, plant, unplantable
+from moehunt.harness.faults.planting import COPY, Fault, catalog, plant, unplantable
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.protocol import HarnessFault
 from moehunt.harness.workers.pool import Pool
-from moehunt.reports.findings import save_finding
+from moehunt.reports.findings import Finding, save_finding
 from moehunt.reports.run import FaultResult, Run
 from moehunt.reports.text import fault_text
 
@@ -67,7 +67,15 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
         else:
             search(engine, engine.spaces, limits, seed, saved=(), on_progress=lambda: next(cases))
         pool.wait_until_idle()
-    finding = msgspec.structs.replace(run.findings[0], replay="") if run.findings else None
+    finding = _without_paths(run.findings[0], Path(scratch)) if run.findings else None
     return msgspec.structs.replace(
         result, planted=True, finding=finding, cases=next(cases), caught_by_allclose=by_grid
+    )
+
+
+def _without_paths(finding: Finding, scratch: Path) -> Finding:
+    """The copy is gone, and its lines are those of the kernels."""
+    evidence = finding.failure.evidence.replace(str(scratch / COPY), "kernels")
+    return msgspec.structs.replace(
+        finding, replay="", failure=msgspec.structs.replace(finding.failure, evidence=evidence)
     )

@@ -55,7 +55,7 @@ def search(
     engine.explore(spaces)
 
     def on_result(task: Task, result: Result) -> None:
-        if result.verdict.outcome in ("passed", "failed"):
+        if result.verdict.is_judged:
             schedule.judged(task)
         engine.run.sweep_finished = schedule.sweep_finished
         on_progress()

@@ -10,6 +10,7 @@ import msgspec
 import moehunt.kernels
 from moehunt.harness.protocol import HarnessFault
 
+COPY = "patched_kernels"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
 _TARGET = """import sys
@@ -48,7 +49,7 @@ def unplantable() -> dict[str, str]:
 
 def plant(fault: Fault, folder: Path) -> str:
     """Copy the kernels into `folder` with the fault in them, and name the target that runs the copy."""
-    copy = folder / "patched_kernels"
+    copy = folder / COPY
     shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
     for file, old, new in fault.edits:
         text = (copy / file).read_text(encoding="utf-8")

@@ -126,9 +126,7 @@ class Engine:
                     return
                 task, future = flying.popleft()
                 result = future.result()
-                unjudged = (
-                    0 if result.verdict.outcome in ("passed", "failed") else unjudged + (task.path is None)
-                )
+                unjudged = 0 if result.verdict.is_judged else unjudged + 1
                 self._absorb(task, result)
                 on_result(task, result)
         finally:
@@ -188,10 +186,9 @@ class Engine:
             if verdict.rounding is not None or verdict.unread:
                 self.run.roundings[self.path_name(task)] = verdict.rounding
         is_known = bool(task.known and failure and is_as_recorded(task.known.failure, failure))
-        if task.known and task.known.id not in self.triage.findings:
-            self.run.fixed = [name for name in self.run.fixed if name != task.known.id] + [task.known.id] * (
-                not is_known
-            )
+        if task.known and task.known.id not in self.triage.findings:  # it may fail in only one function
+            others = [name for name in self.run.fixed if name != task.known.id]
+            self.run.fixed = others if is_known else [*others, task.known.id]
         if task.pinned and verdict.outcome == "refused":
             failure = refusal_of_pinned_path(verdict.refusal)
         if failure is None:

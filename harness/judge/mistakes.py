@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from moehunt.cases.case import Case
+from moehunt.cases.case import NEUTRAL, Case
+from moehunt.cases.dimensions import active_options
 from moehunt.cases.problem import Problem
 from moehunt.cases.scheme import InputQuant
 from moehunt.cases.stored import Mlp
 from moehunt.harness.judge import edits
 from moehunt.reference import routing
 from moehunt.reference.emulation import Emulation
-from moehunt.reference.layer import USUAL, Conventions, router_logits
+from moehunt.reference.layer import USUAL, WEIGHTS_ONLY, Conventions, router_logits
 
 DROPPED = "dropped option"
 
@@ -39,120 +41,71 @@ def mistakes(case: Case, problem: Problem) -> Iterator[Mistake]:
 
 
 def ignored_options(case: Case, problem: Problem) -> Iterator[Mistake]:
-    layer, routed = problem.layer, case.routing in ("logits", "router")
-    unquantized = Conventions(input_quant=dict.fromkeys(("gate_up", "down")))
-    changes: list[tuple[str, object, str, Callable[[], Problem]]] = [
-        (
-            "renormalize",
-            routed and case.renormalize,
-            "routing",
-            lambda: edits.with_routing(problem, renormalize=False),
-        ),
-        (
-            "scoring_func",
-            routed and case.scoring_func != "softmax",
-            "routing",
-            lambda: edits.with_routing(problem, score="softmax"),
-        ),
-        (
-            "num_expert_group",
-            routed and case.num_expert_group,
-            "routing",
-            lambda: edits.with_routing(problem, groups=None),
-        ),
-        (
-            "topk_group",
-            routed and case.topk_group,
-            "routing",
-            lambda: edits.with_routing(problem, groups=None),
-        ),
-        (
-            "group_score",
-            routed and case.group_score,
-            "routing",
-            lambda: edits.with_routing(
-                problem, group_score=case.replace(group_score=None).spec.routing.group_score
-            ),
-        ),
-        (
-            "e_score_correction_bias",
-            routed and case.e_score_correction_bias,
-            "routing",
-            lambda: edits.with_layer(problem, selection_bias=None),
-        ),
-        (
-            "router_jitter_noise",
-            routed and case.router_jitter_noise != 0.01,
-            "routing",
-            lambda: edits.with_routing(problem, jitter=0.01),
-        ),
-        (
-            "routed_scaling_factor",
-            case.routed_scaling_factor != 1,
-            "routing",
-            lambda: edits.with_routing(problem, scale=1.0),
-        ),
-        (
-            "apply_router_weight_on_input",
-            case.apply_router_weight_on_input,
-            "gate and up",
-            lambda: edits.with_routing(problem, weight_on_input=False),
-        ),
-        (
-            "activation",
-            case.activation in ("gelu", "gelu_tanh"),
-            "activation",
-            lambda: edits.with_activation(problem, kind="silu"),
-        ),
-        ("swiglu_limit", case.swiglu_limit, "activation", lambda: edits.with_activation(problem, limit=None)),
-        ("swiglu_alpha", case.swiglu_alpha, "activation", lambda: edits.with_activation(problem, alpha=1.0)),
-        ("swiglu_beta", case.swiglu_beta, "activation", lambda: edits.with_activation(problem, beta=0.0)),
-        (
-            "w1_bias",
-            case.w1_bias,
-            "gate and up",
-            lambda: edits.with_parts(problem, "gate up", edits.without("bias")),
-        ),
-        ("w2_bias", case.w2_bias, "down", lambda: edits.with_parts(problem, "down", edits.without("bias"))),
-        ("shared_experts", layer.shared, "combine", lambda: edits.with_layer(problem, shared=None)),
-        ("shared_gate", case.shared_gate, "combine", lambda: edits.with_layer(problem, shared_gate=None)),
-        ("expert_map", case.expert_map, "routing", lambda: replace(problem, expert_map=None)),
-        (
-            "act_order",
-            case.act_order,
-            "loading",
-            lambda: edits.with_parts(problem, edits.EVERY_ROLE, edits.without("g_idx", "weight_g_idx")),
-        ),
-        (
-            "zero_points",
-            case.zero_points,
-            "loading",
-            lambda: edits.with_projections(problem, edits.EVERY_ROLE, edits.symmetric),
-        ),
-        ("input_quant", case.input_quant, "quantizing", lambda: problem),
-        (
-            "router_bias",
-            case.routing == "router" and layer.router_bias is not None,
-            "routing",
-            lambda: edits.with_layer(problem, router_bias=None),
-        ),
-        (
-            "expert_scale",
-            routed and layer.expert_scale is not None,
-            "routing",
-            lambda: edits.with_layer(problem, expert_scale=None),
-        ),
-    ]
-    for option, active, stage, change in changes:
-        if active:
-            yield Mistake(
-                f"{option} has no effect",
-                DROPPED,
-                stage,
-                change(),
-                unquantized if option == "input_quant" else USUAL,
-                option,
-            )
+    """The problem without each option that it uses."""
+    used = {
+        *active_options(case),
+        *(name for name in ("router_bias", "expert_scale") if getattr(problem.layer, name) is not None),
+    }
+    if case.routing not in ("logits", "router"):
+        used -= _edits_of_the_router(case, problem).keys()
+    if case.activation == "relu2":  # its weights fit no other activation
+        used.remove("activation")
+    if case.routing != "router":
+        used.discard("router_bias")
+    for stage, changes in _edits_by_stage(case, problem).items():
+        for option in (option for option in changes if option in used):
+            conventions = WEIGHTS_ONLY if option == "input_quant" else USUAL
+            yield Mistake(f"{option} has no effect", DROPPED, stage, changes[option](), conventions, option)
+
+
+def _edits_of_the_router(case: Case, problem: Problem) -> dict[str, Callable[[], Problem]]:
+    routed, layer = partial(edits.with_routing, problem), partial(edits.with_layer, problem)
+    return {
+        "renormalize": lambda: routed(renormalize=False),
+        "scoring_func": lambda: routed(score="softmax"),
+        "num_expert_group": lambda: routed(groups=None),
+        "topk_group": lambda: routed(groups=None),
+        "group_score": lambda: routed(group_score=case.replace(group_score=None).spec.routing.group_score),
+        "e_score_correction_bias": lambda: layer(selection_bias=None),
+        "router_jitter_noise": lambda: routed(jitter=NEUTRAL["router_jitter_noise"]),
+        "router_bias": lambda: layer(router_bias=None),
+        "expert_scale": lambda: layer(expert_scale=None),
+    }
+
+
+def _edits_by_stage(case: Case, problem: Problem) -> dict[str, dict[str, Callable[[], Problem]]]:
+    activation, layer = partial(edits.with_activation, problem), partial(edits.with_layer, problem)
+
+    def without(roles: str, *parts: str) -> Problem:
+        return edits.with_parts(problem, roles, edits.without(*parts))
+
+    return {
+        "routing": _edits_of_the_router(case, problem)
+        | {
+            "routed_scaling_factor": lambda: edits.with_routing(problem, scale=1.0),
+            "expert_map": lambda: replace(problem, expert_map=None),
+        },
+        "gate and up": {
+            "apply_router_weight_on_input": lambda: edits.with_routing(problem, weight_on_input=False),
+            "w1_bias": lambda: without("gate up", "bias"),
+        },
+        "activation": {
+            "activation": lambda: activation(kind="silu"),
+            "swiglu_limit": lambda: activation(limit=None),
+            "swiglu_alpha": lambda: activation(alpha=1.0),
+            "swiglu_beta": lambda: activation(beta=0.0),
+        },
+        "down": {"w2_bias": lambda: without("down", "bias")},
+        "combine": {
+            "shared_experts": lambda: layer(shared=None),
+            "shared_gate": lambda: layer(shared_gate=None),
+        },
+        "loading": {
+            "act_order": lambda: without(edits.EVERY_ROLE, "g_idx", "weight_g_idx"),
+            "zero_points": lambda: edits.with_projections(problem, edits.EVERY_ROLE, edits.symmetric),
+        },
+        "quantizing": {"input_quant": lambda: problem},
+    }
 
 
 def _routing_slips(case: Case, problem: Problem) -> Iterator[Mistake]:

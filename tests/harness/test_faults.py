@@ -4,7 +4,7 @@ import pytest
 from support import moehunt
 
 from moehunt.harness.commands.hunt import SAVED_CASES
-from moehunt.harness.faults.planting import catalog, plant
+from moehunt.harness.faults.planting import COPY, catalog, plant
 from moehunt.reports.findings import load_case
 
 FAULTS = catalog()
@@ -14,7 +14,7 @@ FAULTS = catalog()
 def test_the_patch_applies_and_its_shrunk_case_is_kept(tmp_path, name):
     plant(FAULTS[name], tmp_path)
     for file, _, _ in FAULTS[name].edits:
-        compile((tmp_path / "patched_kernels" / file).read_text(), file, "exec")
+        compile((tmp_path / COPY / file).read_text(), file, "exec")
     if FAULTS[name].needs != "large":  # `hunt --large` is those cases
         assert load_case(SAVED_CASES / f"{name}.json").failure is not None
 
