@@ -29,6 +29,9 @@ class Investigation:
 
     def run(self, earlier: Sequence[Request]) -> None:
         """`earlier` is what the process had run before the case failed."""
+        # Earlier calls can also hide a failure, as when they have grown a workspace already.
+        if self.failure.check != "hang" and not self._prober.fails(self._prober.verdicts([self._first])[0]):
+            self._prober.use_fresh_processes()
         if not self._shrink_and_confirm(self._first):
             self._without_luck(earlier)
         if self.flaky:

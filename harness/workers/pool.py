@@ -21,6 +21,7 @@ _MOST_WORKERS = 16  # by default; each holds a CUDA context
 _MEMORY_SHARE = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
 _TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
+_SLOWEST_LOADING = 2e6  # weights a second, for a loader that repacks them on a busy core
 _PATIENCE, _LEAST_SECONDS = 20, 2.0  # once a target has hung: times the longest call so far
 
 
@@ -127,7 +128,8 @@ class Pool:
         if self._has_hung and self._longest:
             timeout = min(timeout, max(_LEAST_SECONDS, _PATIENCE * self._longest))
         flops = (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate * 6
-        return timeout + (0 if self.on_gpu else flops // _SLOWEST_FLOPS)
+        weights = 3 * case.experts * case.hidden * case.intermediate
+        return timeout + (weights // _SLOWEST_LOADING if self.on_gpu else flops // _SLOWEST_FLOPS)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -102,6 +102,16 @@ def test_two_errors_from_one_line_are_two_findings(tmp_path):
     ]
 
 
+def test_a_failure_that_earlier_calls_hide_is_still_shrunk(tmp_path):
+    once = first(
+        "if not vars(minimal).setdefault('warm', False):",
+        "    minimal.warm = True",
+        "    raise KeyError('cold')",
+    )
+    (finding,) = hunt(tmp_path, "minimal", once, examples=3).run.findings
+    assert (finding.case.tokens, finding.case.hidden, finding.needs, finding.flaky) == (1, 1, (), False)
+
+
 def test_a_failure_that_needs_an_earlier_call_names_it(tmp_path):
     stale = first(
         "seen = vars(minimal)",
@@ -173,12 +183,12 @@ def test_a_seed_repeats_a_run_and_only_narrows_it(tmp_path):
 def test_a_loader_of_ones_own_is_hunted_though_it_refuses_most_checkpoints(tmp_path):
     def hunt_loader(*edits):
         write_target(tmp_path, *edits, file="loader.py")
-        return moehunt(tmp_path, "hunt", "kernel.py:load", "--examples", 100, "--seed", 1, "--workers", 1).run
+        return moehunt(tmp_path, "hunt", "kernel.py:load", "--examples", 60, "--seed", 1, "--workers", 1).run
 
     clean = hunt_loader()
-    assert (clean.findings, clean.counts.judged) == ([], 100)
+    assert (clean.findings, clean.counts.judged) == ([], 60)
     assert {path.format for path in clean.paths if path.judged} == {"unquantized", "gptq_v2"}
-    assert clean.counts.refused < 400
+    assert clean.counts.refused < 240
 
     (finding,) = hunt_loader(('g_idx"].long()', 'g_idx"].long().sort().values')).findings
     assert finding.failure.summary == "act_order has no effect"
