@@ -23,7 +23,7 @@ def _module(session: nox.Session, *arguments: str, env: dict[str, str] | None = 
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite, on Triton's interpreter where there is no GPU."""
-    _module(session, "pytest", "-n", "auto", "--maxprocesses", "8", *session.posargs)
+    _module(session, "pytest", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal", *session.posargs)
 
 
 @nox.session

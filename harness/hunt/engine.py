@@ -73,7 +73,9 @@ class Engine:
         for known in self.terms.known:
             entries = admitting(self.spaces, known.case)
             self.run.fixed += [known.id] * (not entries)
-            yield from (Task(entry, known.case, after=known.after, known=known) for entry in entries)
+            yield from (
+                Task(entry, known.case, after=known.after, counted=False, known=known) for entry in entries
+            )
 
     def probes(self, wanted: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
         """The pinned paths; then the others, or for a hunt without a contract only the plain layer."""
@@ -179,11 +181,11 @@ class Engine:
         verdict, failure = result.verdict, result.verdict.failure
         self._hints.learn(result.request, verdict)
         self._steer(task, verdict)
-        if task.path is None:
+        if task.path is None and task.counted:
             self.tally.add(task.case, verdict)
         else:
             self.run.counts.probes += 1
-            if verdict.rounding is not None or verdict.unread:
+            if task.path and (verdict.rounding is not None or verdict.unread):
                 self.run.roundings[self.path_name(task)] = verdict.rounding
         is_known = bool(task.known and failure and is_as_recorded(task.known.failure, failure))
         if task.known and task.known.id not in self.triage.findings:  # it may fail in only one function

@@ -47,6 +47,7 @@ class Task:
     after: tuple[Case, ...] = ()  # calls that come first, in a fresh process
     path: str | None = None  # set for a probe, which reads this code path's rounding
     pinned: PinnedPath | None = None
+    counted: bool = True  # towards --examples
     known: KnownFinding | None = None
     follows: int | None = None  # how many failed or refused cases led to this one; None: none may follow it
 
@@ -88,7 +89,7 @@ class Schedule:
     def tasks(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
         spaces = [self._spaces.get(entry) for entry in range(max(self._spaces) + 1)]
         yield from (
-            Task(entry, each.case, after=each.after)
+            Task(entry, each.case, after=each.after, counted=False)
             for each in saved
             for entry in admitting(spaces, each.case)
         )
