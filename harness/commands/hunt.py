@@ -1,7 +1,7 @@
 """`moehunt hunt`."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from moehunt.cases.shapes import LARGE_WISHES, peak_bytes
 from moehunt.cases.space import Space
 from moehunt.harness.commands.options import Setup, parse_only
 from moehunt.harness.commands.running import ProgressBar, exit_code, running
+from moehunt.harness.hunt import quick
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.schedule import Schedule, Task, admitting, narrowed
 from moehunt.harness.hunt.terms import Terms
@@ -18,14 +19,14 @@ from moehunt.harness.workers.pool import Result
 from moehunt.reports.findings import CaseFile, case_files, load_case
 
 SAVED_CASES = Path(cases.__file__).parent / "saved"
-DEFAULT_SECONDS = 55  # with the start and the report, a minute
+_DEFAULT_LIMITS = Limits(seconds=55)  # with the start and the report, a minute
 
 
 def hunt(
     setup: Setup, limits: Limits, *, seed: int | None, only: Sequence[str], saved: Sequence[Path], large: bool
 ) -> int:
-    if not large and limits.examples is None and limits.seconds is None:
-        limits = Limits(seconds=DEFAULT_SECONDS)
+    if not large and limits == Limits():
+        limits = _DEFAULT_LIMITS
     seed = secrets.randbelow(2**31) if seed is None else seed
     own = {file: load_case(file) for path in saved for file in case_files(path)}
     files = [*own.values(), *map(load_case, case_files(SAVED_CASES))]
@@ -60,11 +61,12 @@ def search(
         engine.run.sweep_finished = schedule.sweep_finished
         on_progress()
 
-    engine.work(
-        chain(engine.known_tasks(), engine.probes(spaces, every_path=False), schedule.tasks(saved)),
-        limits,
-        on_result,
-    )
+    probes: Iterable[Task] = engine.probes(spaces, every_path=False)
+    tasks = schedule.tasks(saved)
+    if limits is _DEFAULT_LIMITS and engine.pool.description.interpreted:
+        probes, tasks = quick.sampled(probes, seed), quick.without_slow(tasks)
+        engine.run.notes.append(quick.NOTE)
+    engine.work(chain(engine.known_tasks(), probes, tasks), limits, on_result)
 
 
 def large_tasks(engine: Engine, spaces: Sequence[Space | None], seed: int) -> Iterator[Task]:

@@ -1,0 +1,33 @@
+"""What a hunt with no limits given leaves out on the interpreter, so that a minute judges a hundred cases."""
+
+from collections.abc import Iterable, Iterator
+
+from moehunt.harness.hunt.schedule import Task
+
+NOTE = "on the interpreter, the default minute samples pinned paths and skips slow cases; --time does not"
+_MOST_PROBES = 40
+_MOST_RANKS, _MOST_WEIGHTS, _MOST_SLOTS, _MOST_EXPERTS = 3, 2**17, 256, 64
+_SLOW_CLAIMS = ("compile", "bounded_compiles")
+
+
+def sampled(probes: Iterable[Task], seed: int) -> list[Task]:
+    listed = list(probes)
+    stride = max(1, -(-len(listed) // _MOST_PROBES))
+    return listed[seed % stride :: stride]
+
+
+def without_slow(tasks: Iterable[Task]) -> Iterator[Task]:
+    """One slow case in a row of many still runs, since a target may take no other."""
+    skipped = 0
+    for task in tasks:
+        case = task.case
+        slow = (
+            case.tp_size * case.ep_size > _MOST_RANKS
+            or case.experts * case.hidden * case.intermediate > _MOST_WEIGHTS
+            or case.tokens * case.top_k > _MOST_SLOTS
+            or case.experts > _MOST_EXPERTS
+            or case.claim in _SLOW_CLAIMS
+        )
+        skipped = skipped + 1 if slow and task.counted and skipped < _MOST_PROBES else 0
+        if not skipped:
+            yield task
