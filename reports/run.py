@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from moehunt.reports.findings import Finding
 from moehunt.reports.storage import load, store
+from moehunt.reports.timings import Timing
 
 RUN_FORMAT = "moehunt-run"
 
@@ -77,6 +78,7 @@ class Run(Struct, kw_only=True):
     fixed: list[str] = field(default_factory=list)  # known findings that no longer fail
     notes: list[str] = field(default_factory=list)  # what was left out, and why
     faults: list[FaultResult] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
 
     @property
     def new_findings(self) -> list[Finding]:
@@ -84,7 +86,8 @@ class Run(Struct, kw_only=True):
 
     @property
     def judged_nothing(self) -> bool:
-        judged = self.counts.judged or self.findings or any(fault.planted for fault in self.faults)
+        timed = any(timing.outcome == "timed" for timing in self.timings)
+        judged = self.counts.judged or self.findings or timed or any(fault.planted for fault in self.faults)
         return not judged and self.stopped_by != "interrupt"
 
     @property

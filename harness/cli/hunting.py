@@ -1,39 +1,24 @@
-"""The `moehunt` command. Each command imports its own code, so that `--help` stays quick."""
+"""The commands that judge results."""
 
-import signal
-import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
-app = typer.Typer(
-    help="A differential tester and regression hunter for fused Mixture-of-Experts layers.\n\n"
-    "Exit 0: nothing found. 1: findings. 2: wrong usage, bad input or a fault of moehunt's own.",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+from moehunt.harness.cli.arguments import (
+    Contract,
+    Device,
+    Known,
+    Only,
+    Out,
+    Seed,
+    Target,
+    TargetOption,
+    Timeout,
+    Workers,
 )
 
-_TARGET = "triton, transformers, vllm, or your own: file.py:name or package.module:name."
-Target = Annotated[str, Argument(help=_TARGET)]
-TargetOption = Annotated[str, Option(help=_TARGET)]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
-Workers = Annotated[
-    int | None, Option(min=1, max=256, help="Worker processes. [default: one a core, up to 16]")
-]
-Timeout = Annotated[
-    str | None, Option(help="One call that takes longer is a hang. [default: 30s; 3m on a GPU]")
-]
-Out = Annotated[Path | None, Option(help="The run's folder. [default: a new one under .moehunt/runs]")]
-Only = Annotated[
-    list[str] | None, Option(metavar="KEY=VALUE", help="Only such cases, as in dtype=bf16,fp16.")
-]
-Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
-Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
-Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]
+app = Typer()
 
 
 @app.command()
@@ -173,29 +158,3 @@ def faults(
 
     setup = Setup(target="triton", device=device, workers=workers, out=out)
     return faults.faults(setup, names or (), examples=examples, seed=seed, save=save)
-
-
-def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's timeout keeps the findings too
-    try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="moehunt", standalone_mode=False))
-    except (KeyboardInterrupt, typer.Abort):
-        sys.exit(130)
-    except Exception as error:  # noqa: BLE001 (exit 1 means findings, so nothing may leave by Python's default)
-        _fail(error)
-
-
-def _fail(error: Exception) -> NoReturn:
-    import traceback
-
-    from moehunt.cases.errors import InvalidInput
-
-    if hasattr(error, "format_message"):  # a usage error, of whichever click typer has
-        message = error.format_message()
-    elif isinstance(error, InvalidInput | OSError):
-        message = str(error)
-    else:
-        traceback.print_exception(error)
-        message = f"a fault of moehunt's own: {error}"
-    print(f"moehunt: {' '.join(message.split())}", file=sys.stderr)
-    sys.exit(2)

@@ -1,0 +1,24 @@
+"""The arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_TARGET = "triton, transformers, vllm, or your own: file.py:name or package.module:name."
+Target = Annotated[str, Argument(help=_TARGET)]
+TargetOption = Annotated[str, Option(help=_TARGET)]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
+Workers = Annotated[
+    int | None, Option(min=1, max=256, help="Worker processes. [default: one a core, up to 16]")
+]
+Timeout = Annotated[
+    str | None, Option(help="One call that takes longer is a hang. [default: 30s; 3m on a GPU]")
+]
+Out = Annotated[Path | None, Option(help="The run's folder. [default: a new one under .moehunt/runs]")]
+Only = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Only such cases, as in dtype=bf16,fp16.")
+]
+Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
+Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
+Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]

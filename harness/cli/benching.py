@@ -1,0 +1,5 @@
+"""The command that measures speed."""
+
+from typer import Typer
+
+app = Typer()

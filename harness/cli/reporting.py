@@ -1,0 +1,5 @@
+"""The commands that read and add to the history."""
+
+from typer import Typer
+
+app = Typer()

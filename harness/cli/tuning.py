@@ -1,0 +1,5 @@
+"""The command that searches the built-in kernels' tiles."""
+
+from typer import Typer
+
+app = Typer()

@@ -1,0 +1,42 @@
+"""What a benchmark measured. Times are in microseconds for one call."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from moehunt.cases.case import Case
+
+
+class CellName(NamedTuple):
+    shape: str  # a named shape, or a config's model type and sizes
+    format: str
+    tokens: int
+    routing: str
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self))
+
+
+class Timing(Struct, kw_only=True):
+    """One target on one cell."""
+
+    target: str
+    shape: str
+    format: str
+    tokens: int
+    routing: str
+    case: Case
+    outcome: Literal["timed", "refused", "failed"] = "timed"
+    reason: str = ""  # why it was not timed
+    share: float = 0.0  # of the error budget, by the worst element
+    median: float = 0.0
+    low: float = 0.0  # the median's confidence interval
+    high: float = 0.0
+    eager: float | None = None  # with the launch overhead
+    floor: float | None = None  # from the card's measured bandwidth and FLOP rate
+    peak_bytes: int | None = None  # beyond the weights and inputs
+    kernels: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def cell(self) -> CellName:
+        return CellName(self.shape, self.format, self.tokens, self.routing)
