@@ -1,9 +1,9 @@
 """A failure, the finding that it becomes, and the case file that keeps it."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, structs
 
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import parse_value
@@ -33,6 +33,17 @@ Check = Literal[
 ]
 
 
+ERROR_LEVELS = (1, 10, 100, 1000)  # times the budget
+
+
+class ErrorMap(Struct, frozen=True):
+    """An output, downsampled. A digit counts the levels that the error exceeds; one more is not finite."""
+
+    tokens: int
+    columns: int
+    rows: tuple[Annotated[str, Meta(pattern="^[0-5]+$")], ...]
+
+
 class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     check: Check
     kind: str  # the diagnosis: "cast", "dropped option", "memory" and so on
@@ -42,6 +53,7 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
     mistake: str = ""  # the change to the reference that reproduces the output
     rounds: dict[str, str] | None = None  # the rounding that does, where it is the failure
+    errors: ErrorMap | None = None  # of the case that explained it, which is larger than the smallest
 
 
 class Source(Struct, frozen=True):
@@ -85,7 +97,7 @@ def save_finding(finding: Finding, path: Path, note: str = "") -> None:
         case=finding.case,
         after=finding.after,
         source=finding.source,
-        failure=finding.failure,
+        failure=structs.replace(finding.failure, errors=None),
         needs=finding.needs,
         flaky=finding.flaky,
         note=note,

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from moehunt.harness.commands.options import Setup
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.terms import Terms
+from moehunt.harness.provenance import provenance
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports import text
 from moehunt.reports.findings import Finding
@@ -30,6 +31,7 @@ def running(command: str, setup: Setup, terms: Terms, *, seed: int | None = None
     replay_options = [str(word) for flag, value in named.items() if value for word in (flag, value)]
     with Pool(setup.target, device=setup.device, workers=setup.workers, timeout=setup.timeout) as pool:
         engine = Engine(pool, run, folder, terms, replay_options, _show)
+        run.environment = run.environment | provenance(setup.target, on_gpu=pool.on_gpu)
         try:
             yield engine
         except KeyboardInterrupt:

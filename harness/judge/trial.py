@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from time import monotonic
 
+import msgspec
 import torch
 
 from moehunt.cases.case import Case
@@ -17,6 +18,7 @@ from moehunt.harness.judge.claims import ClaimTest, broken_claim
 from moehunt.harness.judge.compare import compare
 from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.edits import with_options_of
+from moehunt.harness.judge.error_map import error_map
 from moehunt.harness.judge.explain import explained, powered, wrong_values
 from moehunt.harness.judge.fingerprint import Reader
 from moehunt.harness.judge.policy import judge_rounding
@@ -103,6 +105,9 @@ class Trials:
                         failure = explained(
                             failure, comparison, case, problem, outputs, decoder, request.suspect
                         )
+                    if request.explain and comparison.share > 1:
+                        errors = error_map(comparison, problem, outputs, decoder)
+                        failure = msgspec.structs.replace(failure, errors=errors)
                     return Verdict("failed", failure)
             if case.claim:
                 failure = broken_claim(
