@@ -15,6 +15,18 @@ REAL_SHAPES = {
     "deepseek-v3": _shape(256, 8, 7168, 2048),
 }
 
+# Whole layers, by the names that `moehunt bench` takes. Llama 4 is Scout, and gpt-oss the 120b.
+MODEL_SHAPES = {
+    "mixtral": _shape(8, 2, 4096, 14336),
+    "qwen3-30b": REAL_SHAPES["qwen3-30b"],
+    "qwen3-235b": _shape(128, 8, 4096, 1536),
+    "deepseek-v3": REAL_SHAPES["deepseek-v3"],
+    "gpt-oss": _shape(128, 4, 2880, 2880),
+    "gpt-oss-20b": _shape(32, 4, 2880, 2880),
+    "llama4": _shape(16, 1, 5120, 8192),
+    "llama4-maverick": _shape(128, 1, 5120, 8192),
+}
+
 # Races show only at real sizes, and from about a thousand tokens.
 REAL_SIZE_WISHES = [
     REAL_SHAPES[name] | {"tokens": tokens, "dtype": "bf16"}

@@ -36,6 +36,10 @@ class Timing(Struct, kw_only=True):
     floor: float | None = None  # from the card's measured bandwidth and FLOP rate
     peak_bytes: int | None = None  # beyond the weights and inputs
     kernels: dict[str, float] = field(default_factory=dict)
+    samples: int = 0
+    weight_bytes: int = 0  # of the experts that one call touches, on average
+    before: float | None = None  # the median in the run that this one was held against
+    slower: bool = False  # than in that run, by more than noise and by enough to matter
 
     @property
     def cell(self) -> CellName:

@@ -1,7 +1,7 @@
 """An output against the reference and its error budget, under whichever valid routing fits it best."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -19,6 +19,14 @@ from moehunt.reference.ties import Routings
 _CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**24}  # of one float64 activation; some thirty are alive at once
 _FEWEST_TOKENS = 16  # for a statistic: below it, their spread says too little about the next one
 _FIRST_BATCH = 4  # tokens whose other routings are tried first; a wrong kernel is known after those
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How many elements an activation of the reference may have, and where a chunk's expectation is from."""
+
+    elements: int
+    expect: Callable[[slice, Conventions], Expectation]
 
 
 @dataclass
@@ -93,13 +101,18 @@ def compare(
     outputs: Sequence[Tensor],
     conventions: Conventions = USUAL,
     decoder: Decoder | None = None,
+    chunking: Chunking | None = None,
 ) -> Comparison:
     """`outputs` has one tensor for each rank; their sum is judged."""
     decoder = decoder or Decoder(problem.hidden_states.device)
+    chunking = chunking or Chunking(
+        _CHUNK_ELEMENTS[problem.hidden_states.device.type],
+        lambda chunk, conventions: Expectation(problem.of_tokens(chunk), conventions, decoder),
+    )
     outputs = [output.to(problem.hidden_states.device) for output in outputs]
     best = None
     for each in _accepted_conventions(problem, conventions):
-        comparison = _compare(problem, outputs, each, decoder)
+        comparison = _compare(problem, outputs, each, chunking)
         best = comparison if best is None or comparison.share < best.share else best
         if best.share <= 1:
             break
@@ -121,7 +134,7 @@ def _accepted_conventions(problem: Problem, base: Conventions) -> Iterator[Conve
 
 
 def _compare(
-    problem: Problem, outputs: Sequence[Tensor], conventions: Conventions, decoder: Decoder
+    problem: Problem, outputs: Sequence[Tensor], conventions: Conventions, chunking: Chunking
 ) -> Comparison:
     spec, count = problem.layer.spec, len(problem.hidden_states)
     widest = max(
@@ -130,7 +143,7 @@ def _compare(
         spec.experts,
     )
     coupled = "fp8_tensor" in {*input_quants(problem), *conventions.input_quant.values()}
-    rows = max(1, _CHUNK_ELEMENTS[problem.hidden_states.device.type] // widest)
+    rows = max(1, chunking.elements // widest)
     step = max(1, count) if coupled else rows
     chunks, routings, undecidable = [], [], False
     bad_columns = torch.zeros(spec.hidden, dtype=torch.bool, device=problem.hidden_states.device)
@@ -141,7 +154,7 @@ def _compare(
         )
     for start in range(0, count, step):
         chunk = slice(start, start + step)
-        expectation = Expectation(problem.of_tokens(chunk), conventions, decoder)
+        expectation = chunking.expect(chunk, conventions)
         got, slack = _summed([output[chunk] for output in outputs], problem)
         tokens, bad = _measure(expectation.output, got, slack)
         ids = expectation.ids.clone()

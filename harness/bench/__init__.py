@@ -1,0 +1,1 @@
+"""Timing targets side by side, each only after its output has passed the judge."""

@@ -1,0 +1,101 @@
+"""An imported target: which of its functions takes a cell, and what its exceptions mean."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from unittest import mock
+
+import torch
+
+from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
+from moehunt.harness.bench.cells import Cell
+from moehunt.harness.judge.defaults import TargetDefaults
+from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
+from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets.interface import read_interface
+from moehunt.harness.targets.resolve import import_target
+from moehunt.kernels import interpreter
+
+INTERPRETED = "its Triton kernels would run on the interpreter, whose time says nothing of their speed"
+_FAIREST_FIRST = ("logits", "given", "router")
+
+
+def use_device(device: str) -> str:
+    """Make it the current one, before any target is imported. "auto" is a GPU if there is one."""
+    gpus = torch.cuda.device_count()
+    if device == "cpu" or (device == "auto" and not gpus):
+        with suppress(interpreter.InterpreterUnsound):  # it only has to show itself, never to compute
+            interpreter.enable()
+        return "cpu"
+    if int(device.partition(":")[2] or 0) >= gpus:
+        raise InvalidInput(f"--device {device}: torch {torch.__version__} finds no such GPU")
+    if ":" in device:
+        torch.cuda.set_device(device)
+    return "cuda" if device == "auto" else device
+
+
+class Contender:
+    """`announce` is told the target's name when its code starts, and None when that has ended well."""
+
+    def __init__(
+        self, name: str, device: str, announce: Callable[[str | None], None] = lambda name: None
+    ) -> None:
+        self.name, self._device, self._announce = name, device, announce
+        functions = import_target(name)
+        self._defaults = TargetDefaults()
+        try:
+            self._entries = [Entry(each, read_interface(each, gpu=device != "cpu")) for each in functions]
+        except InvalidInput as error:
+            raise InvalidInput(f"target {name}: {error}") from error
+
+    def entry_for(self, cell: Cell) -> tuple[Entry, Case]:
+        """One that takes logits if there is one, and of those a loader, which may lay its weights out."""
+        ways = [
+            (entry, case, space)
+            for entry in self._entries
+            for space in [entry.interface.space()]
+            for case in cell.forms(loader=entry.interface.is_loader)
+        ]
+        ways.sort(
+            key=lambda way: (
+                not all(way[2].allows(name, getattr(way[1], name)) for name in ("format", "routing")),
+                _FAIREST_FIRST.index(way[1].routing),
+                not way[0].interface.is_loader,
+            )
+        )
+        objections = [space.objection(case) for _, case, space in ways]
+        if None not in objections:
+            raise Refused(objections[0])
+        return ways[objections.index(None)][:2]
+
+    @contextmanager
+    def watch(self, stage: str) -> Iterator[None]:
+        """Around the target's own code. Whatever that raises becomes `Refused` or `Failed`."""
+        self._announce(self.name)
+        try:
+            with torch.no_grad(), self._defaults.applied(), _without_interpreter():
+                yield
+            if self._device != "cpu":
+                torch.cuda.synchronize()
+        except NotImplementedError as error:
+            raise Refused(first_line(error) or "NotImplementedError") from error
+        except (Exception, SystemExit) as error:
+            raise Failed(failure_of(error, stage)) from error
+        self._announce(None)
+
+
+def is_interpreting() -> bool:
+    triton = sys.modules.get("triton")
+    return triton is not None and bool(triton.knobs.runtime.interpret)
+
+
+def _without_interpreter() -> AbstractContextManager[object]:
+    module = sys.modules.get("triton.runtime.interpreter")
+    if module is None:
+        return nullcontext()
+    return mock.patch.object(module.InterpretedFunction, "run", _refuse)
+
+
+def _refuse(*arguments: object, **options: object) -> None:
+    raise NotImplementedError(INTERPRETED)
