@@ -3,16 +3,9 @@
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config
-from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 
-from moehunt.harness.adapters.vllm_common import (
-    options,
-    refusing,
-    require,
-    require_gpu,
-    run_experts,
-    supporting,
-)
+from moehunt.harness.adapters.vllm_common import options, require, run_experts, supporting
+from moehunt.harness.adapters.vllm_routing import route
 
 
 @supporting(scoring_func=["softmax", "sigmoid", "sqrtsoftplus"], topk_ids_dtype=["int32", "int64"])
@@ -37,34 +30,19 @@ def unquantized(
     apply_router_weight_on_input: bool,
     expert_map: Tensor | None,
 ) -> Tensor:
-    require_gpu(hidden_states)
     require(swiglu_limit is None or activation == "silu", "vLLM clamps only SiLU")
-    if router_logits is None:
-        require(routed_scaling_factor == 1, "only vLLM's router takes a routed_scaling_factor")
-    else:
-        require(
-            scoring_func != "sqrtsoftplus" or (e_score_correction_bias is not None and not num_expert_group),
-            "vLLM routes by sqrtsoftplus only with a bias and without groups",
-        )
-        router = create_fused_moe_router(
-            top_k=top_k,
-            global_num_experts=router_logits.shape[1],
-            renormalize=renormalize,
-            use_grouped_topk=num_expert_group is not None,
-            num_expert_group=num_expert_group,
-            topk_group=topk_group,
-            scoring_func=scoring_func,
-            routed_scaling_factor=routed_scaling_factor,
-            e_score_correction_bias=e_score_correction_bias,
-        )
-        # grouped_topk is compiled for its first few settings only, so its bits would depend on earlier cases.
-        with (
-            torch.compiler.set_stance("force_eager"),
-            refusing(
-                "Unsupported expert number", "vLLM's sqrtsoftplus router is built for a few expert counts"
-            ),
-        ):
-            topk_weights, topk_ids = router.select_experts(hidden_states, router_logits)
+    topk_weights, topk_ids = route(
+        hidden_states,
+        router_logits,
+        (topk_weights, topk_ids),
+        top_k,
+        renormalize,
+        scoring_func,
+        num_expert_group,
+        topk_group,
+        e_score_correction_bias,
+        routed_scaling_factor,
+    )
     config = biased_moe_quant_config(w1_bias, w2_bias, gemm1_clamp_limit=swiglu_limit)
     keywords = options(activation, apply_router_weight_on_input, expert_map)
     return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)

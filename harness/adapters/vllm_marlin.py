@@ -11,10 +11,13 @@ from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.scalar_type import scalar_types
 
+from moehunt.harness.adapters.prepared import once_per_weight
 from moehunt.harness.adapters.vllm_common import HALVES, options, refusing, require, require_gpu, supporting
+from moehunt.harness.adapters.vllm_routing import route
 
 # By bits, and whether there are zero points.
 _TYPES = {(4, False): scalar_types.uint4b8, (4, True): scalar_types.uint4, (8, False): scalar_types.uint8b128}
+_BLOCKS_PER_PROCESSOR = 4  # as `fused_marlin_moe` takes when it makes the workspace
 _TAKES_ORDER = "perm" in signature(ops.gptq_marlin_moe_repack).parameters
 _TAKES_ACTIVATION_CONFIG = "activation_config" in signature(fused_marlin_moe).parameters
 
@@ -24,8 +27,10 @@ class _Packed(NamedTuple):
     scale: Tensor
     zeros: Tensor | None
     bias: Tensor | None
+    locks: Tensor  # the kernel leaves them at zero, so one set serves every call
 
 
+@once_per_weight
 def _repack(
     codes: Tensor, scale: Tensor, zeros: Tensor | None, bias: Tensor | None, bits: int, group: int | None
 ) -> _Packed:
@@ -42,7 +47,14 @@ def _repack(
         marlin_utils.marlin_moe_permute_scales(scale.mT.contiguous(), columns, rows, group or -1),
         zeros,
         None if bias is None else marlin_utils.marlin_permute_bias(bias),
+        marlin_utils.marlin_make_workspace_new(codes.device, _BLOCKS_PER_PROCESSOR),
     )
+
+
+def _sum_slots(results: Tensor, output: Tensor, ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """By vLLM's own kernel, as its layer does. Left to itself, `fused_marlin_moe` takes `torch.sum`."""
+    ops.moe_sum(results, output, *(() if expert_map is None else (ids, expert_map)))
+    return output
 
 
 def _clamp(limit: float | None, alpha: float, beta: float) -> dict[str, Any]:
@@ -51,7 +63,9 @@ def _clamp(limit: float | None, alpha: float, beta: float) -> dict[str, Any]:
     return {"clamp_limit": limit, "gemm1_alpha": alpha, "gemm1_beta": beta}
 
 
+# Blocks share out K by a slot's place in its expert's rows, and vLLM sorts the slots with atomics.
 @supporting(
+    atomics=True,
     dtype=HALVES,
     input_quant=None,
     group_size=[None, 32, 64, 128],
@@ -64,6 +78,9 @@ def marlin(
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
+    router_logits: Tensor | None,
+    top_k: int,
+    renormalize: bool,
     w1_scale: Tensor,
     w2_scale: Tensor,
     weight_bits: int,
@@ -86,6 +103,7 @@ def marlin(
     if swiglu_alpha is not None or swiglu_beta is not None:
         require(swiglu_limit is not None, "vLLM takes swiglu_alpha and swiglu_beta only with a limit")
         activation = "swigluoai_uninterleave"
+    topk_weights, topk_ids = route(hidden_states, router_logits, (topk_weights, topk_ids), top_k, renormalize)
     with refusing("unsupported toolchain", "this vLLM's Marlin is PTX that needs a newer CUDA driver"):
         first = _repack(w1, w1_scale, w1_zp, w1_bias, weight_bits, group_size)
         second = _repack(w2, w2_scale, w2_zp, w2_bias, weight_bits, group_size)
@@ -101,6 +119,8 @@ def marlin(
             w2_zeros=second.zeros,
             topk_weights=topk_weights,
             topk_ids=topk_ids,
+            moe_sum=_sum_slots,
+            workspace=first.locks,
             quant_type_id=_TYPES[kind].id,
             **options(activation, apply_router_weight_on_input, expert_map),
             **_clamp(swiglu_limit, swiglu_alpha or 1.0, swiglu_beta or 0.0),

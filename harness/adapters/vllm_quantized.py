@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.config import (
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
 
 from moehunt.harness.adapters.vllm_common import HALVES, options, require, run_experts, supporting
+from moehunt.harness.adapters.vllm_routing import route
 
 # Older releases have one switch for per-token inputs and per-channel weights.
 _SEPARATE_SWITCHES = "per_out_ch_quant" in signature(fused_experts_impl).parameters
@@ -25,6 +26,9 @@ def _w8a8(name: str, **supports: Any) -> Any:
         w2: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
+        router_logits: Tensor | None,
+        top_k: int,
+        renormalize: bool,
         w1_scale: Tensor,
         w2_scale: Tensor,
         a1_scale: Tensor | None,
@@ -53,7 +57,8 @@ def _w8a8(name: str, **supports: Any) -> Any:
             w2_bias=w2_bias,
         )
         keywords = options(activation, apply_router_weight_on_input, expert_map)
-        return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
+        choices = route(hidden_states, router_logits, (topk_weights, topk_ids), top_k, renormalize)
+        return run_experts(hidden_states, w1, w2, *choices, config=config, **keywords)
 
     function.__name__ = name
     return supporting(weight_bits=8, **supports)(function)
@@ -77,6 +82,14 @@ def fp8_block(
     w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
+    router_logits: Tensor | None,
+    top_k: int,
+    renormalize: bool,
+    scoring_func: str,
+    num_expert_group: int | None,
+    topk_group: int | None,
+    e_score_correction_bias: Tensor | None,
+    routed_scaling_factor: float,
     w1_scale: Tensor,
     w2_scale: Tensor,
     block_shape: list[int],
@@ -87,6 +100,10 @@ def fp8_block(
     expert_map: Tensor | None,
 ) -> Tensor:
     require(hidden_states.shape[1] % block_shape[1] == 0, "vLLM quantizes inputs in whole blocks only")
+    require(
+        e_score_correction_bias is not None or (num_expert_group is None and routed_scaling_factor == 1),
+        "with FP8 blocks, the adapter takes groups and a scaling factor only with a bias, as in DeepSeek-V3",
+    )
     config = FusedMoEQuantConfig.make(
         w1.dtype,
         block_shape=block_shape,
@@ -96,7 +113,19 @@ def fp8_block(
         w2_bias=w2_bias,
     )
     keywords = options(activation, apply_router_weight_on_input, expert_map)
-    return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
+    choices = route(
+        hidden_states,
+        router_logits,
+        (topk_weights, topk_ids),
+        top_k,
+        renormalize,
+        scoring_func,
+        num_expert_group,
+        topk_group,
+        e_score_correction_bias,
+        routed_scaling_factor,
+    )
+    return run_experts(hidden_states, w1, w2, *choices, config=config, **keywords)
 
 
 def _weight_only(name: str, **supports: Any) -> Any:
@@ -106,6 +135,9 @@ def _weight_only(name: str, **supports: Any) -> Any:
         w2: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
+        router_logits: Tensor | None,
+        top_k: int,
+        renormalize: bool,
         w1_scale: Tensor,
         w2_scale: Tensor,
         weight_bits: int,
@@ -124,7 +156,8 @@ def _weight_only(name: str, **supports: Any) -> Any:
         make = int4_w4a16_moe_quant_config if weight_bits == 4 else int8_w8a16_moe_quant_config
         config = make(w1_scale, w2_scale, w1_zp, w2_zp, block_shape=group_size and [0, group_size])
         keywords = options(activation, apply_router_weight_on_input, expert_map)
-        return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
+        choices = route(hidden_states, router_logits, (topk_weights, topk_ids), top_k, renormalize)
+        return run_experts(hidden_states, w1, w2, *choices, config=config, **keywords)
 
     function.__name__ = name
     return supporting(dtype=HALVES, input_quant=None, **supports)(function)

@@ -14,10 +14,13 @@ ADAPTERS = {
     "triton": "moehunt.harness.adapters.builtin:ENTRIES",
     "transformers": "moehunt.harness.adapters.transformers_blocks:load",
     "vllm": "moehunt.harness.adapters.vllm_kernels:ENTRIES",
+    "marlin": "moehunt.harness.adapters.vllm_kernels:marlin",
+    "triton_kernels": "moehunt.harness.adapters.triton_kernels_ogs:ogs",
+    "torch": "moehunt.harness.adapters.torch_grouped:grouped_mm",
 }
 
 
-def split_name(name: str) -> tuple[str, str]:
+def split_name(name: str, *, must_exist: bool = True) -> tuple[str, str]:
     """The module or file, and the attribute."""
     module, _, attribute = ADAPTERS.get(name, name).rpartition(":")
     if not module or not attribute:
@@ -26,7 +29,7 @@ def split_name(name: str) -> tuple[str, str]:
         raise InvalidInput(
             f"{unknown('target', name, ADAPTERS)} (your own is file.py:name or package.module:name)"
         )
-    if module.endswith(".py") and not Path(module).is_file():
+    if must_exist and module.endswith(".py") and not Path(module).is_file():
         raise InvalidInput(f"target {name}: there is no file {module}")
     return module, attribute
 
@@ -68,11 +71,21 @@ def _import_file(path: Path) -> ModuleType:
         root, parts = root.parent, [root.name, *parts]
     sys.path[:0] = dict.fromkeys([str(root), str(path.parent)] if len(parts) == 1 else [str(root)])
     name = ".".join(parts)
-    if name in sys.modules:  # a file called like a module that is already in use
+    if name in sys.modules and not _is_from(name, path):  # it is called like a module that is already in use
         name = f"moehunt_target_{path.stem}"
+    if _is_from(name, path):  # a second run would register its custom ops twice
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
+
+
+def _is_from(name: str, path: Path) -> bool:
+    return getattr(sys.modules.get(name), "__file__", None) == str(path)

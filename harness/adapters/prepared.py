@@ -1,0 +1,27 @@
+"""Weights that an adapter lays out once, as an engine would when it loads a model."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+T = TypeVar("T")
+
+
+def once_per_weight(prepare: Callable[..., T]) -> Callable[..., T]:
+    """Keep `prepare(weight, *others)` while the weight lives and no argument is replaced or changed."""
+    kept = WeakTensorKeyDictionary()
+
+    @wraps(prepare)
+    def prepared(weight: Tensor, *others: Any) -> T:
+        state = [
+            (id(each), each._version) if isinstance(each, Tensor) else each for each in (weight, *others)
+        ]
+        if weight not in kept or kept[weight][0] != state:
+            kept[weight] = state, others, prepare(weight, *others)  # `others`, so that their ids stay taken
+        result: T = kept[weight][2]
+        return result
+
+    return prepared
