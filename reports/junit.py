@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 from moehunt.reports.run import Run
 from moehunt.reports.text import fault_outcome, fault_text, finding_text, headline, summary
+from moehunt.reports.timing_text import timing_outcome
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -33,6 +34,11 @@ def junit_xml(run: Run) -> str:
     for fault in run.faults:
         outcome = "failure" if fault.missed else None if fault.planted else "skipped"
         test(fault.name, outcome, fault_outcome(fault), fault_text(fault))
+    for timing in run.timings:
+        outcome = (
+            "failure" if timing.slower else {"failed": "failure", "refused": "skipped"}.get(timing.outcome)
+        )
+        test(f"{timing.cell} {timing.target}", outcome, timing_outcome(timing))
     if run.judged_nothing:
         test("a case is judged", "failure", "no case could be judged", "\n".join(summary(run)))
     counts = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped", "errors": "*/error"}

@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from moehunt.cases.storage import load, store
 from moehunt.reports.findings import Finding
-from moehunt.reports.storage import load, store
 from moehunt.reports.timings import Timing
 
 RUN_FORMAT = "moehunt-run"
@@ -86,13 +86,15 @@ class Run(Struct, kw_only=True):
 
     @property
     def judged_nothing(self) -> bool:
-        timed = any(timing.outcome == "timed" for timing in self.timings)
+        timed = any(timing.outcome != "refused" for timing in self.timings)
         judged = self.counts.judged or self.findings or timed or any(fault.planted for fault in self.faults)
         return not judged and self.stopped_by != "interrupt"
 
     @property
     def failed(self) -> bool:
-        return bool(self.new_findings) or self.judged_nothing or any(fault.missed for fault in self.faults)
+        missed = any(fault.missed for fault in self.faults)
+        wrong_or_slow = any(timing.outcome == "failed" or timing.slower for timing in self.timings)
+        return bool(self.new_findings) or self.judged_nothing or missed or wrong_or_slow
 
 
 def save_run(run: Run, folder: Path) -> None:

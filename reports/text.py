@@ -1,5 +1,6 @@
 """Findings and runs in plain words, for the terminal, JUnit and HTML alike."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from moehunt.cases.dimensions import describe
@@ -7,6 +8,7 @@ from moehunt.reports.findings import Finding
 from moehunt.reports.run import FaultResult, Run
 
 _SHOWN = 8  # of a long list
+_OUTCOMES = ("timed", "failed", "refused", "slower")
 
 
 def details(finding: Finding) -> list[tuple[str, str]]:
@@ -68,6 +70,10 @@ def verdict(run: Run) -> str:
             sum(each.caught_by_allclose for each in planted),
         )
         return f"{caught} of {counted(len(planted), 'planted fault')} caught, {by_grid} by the allclose grid"
+    if run.timings:
+        outcomes = Counter[str](timing.outcome for timing in run.timings)
+        outcomes["slower"] = sum(timing.slower for timing in run.timings)
+        return ", ".join(f"{outcomes[each]:,} {each}" for each in _OUTCOMES if outcomes[each])
     known = len(run.findings) - len(run.new_findings)
     return (counted(len(run.new_findings), "finding") if run.new_findings else "nothing found") + (
         f" ({known} known)" if known else ""

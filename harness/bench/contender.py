@@ -9,6 +9,7 @@ import torch
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.space import Space
 from moehunt.harness.bench.cells import Cell
 from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
@@ -48,22 +49,16 @@ class Contender:
             self._entries = [Entry(each, read_interface(each, gpu=device != "cpu")) for each in functions]
         except InvalidInput as error:
             raise InvalidInput(f"target {name}: {error}") from error
+        self._spaces = [entry.interface.space() for entry in self._entries]
 
     def entry_for(self, cell: Cell) -> tuple[Entry, Case]:
         """One that takes logits if there is one, and of those a loader, which may lay its weights out."""
         ways = [
             (entry, case, space)
-            for entry in self._entries
-            for space in [entry.interface.space()]
+            for entry, space in zip(self._entries, self._spaces, strict=True)
             for case in cell.forms(loader=entry.interface.is_loader)
         ]
-        ways.sort(
-            key=lambda way: (
-                not all(way[2].allows(name, getattr(way[1], name)) for name in ("format", "routing")),
-                _FAIREST_FIRST.index(way[1].routing),
-                not way[0].interface.is_loader,
-            )
-        )
+        ways.sort(key=_preference)
         objections = [space.objection(case) for _, case, space in ways]
         if None not in objections:
             raise Refused(objections[0])
@@ -83,6 +78,17 @@ class Contender:
         except (Exception, SystemExit) as error:
             raise Failed(failure_of(error, stage)) from error
         self._announce(None)
+
+
+def _preference(way: tuple[Entry, Case, Space]) -> tuple[bool, bool, int, bool]:
+    """The first two only see to it that the most telling objection comes first."""
+    entry, case, space = way
+    return (
+        not space.allows("routing", case.routing),
+        not space.allows("format", case.format),
+        _FAIREST_FIRST.index(case.routing),
+        not entry.interface.is_loader,
+    )
 
 
 def is_interpreting() -> bool:

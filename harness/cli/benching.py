@@ -1,5 +1,79 @@
 """The command that measures speed."""
 
-from typer import Typer
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from moehunt.harness.cli.arguments import Device, Out
 
 app = Typer()
+
+_TIMEOUT_SECONDS = 600.0  # a first call may compile for minutes
+
+
+@app.command()
+def bench(
+    targets: Annotated[
+        list[str] | None,
+        Argument(
+            help="triton, vllm, marlin, triton_kernels, torch, transformers, or your own file.py:name. "
+            "The others are held against the first. [default: triton]"
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        Option(
+            help="mixtral, qwen3-30b, qwen3-235b, deepseek-v3, gpt-oss, gpt-oss-20b, llama4 or "
+            "llama4-maverick, each also with -tpN; EXPERTSxTOP_KxHIDDENxINTERMEDIATE; or a config.json. "
+            "[default: qwen3-30b,mixtral-tp2,deepseek-v3-tp8]"
+        ),
+    ] = None,
+    tp: Annotated[int, Option(min=1, help="Time one of so many tensor-parallel ranks.")] = 1,
+    format: Annotated[
+        list[str] | None,
+        Option(
+            help="bf16, fp16, fp8-block, fp8-channel, int4, int4-fp16, int4-zp, int4-act-order or mxfp4. "
+            "[default: bf16]"
+        ),
+    ] = None,
+    tokens: Annotated[list[str] | None, Option(help="[default: 1,16,128,1024,8192]")] = None,
+    routing: Annotated[list[str] | None, Option(help="even, skewed or grouped. [default: even]")] = None,
+    against: Annotated[
+        Path | None, Option(metavar="RUN", help="An earlier run's folder. A confirmed slowdown is exit 1.")
+    ] = None,
+    profile: Annotated[bool, Option(help="Also take each GPU kernel's time.")] = True,
+    workers: Annotated[
+        int | None,
+        Option(min=1, max=256, help="Layers to prepare at once. [default: as cores and memory allow]"),
+    ] = None,
+    device: Device = "auto",
+    timeout: Annotated[
+        str | None, Option(help="One call that takes longer is a hang. [default: 10m]")
+    ] = None,
+    out: Out = None,
+) -> int:
+    """Judge targets on real model shapes, then time them side by side.
+
+    --shape, --format, --tokens and --routing take several values, with commas between them or repeated.
+    """
+    from moehunt.harness.bench import cells
+    from moehunt.harness.bench.meet import Settings
+    from moehunt.harness.commands import bench
+    from moehunt.harness.commands.options import parse_duration
+
+    chosen = cells.cells(
+        _values(shape) or cells.DEFAULT_SHAPES,
+        _values(format) or cells.DEFAULT_FORMATS,
+        _values(tokens) or cells.DEFAULT_TOKENS,
+        _values(routing) or cells.DEFAULT_ROUTINGS,
+        tp,
+    )
+    seconds = parse_duration("--timeout", timeout) or _TIMEOUT_SECONDS
+    settings = Settings(device=device, workers=workers, timeout=seconds, profile=profile)
+    return bench.bench(targets or ["triton"], chosen, settings, against=against, out=out)
+
+
+def _values(given: Sequence[str] | None) -> list[str]:
+    return [value.strip() for each in given or () for value in each.split(",")]
