@@ -1,9 +1,11 @@
 """What the hunt and its workers say to each other. Tensors never cross, so the hunt needs no torch."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from moehunt.cases.case import Case
+from moehunt.harness.bench.cells import Cell
 from moehunt.harness.targets.interface import Interface
 from moehunt.reports.contracts import Rounding
 from moehunt.reports.findings import Failure, Source
@@ -23,6 +25,30 @@ IGNORABLE_OPTIONS = frozenset(
 
 class HarnessFault(RuntimeError):
     """moehunt itself failed, not the target."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """One revision of the target's code, which a worker imports in place of the one that is installed."""
+
+    home: Path  # all of the revision lies under it
+    site: Path  # what pip installed for it
+    cwd: Path
+    roots: tuple[Path, ...] = ()  # more folders to import from
+    moves: dict[Path, Path] = field(default_factory=dict)  # a folder of the user's, and what stands in for it
+    packages: dict[str, Path] = field(default_factory=dict)  # namespace packages that are imported already
+    caller: Path | None = None  # the target's own file, where it is not of the revision but only calls it
+
+    @property
+    def path(self) -> tuple[Path, ...]:
+        return self.site, *self.roots
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    """The revision replaces a library that was imported before the fork, so it needs a nursery of its own."""
+
+    module: str
 
 
 @dataclass(frozen=True)
@@ -60,6 +86,7 @@ class Request:
     power_of: frozenset[str] = frozenset()  # options for which to see if ignoring them would fail
     rounding: RoundingQuestion | None = None
     atol: float | None = None  # set: `allclose` decides in place of the judge, to compare the two
+    timed: Cell | None = None  # set: one sample of the target's speed on it, in place of a trial
 
 
 @dataclass(frozen=True)
@@ -77,6 +104,7 @@ class Verdict:
     )
     unread: bool = False  # the case could show its rounding, but no contract fits
     seconds: float = field(default=0.0, compare=False)  # of the longest stretch in the target's code
+    microseconds: float = 0.0  # of one call, if it was timed
 
     @property
     def is_judged(self) -> bool:

@@ -13,7 +13,7 @@ from typing import Self
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.protocol import Request, Verdict
+from moehunt.harness.protocol import Origin, Request, Verdict
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.worker import Worker
 
@@ -33,12 +33,20 @@ class Result:
 
 
 class Pool:
+    """Without a target it returns at once, and imports torch until the caller can `switch_to` one."""
+
     def __init__(
-        self, target: str, *, device: str = "auto", workers: int | None = None, timeout: float | None = None
+        self,
+        target: str | None,
+        *,
+        device: str = "auto",
+        workers: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
             raise InvalidInput(f"unknown device {device!r}; use cpu, cuda or cuda:N")
-        split_name(target)
+        if target is not None:
+            split_name(target)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.size = workers or min(cores, _MOST_WORKERS)
         self._workers = [Worker(device, max(1, cores // self.size)) for _ in range(self.size)]
@@ -52,20 +60,26 @@ class Pool:
         self._memory_taken, self._memory_freed = 0, Condition()
         for worker in self._workers:
             self._idle.put(worker)
+        self._timeout = timeout
+        self.origin: Origin | None = None
         try:
-            self.switch_to(target)
+            if target is not None:
+                self.switch_to(target)
         except BaseException:
             self.close()
             raise
-        self._timeout = timeout or _TIMEOUTS[self.description.device.partition(":")[0]]
 
-    def switch_to(self, target: str) -> None:
+    def switch_to(self, target: str, origin: Origin | None = None) -> None:
         """Fresh processes for another target, without importing torch again."""
         self.wait_until_idle()
         self.target, self._longest, self._has_hung = target, 0.0, False
+        self.origin = None  # until it is running
         for worker in self._workers:
-            worker.target = target
-        self.description, *_ = self._threads.map(Worker.start, self._workers)
+            worker.target, worker.origin = target, origin
+        starting = [self._threads.submit(worker.start) for worker in self._workers]
+        wait(starting)  # also if one fails: the next switch must not meet another that is still starting
+        self.description, *_ = [each.result() for each in starting]
+        self.origin = origin
 
     def printed(self) -> str:
         """What the target printed during each worker's last case."""
@@ -124,7 +138,7 @@ class Pool:
             self._idle.put(worker)
 
     def _seconds_for(self, case: Case) -> float:
-        timeout = self._timeout
+        timeout = self._timeout or _TIMEOUTS[self.description.device.partition(":")[0]]
         if self._has_hung and self._longest:
             timeout = min(timeout, max(_LEAST_SECONDS, _PATIENCE * self._longest))
         flops = (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate * 6

@@ -18,10 +18,11 @@ import torch
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.judge.trial import Trials
-from moehunt.harness.protocol import Description, Entering, HarnessFault, Retiring
+from moehunt.harness.protocol import Description, Entering, HarnessFault, Origin, Preloaded, Retiring
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
+from moehunt.harness.workers import importing
 from moehunt.kernels import interpreter
 
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
@@ -50,10 +51,13 @@ def prepare(device: str) -> str | Exception:
 
 def serve_and_exit(connection: Connection, device: str | Exception, threads: int) -> NoReturn:
     try:
-        target = connection.recv()
-        if isinstance(device, Exception):
+        target, origin = connection.recv()
+        if origin and (module := importing.preloaded(origin)):
+            connection.send(Preloaded(module))
+        elif isinstance(device, Exception):
             raise device
-        _serve(connection, target, device, threads)
+        else:
+            _serve(connection, target, origin, device, threads)
     except (EOFError, ConnectionError):  # the hunt is over
         os._exit(0)
     except (InvalidInput, HarnessFault) as error:
@@ -65,18 +69,22 @@ def serve_and_exit(connection: Connection, device: str | Exception, threads: int
     os._exit(0)
 
 
-def _serve(connection: Connection, target: str, device: str, threads: int) -> None:
+def _serve(connection: Connection, target: str, origin: Origin | None, device: str, threads: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     if ":" in device:
         torch.cuda.set_device(device)
+    if origin:
+        importing.redirect(origin)
     entries = []
     for function in import_target(target):
         try:
             entries.append(Entry(function, read_interface(function, gpu=device != "cpu")))
         except InvalidInput as error:
             raise InvalidInput(f"target {target}: {error}") from error
+    if origin:
+        importing.check(origin, in_use=origin.caller is None)
     names = [entry.interface.name for entry in entries]  # a contract knows a function by its name
     interfaces = tuple(
         replace(entry.interface, name=f"{name} {names[:at].count(name) + 1}" if name in names[:at] else name)
@@ -85,14 +93,29 @@ def _serve(connection: Connection, target: str, device: str, threads: int) -> No
     connection.send(
         Description(interfaces, device, _environment(device), _memory(device), _has_interpreted_kernels())
     )
-    trials = Trials(entries, device, lambda stage: connection.send(Entering(stage)))
+
+    def announce(stage: str | None) -> None:
+        connection.send(Entering(stage))
+
+    trials, laps = Trials(entries, device, announce), None
     while True:
         request = connection.recv()
         torch.set_num_threads(threads if peak_bytes(request.case) > _LARGEST_FOR_ONE_THREAD else 1)
-        verdict = trials.run(request)
+        if request.timed is None:
+            verdict = trials.run(request)
+        elif laps is None:
+            from moehunt.harness.workers.timing import Laps  # a hunt's workers do without it
+
+            laps = Laps(target, device, announce)
+            verdict = laps.run(request.timed)
+        elif (verdict := laps.run(request.timed)).outcome == "passed":
+            connection.send(verdict)  # tidying between samples would let the device cool down
+            continue
         if device != "cpu" and not _tidy_device():
             connection.send(Retiring(verdict))
             return
+        if origin:
+            importing.check(origin, in_use=verdict.is_judged)
         connection.send(verdict)
 
 

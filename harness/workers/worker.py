@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -16,7 +17,16 @@ from typing import Any
 
 from moehunt.cases.dimensions import describe
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.protocol import Description, Entering, HarnessFault, Request, Retiring, Verdict
+from moehunt.harness.protocol import (
+    Description,
+    Entering,
+    HarnessFault,
+    Origin,
+    Preloaded,
+    Request,
+    Retiring,
+    Verdict,
+)
 from moehunt.harness.workers.nursery import NUMBER_BYTES
 from moehunt.reports.findings import Failure
 
@@ -31,9 +41,21 @@ class Worker:
     def __init__(self, device: str, threads: int) -> None:
         self.history: list[Request] = []  # what the current process has run
         self.target = ""
+        self.origin: Origin | None = None
         self._connection: Connection | None = None
         self._pid = 0
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
+        self._device, self._threads = device, threads
+        self._launching, self._killed = threading.Lock(), False
+        self._launch(None)
+
+    def _launch(self, origin: Origin | None) -> None:
+        """A nursery, whose libraries come from `origin` if it has them."""
+        self._nursery_origin = origin
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        if origin:
+            folders = [*map(str, origin.path), environment.get("PYTHONPATH")]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         self._control, theirs = socket.socketpair()
         command = [
             sys.executable,
@@ -41,8 +63,8 @@ class Worker:
             "-m",
             "moehunt.harness.workers.nursery",
             str(theirs.fileno()),
-            device,
-            str(threads),
+            self._device,
+            str(self._threads),
         ]
         with theirs:
             self._nursery = subprocess.Popen(
@@ -51,23 +73,38 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"},
+                env=environment,
                 start_new_session=True,  # Ctrl-C is for the hunt alone
             )
+
+    def _relaunch(self) -> None:
+        with self._launching:
+            if not self._killed:
+                self._end_nursery()
+                self._control.close()
+                self._launch(self.origin)
 
     def start(self) -> Description:
         """A fresh process, in place of the current one."""
         self.stop()
+        if self._nursery_origin not in (None, self.origin):
+            self._relaunch()
         ours, theirs = Pipe()
         with theirs, contextlib.suppress(ConnectionError):  # reported by the read that follows
             socket.send_fds(self._control, [b"w"], [theirs.fileno()])
-            ours.send(self.target)
+            ours.send((self.target, self.origin))
         self._pid, self._connection, self.history = self._read_number(), ours, []
         if not ours.poll(_IMPORT_SECONDS):
             raise InvalidInput(f"target {self.target} is still importing after {_IMPORT_SECONDS} s")
         description = self._receive()
         if description is None:
             raise InvalidInput(f"target {self.target} fails to import: its process {_ending(self.stop())}")
+        if isinstance(description, Preloaded):
+            self.stop()
+            if self._nursery_origin:
+                raise InvalidInput(f"its {description.module} cannot replace the one that Python loads first")
+            self._relaunch()
+            return self.start()
         assert isinstance(description, Description)
         return description
 
@@ -120,6 +157,11 @@ class Worker:
 
     def kill(self) -> None:
         """From any thread. Whatever is waiting for the worker gets an error."""
+        with self._launching:
+            self._killed = True
+            self._end_nursery()
+
+    def _end_nursery(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._nursery.pid, signal.SIGKILL)
         self._nursery.wait()
