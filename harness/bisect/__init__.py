@@ -1,0 +1,1 @@
+"""From a good and a bad revision to the one that made the difference."""

@@ -1,0 +1,59 @@
+"""Bisecting releases: wheels that the test builds, which pip finds in a folder and nowhere else."""
+
+import os
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support import edited
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.harness.protocol import Origin
+from moehunt.harness.workers.pool import Pool
+
+
+def write_wheel(folder, name, version, source, *requirements):
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {each}" for each in requirements)]
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}/__init__.py", source)
+        wheel.writestr(f"{info}/METADATA", "\n".join(["Metadata-Version: 2.1", *lines, ""]))
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+def test_it_names_the_release_and_the_dependency_that_came_with_it(
+    run_bisect, case_file, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"CONFIG_FILE": os.devnull, "NO_INDEX": "1", "FIND_LINKS": tmp_path}.items():
+        monkeypatch.setenv(f"PIP_{name}", str(value))
+    wrong = "import moe_offset\n" + edited(("weighted.to(dtype)", "(weighted + moe_offset.BY).to(dtype)"))
+    write_wheel(tmp_path, "moe_offset", "2.0", "BY = 1")
+    write_wheel(tmp_path, "moe_layers", "1.8.0", edited())
+    write_wheel(tmp_path, "moe_layers", "1.9.0", wrong, "moe_offset", "msgspec")
+    write_wheel(tmp_path, "moe_layers", "1.10.0", wrong, "moe_offset>2")
+    write_wheel(tmp_path, "moe_layers", "1.11.0", wrong, "moe_offset")
+    (tmp_path / "kernel.py").write_text("from moe_layers import minimal as moe")
+
+    ran = run_bisect(package="moe_layers", good="1.8", case=case_file)
+    assert (ran.code, ran.out.splitlines()[-1]) == (0, "1.9.0")
+    assert "1.9.0 ran with moe_offset==2.0\n" in ran.out
+    assert "pip cannot install it" in ran.out
+    assert find_spec("moe_layers") is None
+    with pytest.raises(InvalidInput, match=r"unknown release of moe_layers '1\.7\.0'"):
+        run_bisect(package="moe_layers", good="1.7.0", case=case_file)
+    with pytest.raises(InvalidInput, match="no package's name"):
+        run_bisect(package="moe_layers==1.9.0", good="1.8.0", case=case_file)
+
+
+def test_a_library_that_the_harness_imports_is_replaced_too(tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    source = Path(find_spec("typing_extensions").origin).read_text()
+    (site / "typing_extensions.py").write_text(f"{source}\nIS_THE_COPY = True\n")
+    (tmp_path / "kernel.py").write_text("from typing_extensions import IS_THE_COPY\n" + edited())
+    with Pool(None, device="cpu", workers=1) as pool:
+        pool.switch_to(f"{tmp_path}/kernel.py:minimal", Origin(home=site, site=site, cwd=tmp_path))
+        assert pool.description.interfaces[0].name == "minimal"
