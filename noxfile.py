@@ -58,3 +58,16 @@ def gpu(session: nox.Session) -> None:
         "tests/kernels/test_compile_ahead.py",
     ]
     _module(session, "pytest", "-q", "-n", processes, "--dist", "worksteal", *suites)
+
+
+@nox.session
+def nightly(session: nox.Session) -> None:
+    """A hunt, the benchmarks and the faults, then the history's page. Arguments go to `moehunt nightly`."""
+    _module(session, "moehunt.harness", "nightly", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """The cells of `moehunt bench` under pytest-benchmark. Arguments go to pytest."""
+    options = ["-ra", "--benchmark-columns=median,iqr,min,max", "--benchmark-storage=.moehunt/benchmarks"]
+    _module(session, "pytest", "benchmarks", *options, *session.posargs)
