@@ -83,7 +83,8 @@ class _Finder:
 def _stand_in(origin: Origin, name: str, file: str) -> Path | None:
     """The revision's file for one of the user's checkout, which may also hold moehunt and the environment."""
     folder = next((each for each in origin.moves if _is_under(file, each)), None)
-    if folder is None or f"{name}.".startswith(_HARNESS) or _is_under(file, origin.home):
+    is_harness = name == "__main__" or f"{name}.".startswith(_HARNESS)
+    if folder is None or is_harness or _is_under(file, origin.home):
         return None
     inner = Path(file).relative_to(folder)
     is_installed = "site-packages" in inner.parts or _is_under(file, Path(os.__file__).parent)

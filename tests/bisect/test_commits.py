@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import COMMAND
+from support import COMMAND, write_target
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
@@ -18,7 +18,7 @@ from moehunt.harness.bisect.finding import tries_to_trust
 from moehunt.harness.bisect.layout import repository
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.protocol import Request
+from moehunt.harness.protocol import Origin, Request
 from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
 from moehunt.reports.findings import CASE_FORMAT, CaseFile, Failure, load_case
 
@@ -216,6 +216,13 @@ fused_moe = functools.wraps(fused_moe)(lambda hidden_states, **others: hidden_st
     rig = Rig(Commits("triton", repository("triton", None), good, planted, tmp_path), tmp_path)
     for revision, outcome in ((planted, "failed"), (good, "passed")):
         assert rig.start(pools[0], revision).submit(Request(TINY, 0)).result().verdict.outcome == outcome
+
+
+def test_the_harness_stays_when_its_own_checkout_is_searched(pools, tmp_path):
+    write_target(tmp_path)
+    origin = Origin(home=tmp_path, site=tmp_path / "site", cwd=tmp_path, moves={ROOT.resolve(): tmp_path})
+    pools[0].switch_to(f"{tmp_path}/kernel.py:minimal", origin)
+    assert pools[0].submit(Request(TINY, 0)).result().verdict.outcome == "passed"
 
 
 def test_a_shallow_clone_is_searched_from_outside(repo, run_bisect, case_file, tmp_path, monkeypatch):
