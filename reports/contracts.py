@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.storage import load, store
 from moehunt.reports.findings import checked_case
-from moehunt.reports.storage import load, store
 
 CONTRACT_FORMAT = "moehunt-contract"
 Rounding = dict[str, str]  # from a step to its format, then any of "truncated", "by expert" and "every N"

@@ -10,7 +10,7 @@ from moehunt.cases.dimensions import parse_value
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.jsonfile import read_object
 from moehunt.cases.rules import validate
-from moehunt.reports.storage import decode, store
+from moehunt.cases.storage import decode, store
 
 # Which of the judge's checks failed.
 Check = Literal[

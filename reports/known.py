@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.storage import load, store
 from moehunt.reports.findings import Failure, checked_case
-from moehunt.reports.storage import load, store
 
 KNOWN_FORMAT = "moehunt-known"
 

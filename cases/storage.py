@@ -10,7 +10,13 @@ import msgspec
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.jsonfile import read_object, write_atomically
 
-VERSIONS = {"moehunt-case": 1, "moehunt-run": 1, "moehunt-contract": 1, "moehunt-known": 1}
+VERSIONS = {
+    "moehunt-case": 1,
+    "moehunt-run": 1,
+    "moehunt-contract": 1,
+    "moehunt-known": 1,
+    "moehunt-tiles": 1,
+}
 T = TypeVar("T", bound=msgspec.Struct)
 
 
