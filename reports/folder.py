@@ -14,13 +14,14 @@ from moehunt.reports.run import Run, save_run
 RUNS = Path(".moehunt", "runs")
 
 
-def run_folder(requested: Path | None, started: datetime) -> Path:
+def run_folder(requested: Path | None, started: datetime, runs: Path = RUNS) -> Path:
     """Where the run will go. An earlier run is never overwritten."""
-    folder = requested or RUNS / f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    folder = requested or runs / f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    option = "--out" if runs is RUNS else "--runs"
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InvalidInput(
-            f"cannot write the run to {folder}: {nearest} is no writable folder; name one with --out"
+            f"cannot write the run to {folder}: {nearest} is no writable folder; name one with {option}"
         )
     if (folder / "run.json").exists():
         raise InvalidInput(f"{folder} already holds a run; name another folder with --out")

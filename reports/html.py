@@ -1,41 +1,47 @@
 """report.html: one run on one page that opens offline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import groupby
 
 import jinja2
-import msgspec
-import pandas as pd
 
-from moehunt.reports import text
+from moehunt.reports import tables, text
+from moehunt.reports.findings import ERROR_LEVELS, ErrorMap
 from moehunt.reports.run import Run
 
 
 def run_html(run: Run) -> str:
+    return render("run.html.jinja", run=run)
+
+
+def render(template: str, **values: object) -> str:
+    """Every value is escaped, so what a target or a commit says stays text."""
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("moehunt.reports"), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("moehunt.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
-    return templates.get_template("run.html.jinja").render(
-        run=run, text=text, accuracy=_accuracy(run), coverage=_coverage(run)
-    )
+    templates.globals |= {"text": text, "tables": tables, "ERROR_LEVELS": ERROR_LEVELS, "stripes": _stripes}
+    templates.filters |= {"percent": _percent, "microseconds": _microseconds}
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return templates.get_template(template).render(values)
 
 
-def _frame(rows: Sequence[msgspec.Struct]) -> pd.DataFrame:
-    return pd.DataFrame(msgspec.to_builtins(rows))
+def _stripes(errors: ErrorMap) -> Iterator[tuple[int, int, int, str]]:
+    """The row, first column, width and level of each run of equal cells that are over budget."""
+    for row, cells in enumerate(errors.rows):
+        column = 0
+        for level, equal in groupby(cells):
+            width = len(list(equal))
+            if level != "0":
+                yield row, column, width, level
+            column += width
 
 
-def _accuracy(run: Run) -> pd.DataFrame:
-    """The worst share of the budget by format and dtype; NaN where no case passed."""
-    passed = _frame([path for path in run.paths if path.judged > path.failed])
-    if passed.empty:
-        return passed
-    passed["weights"] = (passed["format"] + " " + passed["input_quant"].fillna("")).str.strip()
-    return passed.pivot_table(index="weights", columns="dtype", values="worst_share", aggfunc="max")
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
 
 
-def _coverage(run: Run) -> list[tuple[str, list[dict[object, object]]]]:
-    if not run.options:
-        return []
-    return [
-        (str(name), list(map(dict, rows.to_dict("records"))))
-        for name, rows in _frame(run.options).groupby("option", sort=False)
-    ]
+def _microseconds(time: float | None) -> str:
+    return "-" if not time else f"{time:,.1f}" if time < 1000 else f"{time:,.0f}"

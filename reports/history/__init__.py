@@ -1,0 +1,1 @@
+"""The run folders as a history: nights, series, their steps, and the page that shows them."""
