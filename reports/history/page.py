@@ -18,6 +18,7 @@ from moehunt.reports.history.roundings import rounding_changes
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.verdict import news_of
 from moehunt.reports.html import render
+from moehunt.reports.text import counted
 
 _CURRENT = timedelta(hours=36)  # a track whose last night is older than the newest by more is in the past
 
@@ -40,6 +41,19 @@ class Briefing:
         if self.tone == "bad":
             return "Red: " + ", ".join(_headed(label, count) for label, count in labels.items())
         return f"Green, with {labels.total()} to watch" if labels else "Green: nothing new is wrong"
+
+    @property
+    def tally(self) -> str:
+        """What tonight's verdict rests on."""
+        night, target = self.track.tonight, self.track.target
+        timings = (each for run in night.runs for each in run.timings)
+        timed = {each.cell for each in timings if each.target == target and each.outcome == "timed"}
+        planted = [each for run in night.runs for each in run.faults if each.planted]
+        caught = (
+            f", {sum(not each.missed for each in planted)} of {counted(len(planted), 'planted fault')} caught"
+        )
+        judged = counted(sum(run.counts.judged for run in night.of("hunt")), "case")
+        return f"{judged} judged, {counted(len(timed), 'cell')} timed{caught if planted else ''}"
 
     def last_with(self, part: str) -> Night | None:
         """The latest night with a run that has this field filled, since a night may leave a part out."""
@@ -122,7 +136,12 @@ def verdict_text(briefing: Briefing) -> str:
 
 
 def verdict_markdown(briefing: Briefing) -> str:
-    parts = [f"## {briefing.headline}", _code(_subject(briefing)), _code(briefing.track.tonight.label)]
+    parts = [
+        f"## {briefing.headline}",
+        _code(_subject(briefing)),
+        _code(briefing.track.tonight.label),
+        briefing.tally,
+    ]
     return "\n\n".join(filter(None, [*parts, *map(_news_markdown, briefing.news)])) + "\n"
 
 

@@ -17,7 +17,7 @@ from moehunt.reports.timings import CellName, Timing
 _Turn = tuple[Tone, str, str]
 _FAILED: _Turn = ("bad", "wrong", "failed in the benchmark")
 _TURNS: dict[tuple[str, str], _Turn] = {  # by a cell's last outcome, and tonight's
-    ("timed", "refused"): ("watch", "not timed", "can no longer be timed"),
+    ("timed", "refused"): ("watch", "not timed", "could not be timed"),
     ("failed", "timed"): ("good", "fixed", "can be timed again"),
 }
 
@@ -86,8 +86,10 @@ def _untimed(track: Track) -> Iterator[News]:
     """The judge sees every output before it is timed, and at sizes that a hunt seldom draws."""
     before = next(filter(None, (_own_timings(track, night) for night in reversed(track.nights[:-1]))), {})
     turned: dict[_Turn, list[Timing]] = defaultdict(list)
-    for cell, each in _own_timings(track, track.tonight).items():
-        was = before.get(cell, each).outcome
+    tonight = _own_timings(track, track.tonight)
+    all_refused = all(each.outcome == "refused" for each in tonight.values())
+    for cell, each in tonight.items():
+        was = "timed" if all_refused else before.get(cell, each).outcome  # or it would go unwatched for ever
         if turn := _FAILED if each.outcome == "failed" else _TURNS.get((was, each.outcome)):
             turned[turn].append(each)
     for (tone, label, words), found in turned.items():

@@ -119,6 +119,12 @@ def test_a_night_that_proved_nothing_or_timed_a_wrong_output_is_red(tmp_path, co
     assert report([tmp_path], out=tmp_path, summary=None) == 0
 
 
+def test_a_benchmark_that_timed_nothing_is_pointed_out(tmp_path):
+    write(tmp_path, 0, "bench", timings=[timing(0, outcome="refused", reason="no bf16")])
+    assert news(tmp_path)["not timed"].lines == [f"{CELL}: no bf16"]
+    assert verdicts(tmp_path)[0].tally == "0 cases judged, 0 cells timed"
+
+
 def test_runs_without_a_nights_name_are_merged_until_a_command_repeats(tmp_path):
     for minute, command, seconds in [(0, "hunt", 600), (1, "hunt", 600), (20, "bench", 9), (30, "hunt", 9)]:
         write(tmp_path, 0, command, minute=minute, seconds=seconds, environment=UNNAMED, findings=[finding()])
