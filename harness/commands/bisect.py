@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hypothesis.configuration import set_hypothesis_home_dir
 from msgspec.structs import replace
 
 from moehunt.cases.errors import InvalidInput
@@ -69,6 +70,8 @@ def bisect(setup: Setup, span: Span, trail: Trail, pools: Sequence[Pool] = ()) -
     with ExitStack() as stack:
         made = tempfile.TemporaryDirectory(prefix="moehunt-bisect-", ignore_cleanup_errors=True)
         scratch = Path(stack.enter_context(made)).resolve()
+        set_hypothesis_home_dir(scratch / "hypothesis")  # it would keep a cache in the user's checkout
+        stack.callback(set_hypothesis_home_dir, None)
         history = _history(setup.target, span, scratch)
         pools = pools or [
             stack.enter_context(Pool(None, device=setup.device, workers=size, timeout=setup.timeout))

@@ -89,8 +89,10 @@ def test_with_nothing_named_it_hunts_and_passes_over_an_old_bug(repo, run_bisect
     old = ("    dtype = hidden_states.dtype\n", "    dtype = hidden_states.dtype\n    assert len(w1) != 4\n")
     good = repo.commit("Have an old bug", repo.layer(old))
     planted = short(repo, old, (SUM, "return results[:, :2].float().sum(1).to(dtype)"))
+    before = repo.contents()
     ran = run_bisect(good=good, seed=1, only=["dtype=fp32"], out=tmp_path / "out")
     assert culprit(ran) == planted
+    assert repo.contents() == before
     (finding,) = (tmp_path / "out" / "findings").iterdir()
     assert load_case(finding).case.top_k == 3
     assert (tmp_path / "out" / "bisect.txt").read_text() == ran.out
