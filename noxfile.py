@@ -53,6 +53,7 @@ def gpu(session: nox.Session) -> None:
     processes = str(min(os.cpu_count() or 1, 8))
     suites = [
         "tests/harness/test_builtin.py",
+        "tests/tune",
         "tests/kernels",
         "--ignore",
         "tests/kernels/test_compile_ahead.py",

@@ -76,6 +76,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     block_rows: Width | None = None  # None: a block is square
     zero_points: bool = False
     act_order: bool = False
+    joint_order: bool = False  # gate and up have the same act-order, as they do from a real quantizer
     scale_dtype: Literal["fp32", "e8m0"] | None = None
     input_quant: InputQuant | None = None
     static_scales: Literal["fitted", "tight", "one"] = "fitted"

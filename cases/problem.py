@@ -37,16 +37,23 @@ class Problem:
     def dtype(self) -> DType:
         return dtype_of(self.hidden_states)
 
+    def on_target_device(self) -> "Problem":
+        """With its inputs there, however small they are."""
+        return self._with_inputs(lambda tensor: tensor.to(self.target_device))
+
     def of_tokens(self, tokens: Tensor | slice) -> "Problem":
-        def rows(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor[tokens]
+        return self._with_inputs(lambda tensor: tensor[tokens])
+
+    def _with_inputs(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+        def changed(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else change(tensor)
 
         return replace(
             self,
-            hidden_states=self.hidden_states[tokens],
-            router_logits=rows(self.router_logits),
-            topk_weights=rows(self.topk_weights),
-            topk_ids=rows(self.topk_ids),
+            hidden_states=change(self.hidden_states),
+            router_logits=changed(self.router_logits),
+            topk_weights=changed(self.topk_weights),
+            topk_ids=changed(self.topk_ids),
         )
 
 

@@ -203,6 +203,7 @@ def _format_rules() -> Iterator[Rule]:
         )
     yield from only_where("block_rows", "block scales", lambda weight_scales: weight_scales == "block")
     yield from only_where("act_order", "group scales", lambda weight_scales: weight_scales == "group")
+    yield from only_where("joint_order", "act-order", lambda act_order: act_order)
     yield rule(
         "fp8_group inputs share their group_size with the weights",
         lambda input_quant, weight_scales: input_quant != "fp8_group" or weight_scales in ("group", "block"),

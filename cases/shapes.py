@@ -33,6 +33,13 @@ REAL_SIZE_WISHES = [
     for name, tokens in (("qwen3-30b", 2048), ("mixtral-tp2", 1024), ("deepseek-v3-tp8", 128))
 ]
 
+# Weights that are dequantized in registers, in a pipeline that is long and full, are where races hide.
+_PIPELINED = _shape(4, 2, 2048, 1024) | {"dtype": "bf16", "weight_bits": 4, "weight_scales": "group"}
+RACE_WISHES = [
+    _PIPELINED | {"format": name, "group_size": group, "tokens": tokens}
+    for name, group, tokens in (("int", 128, 4096), ("packed_int", 128, 4096), ("mxfp4", 32, 96))
+]
+
 # Past the sizes at which kernels change their method, cut a batch into chunks or overflow a 16-bit count.
 LONG_WISHES = [
     _shape(*sizes) | {"tokens": tokens}

@@ -21,6 +21,7 @@ _BRANCHES = (
     ("format", "weight_bits", "zero_points", "act_order"),
     ("format", "weight_scales", "dtype"),
     ("format", "act_order", "tp_size"),
+    ("format", "act_order", "joint_order"),
     ("input_quant", "group_size"),
 )
 _PRODUCTS = (

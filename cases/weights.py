@@ -121,6 +121,8 @@ def _mlp_stacks(
     tied = {"input_scale", "input_global_scale"}
     if case.weight_values != "uneven":
         tied |= {"weight_global_scale", "weight_scale_2"}
+    if case.joint_order:
+        tied |= {"g_idx", "weight_g_idx"}
     if case.family is None and case.weight_scales == "tensor":  # a joined w1 has one scale
         tied.add("weight_scale")
     gate.parts.update({name: up.parts[name] for name in tied & up.parts.keys()})

@@ -3,14 +3,11 @@
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from moehunt.cases.spec import Activation
-from moehunt.kernels.launch import kernel
-from moehunt.kernels.tiles import Tiling, cdiv
+from moehunt.kernels.hopper import reciprocal
 
 
 class Curve(NamedTuple):
@@ -36,6 +33,12 @@ def curve_of(activation: Activation) -> Curve:
 
 
 @triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """`gated` for plain SiLU, in a third of the instructions."""
+    return gate * reciprocal(1.0 + tl.exp2(gate * -1.4426950408889634)) * up
+
+
+@triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, curve: Curve) -> tl.tensor:
     """act(min(gate, limit)) * (clip(up, -limit, limit) + beta). NaN passes through the clamps."""
     gate = tl.where(gate > curve.limit, curve.limit, gate)
@@ -50,23 +53,3 @@ def gated(gate: tl.tensor, up: tl.tensor, curve: Curve) -> tl.tensor:
 @triton.jit
 def squared_relu(up: tl.tensor) -> tl.tensor:
     return tl.where(up < 0, 0.0, up * up)
-
-
-@kernel
-def _activate(
-    gate: tl.tensor, up: tl.tensor, out: tl.tensor, curve: Curve, rows: int, width: int, BLOCK: tl.constexpr
-) -> None:
-    """out = gated(gate, up), element by element."""
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < tl.cast(rows, tl.int64) * width
-    h = gated(tl.load(gate + at, mask=inside, other=0.0), tl.load(up + at, mask=inside, other=0.0), curve)
-    tl.store(out + at, h.to(out.dtype.element_ty), mask=inside)
-
-
-def activate(gate: Tensor, up: Tensor, activation: Activation, dtype: torch.dtype, tiling: Tiling) -> Tensor:
-    """For a gate and an up that came from separate GEMMs. Otherwise the GEMM's epilogue does this."""
-    out = torch.empty(up.shape, dtype=dtype, device=up.device)
-    rows, width = up.shape
-    block = math.prod(tiling.block(rows, width, on_card=(1, 512)))
-    _activate[(cdiv(up.numel(), block),)](gate, up, out, curve_of(activation), rows, width, BLOCK=block)
-    return out

@@ -1,18 +1,22 @@
 """From stored codes to fp32, exactly, with integer instructions that every card has."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from moehunt.kernels.weights import Encoding
+
+@triton.jit
+def in_column_order(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """The four fields of words [N, K / 4] as [N, K]. See `panels`; on a GPU this only renames registers."""
+    N: tl.constexpr = a.shape[0]
+    WORDS: tl.constexpr = a.shape[1]
+    joined = tl.join(tl.join(a, b), tl.join(c, d)).reshape(N, WORDS // 16, 16, 2, 2)
+    return joined.permute(0, 1, 4, 3, 2).reshape(N, 4 * WORDS)
 
 
 @triton.jit
-def _nibbles(pairs: tl.tensor) -> tl.tensor:
-    """Bytes [N, K / 2] as int32 [N, K], low nibble first."""
-    wide = pairs.to(tl.int32)
-    return tl.join(wide & 15, wide >> 4).reshape(pairs.shape[0], 2 * pairs.shape[1])
+def _nibbles(words: tl.tensor) -> tl.tensor:
+    wide = words.to(tl.int32)
+    return in_column_order(wide & 15, wide >> 4 & 15, wide >> 8 & 15, wide >> 12 & 15)
 
 
 @triton.jit
@@ -24,11 +28,6 @@ def _small_integer(value: tl.tensor, offset: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def from_float(stored: tl.tensor) -> tl.tensor:
-    return stored
 
 
 @triton.jit
@@ -62,11 +61,35 @@ def from_e8m0(stored: tl.tensor) -> tl.tensor:
     return tl.maximum(stored.to(tl.int32) << 23, 0x00400000).to(tl.float32, bitcast=True)
 
 
-DECODERS: dict[Encoding, Any] = {
-    "float": from_float,
-    "int8": from_int8,
-    "int4": from_int4,
-    "e4m3": from_e4m3,
-    "e2m1": from_e2m1,
-    "e8m0": from_e8m0,
-}
+@triton.jit
+def decoded(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    if ENCODING == "int8":
+        values = from_int8(stored)
+    elif ENCODING == "int4":
+        values = from_int4(stored)
+    elif ENCODING == "e4m3":
+        values = from_e4m3(stored)
+    elif ENCODING == "e2m1":
+        values = from_e2m1(stored)
+    elif ENCODING == "e8m0":
+        values = from_e8m0(stored)
+    else:
+        values = stored.to(tl.float32)
+    return values
+
+
+@triton.jit
+def dequantized(
+    codes: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    CODES: tl.constexpr,
+    SCALES: tl.constexpr,
+) -> tl.tensor:
+    """scales * (codes - zeros)."""
+    values = decoded(codes, CODES)
+    if zeros is not None:
+        values -= zeros.to(tl.float32)
+    if scales is not None:
+        values *= decoded(scales, SCALES)
+    return values

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
@@ -15,12 +16,17 @@ from moehunt.kernels.tiles import Card
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 VECTOR = 16
+TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, but never compiled anew because an `int` argument is 1 or a multiple of 16."""
     integers = [name for name, annotation in function.__annotations__.items() if annotation is int]
-    return triton.jit(function, do_not_specialize=integers)
+    jitted = triton.jit(function, do_not_specialize=integers)
+    # Triton's key for the disk cache depends on which callees it has hashed before. So that every process
+    # gets the same one, it is taken now, and not when the kernel first runs.
+    getattr(jitted, "cache_key", None)
+    return jitted
 
 
 def alignment(*sizes: int) -> int:
@@ -57,5 +63,8 @@ def card_of(device: torch.device) -> Card:
             "before triton is imported"
         )
     shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    has_e4m3 = kind == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    return Card(kind, shared_memory, has_e4m3)
+    card = torch.cuda.get_device_properties(device)
+    capability = (card.major, card.minor) if kind == "cuda" else (0, 0)
+    return Card(
+        kind, shared_memory, capability >= (8, 9), capability == (9, 0), card.multi_processor_count, card.name
+    )

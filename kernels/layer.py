@@ -1,21 +1,27 @@
 """The whole layer as a sequence of launches. Its arguments have been checked before they get here."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
-from moehunt.kernels.activation import activate
+from moehunt.kernels.activate import activate
 from moehunt.kernels.combine import combine
+from moehunt.kernels.e4m3 import Job
+from moehunt.kernels.gemm.method import e4m3_span, loop_of
 from moehunt.kernels.logits import logits
 from moehunt.kernels.projection import project
-from moehunt.kernels.quantize import Rows
-from moehunt.kernels.router import route
+from moehunt.kernels.router import MOST_CHOICES_TO_COUNT, route
+from moehunt.kernels.rows import Rows
 from moehunt.kernels.sort import Plan, sort
-from moehunt.kernels.tiles import Tiling
+from moehunt.kernels.tile_table import Key, tuned
+from moehunt.kernels.tiles import Card, Tiling
 from moehunt.kernels.weights import Experts, Stack
+
+_MOST_TOKENS_BESIDE_ROUTER = 256  # more are quantized faster by a launch with fewer registers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,33 +41,63 @@ class Layer:
     tile: str | None = None
 
 
-def _mlp(x: Tensor, experts: Experts, plan: Plan | None, layer: Layer, tiling: Tiling) -> Tensor:
-    """down(act(gate x) * up x), with a row for each slot."""
+def _tiling(card: Card, x: Tensor, top_k: int, layer: Layer) -> Tiling:
+    (tokens, hidden), experts = x.shape, layer.experts
+    loop = loop_of(experts.up[0], x.dtype, card)
+    count = experts.count if layer.expert_map is None else len(layer.expert_map)
+    sizes = {"experts": count, "top_k": top_k, "hidden": hidden, "intermediate": experts.down[0].columns}
+    pair = None if layer.tile else tuned(Key(gpu=card.model, loop=loop, **sizes), tokens)
+    return Tiling(card, layer.tile, tokens, tokens * top_k / count, loop, pair)
+
+
+def _mlp(
+    x: Rows, dtype: torch.dtype, experts: Experts, plan: Plan | None, layer: Layer, tiling: Tiling
+) -> Rows:
+    """down(act(gate x) * up x), with a row for each place."""
     weighted = plan is not None and layer.routing.weight_on_input
+    first = partial(project, x, plan=plan, tiling=tiling, dtype=dtype, stage="up", weighted=weighted)
     if experts.gate is None:
-        h = project(Rows(x), experts.up, plan, tiling, activation=layer.activation, weighted=weighted)
+        h = first(experts.up, activation=layer.activation, next_stacks=experts.down)
     else:
-        gate = project(Rows(x), experts.gate, plan, tiling, weighted=weighted, dtype=torch.float32)
-        up = project(Rows(x), experts.up, plan, tiling, weighted=weighted, dtype=torch.float32)
-        h = Rows(activate(gate.values, up.values, layer.activation, x.dtype, tiling), up.per_slot)
-    return project(h, experts.down, plan, tiling).values
+        halves = (first(stacks, out_dtype=torch.float32) for stacks in (experts.gate, experts.up))
+        h = activate(next(halves), next(halves), layer.activation, dtype, None, tiling)
+    return project(h, experts.down, plan, tiling, dtype, in_parts=plan is not None)
 
 
-def _routed(
-    x: Tensor, weights: Tensor, ids: Tensor, layer: Layer, tiling: Tiling
-) -> tuple[Tensor, Plan | None]:
+def _sorted(weights: Tensor, ids: Tensor, scale: float, layer: Layer, tiling: Tiling) -> Plan:
+    return sort(weights.contiguous(), ids.contiguous(), scale, layer.expert_map, layer.experts.count, tiling)
+
+
+def _routed(x: Tensor, router_logits: Tensor, layer: Layer, tiling: Tiling) -> tuple[Plan, Rows]:
+    """The plan, and the experts' input: quantized already, if the router's launch could do that."""
+    job, rows, span = None, Rows(x), e4m3_span(layer.experts.up, tiling.card)
+    if span is not None and layer.experts.gate is None and len(x) <= _MOST_TOKENS_BESIDE_ROUTER:
+        job = Job.of(x, span)
+        rows = Rows(job.codes, scales=job.scales)
+    z, routing = launch.with_adjacent_columns(router_logits), layer.routing
+    counted = layer.expert_map is None and routing.top_k <= MOST_CHOICES_TO_COUNT
+    plan = route(z, routing, layer.selection_bias, layer.expert_scale, tiling, job=job, then_sort=counted)
+    if not counted:
+        plan = _sorted(plan.weights.view(len(x), -1), plan.experts.view(len(x), -1), 1.0, layer, tiling)
+    return plan, rows
+
+
+def _experts(
+    x: Tensor,
+    router_logits: Tensor | None,
+    weights: Tensor | None,
+    ids: Tensor | None,
+    layer: Layer,
+    card: Card,
+) -> tuple[Rows, Plan]:
     """The routed experts' results, and the plan by which they are still to be summed."""
-    if layer.latent_in is not None:
-        x = project(Rows(x), layer.latent_in, None, tiling).values
-    y, plan = x[:0], None
-    if layer.experts.count > 0:
-        plan = sort(weights, ids, layer.routing.scale, layer.expert_map, layer.experts.count, tiling)
-        y = _mlp(x, layer.experts, plan, layer, tiling)
-    if layer.latent_out is None:
-        return y, plan
-    summed = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    combine(y, plan, summed, tiling, weighted=not layer.routing.weight_on_input)
-    return project(Rows(summed), layer.latent_out, None, tiling).values, None
+    tiling = _tiling(card, x, layer.routing.top_k if ids is None else ids.shape[1], layer)
+    if router_logits is None:
+        assert weights is not None and ids is not None
+        plan, rows = _sorted(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
+    else:
+        plan, rows = _routed(x, router_logits, layer, tiling)
+    return _mlp(rows, x.dtype, layer.experts, plan, layer, tiling), plan
 
 
 def run_layer(
@@ -73,24 +109,26 @@ def run_layer(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """The layer on x [tokens, hidden], routed by `router_logits` or else by `weights` and `ids`."""
-    tiling = Tiling(launch.card_of(x.device), layer.tile)
-    out = torch.empty(x.shape, dtype=out_dtype, device=x.device)
+    card, weighted = launch.card_of(x.device), not layer.routing.weight_on_input
     if len(x) == 0:
-        return out
+        return torch.empty(x.shape, dtype=out_dtype, device=x.device)
     with launch.on_device_of(x):
-        x = launch.with_adjacent_columns(x)
-        if router_logits is not None:
-            router_logits = launch.with_adjacent_columns(router_logits)
-            weights, ids = route(
-                router_logits, layer.routing, layer.selection_bias, layer.expert_scale, tiling
-            )
-        assert weights is not None and ids is not None
-        y, plan = _routed(x, weights.contiguous(), ids.contiguous(), layer, tiling)
+        x = inner = launch.with_adjacent_columns(x)
+        dense = Tiling(card, layer.tile, len(x), rows_per_expert=len(x))
+        if layer.latent_in is not None:
+            inner = project(Rows(x), layer.latent_in, None, dense, x.dtype).values
+        y, plan = Rows(x[:0]), None
+        if layer.experts.count > 0:
+            y, plan = _experts(inner, router_logits, weights, ids, layer, card)
+        if layer.latent_out is not None:
+            summed = combine(y, plan, inner, x.dtype, dense, weighted=weighted)
+            y, plan = project(Rows(summed), layer.latent_out, None, dense, x.dtype), None
 
         shared = shared_logits = None
         if layer.shared is not None:
-            shared = _mlp(x, layer.shared, None, layer, tiling)
+            shared = _mlp(Rows(x), x.dtype, layer.shared, None, layer, dense).values
         if layer.shared_gate is not None:
-            shared_logits = logits(x, layer.shared_gate, tiling)
-        weighted = not layer.routing.weight_on_input
-        return combine(y, plan, out, tiling, weighted=weighted, shared=shared, shared_logits=shared_logits)
+            shared_logits = logits(x, layer.shared_gate, dense)
+        return combine(
+            y, plan, x, out_dtype, dense, weighted=weighted, shared=shared, shared_logits=shared_logits
+        )

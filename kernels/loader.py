@@ -21,7 +21,7 @@ from moehunt.kernels.layer import Layer
 from moehunt.kernels.module import FusedMoE, Router
 from moehunt.kernels.quantize import input_span
 from moehunt.kernels.sharding import Shard
-from moehunt.kernels.stacking import can_join, stack_by_format
+from moehunt.kernels.stacking import can_join, stack_by_format, with_order_folded
 from moehunt.kernels.tiles import check_tile_name
 from moehunt.kernels.weights import Experts, Stack
 
@@ -70,9 +70,10 @@ class _Loader:
         gates = [self.piece(mlp.gate, shard.rows_of(mlp.gate)) for mlp in mlps if mlp.gate is not None]
         ups = [self.piece(mlp.up, shard.rows_of(mlp.up)) for mlp in mlps]
         # Every tensor-parallel rank adds to every output, so only one may add the bias.
-        down = self.stacks(
-            [self.piece(mlp.down, shard.columns_of(mlp.down), shard.tp_rank == 0) for mlp in mlps]
-        )
+        downs = [self.piece(mlp.down, shard.columns_of(mlp.down), shard.tp_rank == 0) for mlp in mlps]
+        if gates:
+            downs, gates, ups = map(list, zip(*map(with_order_folded, downs, gates, ups), strict=True))
+        down = self.stacks(downs)
         if not gates:
             return Experts(count=len(mlps), up=self.stacks(ups), down=down)
         if all(map(can_join, gates, ups)):

@@ -4,8 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import alignment, kernel, or_empty
-from moehunt.kernels.tiles import Tiling, Work, cdiv
+from moehunt.kernels.tiles import Loop, Tiling, cdiv
 
 
 @kernel
@@ -27,6 +28,7 @@ def _logits(
     BK: tl.constexpr,
 ) -> None:
     """out = x W^T + bias; if NORMED, x / sqrt(hidden (mean x^2 + eps)) takes the place of x."""
+    await_inputs()
     hidden, x_stride = hidden // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
     token = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)[:, None]
     expert = tl.program_id(1) * BN + tl.arange(0, BN)
@@ -58,8 +60,8 @@ def logits(
     if tokens == 0:
         return out
     align = alignment(hidden, x.stride(0))
-    work: Work = "16bit" if weight.element_size() == 2 and align > 1 and x.data_ptr() % 16 == 0 else "scalar"
-    tile = tiling.logits(work, tokens, experts, hidden)
+    loop: Loop = "16bit" if weight.element_size() == 2 and align > 1 and x.data_ptr() % 16 == 0 else "scalar"
+    tile = tiling.logits(loop, tokens, experts, hidden)
     _logits[(cdiv(tokens, tile.slots), cdiv(experts, tile.weight_rows))](
         x,
         weight,
@@ -78,5 +80,6 @@ def logits(
         BK=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **tiling.card.chained,
     )
     return out

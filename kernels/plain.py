@@ -64,7 +64,7 @@ def _stack(
             raise InvalidInput(
                 f"w{number} is {weight.dtype}: scales and block_shape need e4m3 or int8 weights"
             )
-        return Stack(format=Format(), columns=columns, codes=weight, bias=bias)
+        return Stack(format=Format(), columns=columns, codes=weight[:, None], bias=bias)
 
     if scale is None:
         raise InvalidInput(f"w{number} is {weight.dtype} and needs w{number}_scale")
@@ -86,7 +86,7 @@ def _stack(
             input_span=column_span if inputs == "fp8_group" else 0,
         ),
         columns=columns,
-        codes=weight.view(torch.uint8) if codes == "e4m3" else weight,
+        codes=(weight.view(torch.uint8) if codes == "e4m3" else weight)[:, None],
         channel_scales=None if grouped else scale[:, :, 0].contiguous(),
         group_scales=scale if grouped else None,
         bias=bias,
@@ -125,5 +125,5 @@ def shared_expert(x: Tensor, w1: Tensor | None, w2: Tensor | None, gated: bool) 
     check_tensor("shared_w1", w1, (2 * width if gated else width, hidden), (x.dtype,), x.device)
     _check_weight("shared_w1", w1)
     _check_weight("shared_w2", w2)
-    up, down = (Stack(format=Format(), columns=w.shape[1], codes=w[None]) for w in (w1, w2))
+    up, down = (Stack(format=Format(), columns=w.shape[1], codes=w[None, None]) for w in (w1, w2))
     return Experts(count=1, up=[up], down=[down])

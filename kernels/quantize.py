@@ -1,6 +1,5 @@
 """Quantizing a GEMM's input: to 8-bit codes and scales, or straight back to the layer's dtype."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from moehunt.cases.scheme import InputQuant
+from moehunt.kernels.e4m3 import LEAST_SCALE, WIDEST_SPAN, Job
 from moehunt.kernels.launch import alignment, kernel, or_empty
-from moehunt.kernels.sort import Plan
+from moehunt.kernels.rows import Rows
+from moehunt.kernels.sort import Plan, expert_at
 from moehunt.kernels.tiles import Tiling, cdiv
 from moehunt.kernels.weights import Format, Stack
 
@@ -24,7 +25,6 @@ E4M3_UNDER_GLOBAL = tl.constexpr(4)
 INF = tl.constexpr(float("inf"))
 EXPONENT_BITS = tl.constexpr(0x7F800000)
 QUARTER = tl.constexpr(0x200000)  # in an fp32 mantissa
-LEAST_SCALE = tl.constexpr(2.0**-126)
 
 
 class Grid(NamedTuple):
@@ -66,15 +66,6 @@ def input_span(form: Format) -> int:
     return 0 if form.inputs is None else RULES[form.inputs].span or form.input_span
 
 
-@dataclass(frozen=True)
-class Rows:
-    """A GEMM's input: a row for each token, or for each slot."""
-
-    values: Tensor
-    per_slot: bool = False
-    scales: Tensor | None = None  # fp32 [rows, groups], where `values` are 8-bit codes
-
-
 @triton.jit
 def _binade(value: tl.tensor, carry: tl.constexpr = 0) -> tl.tensor:
     """2^floor(log2 |value|), after adding `carry` to the mantissa's bits."""
@@ -112,6 +103,8 @@ def _scale(source: int, peak: tl.tensor, given: tl.tensor, grid: Grid) -> tl.ten
 def _quantize(
     x: tl.tensor,
     given_scales: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
     slot_experts: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
@@ -121,8 +114,8 @@ def _quantize(
     columns: int,
     span: int,
     x_stride: int,
-    repeats: int,
-    per_slot: int,
+    slots_per_row: int,
+    per_place: int,
     per_expert: int,
     ALIGN: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -130,7 +123,8 @@ def _quantize(
 ) -> None:
     """code = round(x / scale), with a scale for each group of `span` columns of a row.
 
-    An 8-bit `out` takes the codes, and a wider one code * scale. Row r comes from x's row r // repeats.
+    An 8-bit `out` takes the codes, and a wider one code * scale. If `per_place`, so are its rows; x's are
+    those of the tokens, unless `slots_per_row` is 0.
     """
     columns, span, x_stride = columns // ALIGN * ALIGN, span // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
     groups_per_row = (columns + span - 1) // span
@@ -138,11 +132,14 @@ def _quantize(
     row = group // groups_per_row
     live = row < rows
     expert = tl.zeros((GROUPS,), tl.int32)
-    if per_slot:
-        expert = tl.load(slot_experts + row, mask=live, other=-1)
+    x_row = row
+    if per_place:
+        expert, slot = expert_at(row, table, order, slot_experts)
         live &= expert >= 0
+        if slots_per_row:
+            x_row = (slot // slots_per_row).to(tl.int64)
     first = ((group - row * groups_per_row) * span)[:, None]
-    x += (row // repeats * x_stride)[:, None] + first
+    x += (x_row * x_stride)[:, None] + first
     out += (row * columns)[:, None] + first
 
     peak = tl.zeros((GROUPS,), tl.float32)
@@ -172,20 +169,20 @@ def _quantize(
 @kernel
 def _row_peaks(
     x: tl.tensor,
-    slot_experts: tl.tensor,
+    table: tl.tensor,
     out: tl.tensor,
     rows: int,
     columns: int,
     x_stride: int,
-    per_slot: int,
+    per_place: int,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """out[row] = the largest finite |x|, so that a padding row of NaN cannot spoil the others' scale."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = row < rows
-    if per_slot:
-        live &= tl.load(slot_experts + row, mask=live, other=-1) >= 0
+    if per_place:
+        live &= row < tl.load(table + 1)
     peaks = tl.zeros((ROWS, WIDTH), tl.float32)
     for start in range(0, columns, WIDTH):
         k = start + tl.arange(0, WIDTH)[None, :]
@@ -195,12 +192,12 @@ def _row_peaks(
     tl.store(out + row, tl.max(peaks, 1), mask=row < rows)
 
 
-def _peaks(x: Tensor, slot_experts: Tensor | None, tiling: Tiling) -> Tensor:
+def _peaks(x: Tensor, plan: Plan | None, tiling: Tiling) -> Tensor:
     rows, columns = x.shape
     out = torch.empty(rows, dtype=torch.float32, device=x.device)
     block = tiling.block(rows, columns, on_card=(1, 1024))
-    experts, per_slot = or_empty(slot_experts, x.device, torch.int32), int(slot_experts is not None)
-    _row_peaks[(cdiv(rows, block[0]),)](x, experts, out, rows, columns, x.stride(0), per_slot, *block)
+    table, per_place = or_empty(None if plan is None else plan.table, x.device, torch.int32), plan is not None
+    _row_peaks[(cdiv(rows, block[0]),)](x, table, out, rows, columns, x.stride(0), int(per_place), *block)
     return out
 
 
@@ -210,13 +207,17 @@ def quantize(source: Rows, stack: Stack, plan: Plan | None, dtype: torch.dtype, 
         return source
     rule, x, given = RULES[stack.format.inputs], source.values, stack.input_scales
     per_expert = given is not None and len(given) > 1
-    slot_experts = plan.experts if plan is not None and (source.per_slot or per_expert) else None
+    plan = plan if source.per_place or per_expert else None
     if stack.format.inputs == "fp8_tensor":
-        given = _peaks(_peaks(x, slot_experts, tiling)[None, :], None, tiling)
+        given = _peaks(_peaks(x, plan, tiling)[None, :], None, tiling)
 
-    rows, columns = len(x if slot_experts is None else slot_experts), x.shape[1]
+    rows, columns = len(x) if plan is None else plan.slots, x.shape[1]
     span = min(input_span(stack.format) or columns, columns)
-    groups = cdiv(columns, span)
+    if dtype == torch.float8_e4m3fn and rule.source == OWN_PEAK and span <= WIDEST_SPAN:
+        job = Job.of(x, span)
+        job.run(tiling)
+        return Rows(job.codes, source.per_place, job.scales)
+    groups, unused = cdiv(columns, span), or_empty(None, x.device, torch.int32)
     out = torch.empty((rows, columns), dtype=dtype, device=x.device)
     scales = (
         torch.empty((rows, groups), dtype=torch.float32, device=x.device) if dtype.itemsize == 1 else None
@@ -226,7 +227,7 @@ def quantize(source: Rows, stack: Stack, plan: Plan | None, dtype: torch.dtype, 
     _quantize[(cdiv(rows * groups, per_program),)](
         x,
         or_empty(given, x.device),
-        or_empty(slot_experts, x.device, torch.int32),
+        *((unused,) * 3 if plan is None else (plan.table, plan.order, plan.experts)),
         out,
         scales,
         rule.grid,
@@ -235,11 +236,11 @@ def quantize(source: Rows, stack: Stack, plan: Plan | None, dtype: torch.dtype, 
         columns=columns,
         span=span,
         x_stride=x.stride(0),
-        repeats=rows // len(x),
-        per_slot=int(slot_experts is not None),
+        slots_per_row=0 if source.per_place else rows // len(x),
+        per_place=int(plan is not None),
         per_expert=int(per_expert),
         ALIGN=alignment(columns, span, x.stride(0)),
         GROUPS=per_program,
         WIDTH=width,
     )
-    return Rows(out, slot_experts is not None, scales)
+    return Rows(out, plan is not None, scales)

@@ -3,63 +3,83 @@
 import torch
 import triton.language as tl
 
+from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import alignment, kernel, or_empty
-from moehunt.kernels.quantize import Rows
-from moehunt.kernels.sort import Plan
-from moehunt.kernels.tiles import Tiling, cdiv
+from moehunt.kernels.rows import Rows
+from moehunt.kernels.sort import Plan, expert_at
+from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
 from moehunt.kernels.weights import Stack
+
+_WIDEST_ROW = 16384  # that a program shuffles in shared memory; a wider one is gathered from global memory
 
 
 @kernel
 def _reorder(
     x: tl.tensor,
     orders: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
     slot_experts: tl.tensor,
     members: tl.tensor | None,
     out: tl.tensor,
-    slots: int,
+    places: int,
     columns: int,
     x_stride: int,
     slots_per_row: int,
     routed: int,
+    per_place: int,
+    WHOLE_ROW: tl.constexpr,
     ALIGN: tl.constexpr,
-    SLOTS: tl.constexpr,
+    PLACES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """out[slot, k] = x[slot // slots_per_row, orders[matrix of slot, k]]."""
-    columns = columns // ALIGN * ALIGN
-    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)[:, None]
+    """out[place, k] = x[row of the place, orders[matrix of the place, k]]."""
+    await_inputs()
+    columns, x_stride = columns // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
+    place = tl.program_id(0) * PLACES + tl.arange(0, PLACES)[:, None]
     k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    matrix = tl.load(slot_experts + slot, mask=(slot < slots) & (routed != 0), other=0)
+    matrix, row = tl.where(place < places, 0, -1), place
+    if routed:
+        matrix, slot = expert_at(place, table, order, slot_experts)
+        row = tl.where(per_place != 0, place, slot // slots_per_row)
     if members is not None:
         matrix = tl.load(members + matrix, mask=matrix >= 0, other=-1)
-    inside = (slot < slots) & (matrix >= 0) & (k < columns)
-    source = tl.load(orders + matrix.to(tl.int64) * columns + k, mask=inside, other=0)
-    value = tl.load(x + (slot // slots_per_row).to(tl.int64) * x_stride + source, mask=inside, other=0.0)
-    tl.store(out + slot.to(tl.int64) * columns + k, value, mask=inside)
+    inside = (matrix >= 0) & (k < columns)
+    source = tl.load(orders + matrix.to(tl.int64) * columns + k, mask=inside, other=0).to(tl.int32) & 0xFFFF
+    x += row.to(tl.int64) * x_stride
+    if WHOLE_ROW:
+        value = tl.gather(tl.load(x + k, mask=inside, other=0.0), source, 1)
+    else:
+        value = tl.load(x + source, mask=inside, other=0.0)
+    tl.store(out + place.to(tl.int64) * columns + k, value, mask=inside)
 
 
 def reorder(source: Rows, stack: Stack, plan: Plan | None, tiling: Tiling) -> Rows:
-    """Each expert has an order of its own, so the result has a row for each slot."""
+    """Each expert has an order of its own, so the result has a row for each place."""
     if stack.column_order is None:
         return source
-    x = source.values
-    slots, columns = len(x if plan is None else plan.experts), x.shape[1]
-    out = torch.empty((slots, columns), dtype=x.dtype, device=x.device)
-    per_program, width = tiling.block(slots, columns, on_card=(1, 1024))
-    _reorder[(cdiv(slots, per_program), cdiv(columns, width))](
+    x, unused = source.values, or_empty(None, source.values.device, torch.int32)
+    places, columns = len(x) if plan is None else plan.slots, x.shape[1]
+    out = torch.empty((places, columns), dtype=x.dtype, device=x.device)
+    width = power_of_two(columns, least=128) if columns <= _WIDEST_ROW else 1024
+    per_program = tiling.rows_of_width(places, width, elements_on_card=1024)
+    _reorder[(cdiv(places, per_program), cdiv(columns, width))](
         x,
         stack.column_order,
-        or_empty(None if plan is None else plan.experts, x.device, torch.int32),
+        *((unused,) * 3 if plan is None else (plan.table, plan.order, plan.experts)),
         stack.members,
         out,
-        slots=slots,
+        places=places,
         columns=columns,
         x_stride=x.stride(0),
-        slots_per_row=slots // len(x),
+        slots_per_row=places // len(x),
         routed=int(plan is not None),
-        ALIGN=alignment(columns),
-        SLOTS=per_program,
+        per_place=int(source.per_place),
+        WHOLE_ROW=columns <= width,
+        ALIGN=alignment(columns, x.stride(0)),
+        PLACES=per_program,
         COLUMNS=width,
+        num_warps=4 if width <= 4096 else 8,
+        **tiling.card.chained,
     )
-    return Rows(out, per_slot=plan is not None)
+    return Rows(out, per_place=plan is not None)

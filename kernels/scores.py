@@ -16,11 +16,22 @@ def exp_of_negative(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def token_max(values: tl.tensor) -> tl.tensor:
+    """Over the experts of a block [tokens, groups, members]."""
+    return tl.max(tl.max(values, 1, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def token_sum(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 1, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
 def softmax(z: tl.tensor, among: tl.tensor) -> tl.tensor:
-    """e^z / sum of e^z over each row's lanes `among`, and 0 in the others."""
+    """e^z / sum of e^z over each token's experts `among`, and 0 in the others."""
     z = tl.where(among, z, MINUS_INF)
-    powers = exp_of_negative(z - tl.max(z, 1, keep_dims=True))
-    return powers / tl.sum(powers, 1, keep_dims=True)
+    powers = exp_of_negative(z - token_max(z))
+    return powers / token_sum(powers)
 
 
 @triton.jit

@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from moehunt.kernels.panels import in_panels, paired
 from moehunt.kernels.weights import Stack
 
 # One expert's part of a stack: a single matrix, or gate and up, whose rows follow one another.
@@ -24,6 +26,23 @@ def can_join(gate: Stack, up: Stack) -> bool:
     by_column = ((gate.group_index, up.group_index), (gate.column_order, up.column_order))
     agree = (torch.equal(one, other) for one, other in by_column if one is not None and other is not None)
     return _kind(gate) == _kind(up) and all(agree)
+
+
+def with_order_folded(down: Stack, *makers: Stack) -> tuple[Stack, ...]:
+    """Act-order for free: gate and up make their outputs in the order in which down wants them."""
+    if down.column_order is None or down.format.inputs or any(each.format.row_span > 1 for each in makers):
+        return down, *makers
+    order = down.column_order[0].long() & 0xFFFF
+
+    def reordered(piece: Stack) -> Stack:
+        by_row = {
+            name: getattr(piece, name)
+            for name in ("codes", "channel_scales", "group_scales", "zeros", "bias")
+        }
+        moved: dict[str, Any] = {name: each[:, order] for name, each in by_row.items() if each is not None}
+        return replace(piece, **moved)
+
+    return replace(down, column_order=None), *map(reordered, makers)
 
 
 def _gather(
@@ -46,6 +65,20 @@ def _gather(
     return out.view(len(experts), -1, *sample.shape[2:])
 
 
+def _gather_codes(experts: Sequence[Pieces], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[experts, panels, joined rows, width]. Each piece is rearranged on the device, where that is quick."""
+    out = None
+    for index, pieces in enumerate(experts):
+        for half, piece in enumerate(pieces):
+            encoding = piece.format.codes
+            codes = in_panels(piece.codes[0].to(device, dtype if encoding == "float" else None), encoding)
+            if out is None:
+                out = codes.new_empty((len(experts), len(codes), len(pieces), *codes.shape[1:]))
+            out[index, :, half] = codes
+    assert out is not None
+    return out.flatten(2, 3)
+
+
 def _rows_adjacent(grid: Tensor | None) -> Tensor | None:
     """A step of the GEMM reads one group's scales for many rows."""
     return None if grid is None else grid.mT.contiguous().mT
@@ -62,13 +95,13 @@ def _input_scales(experts: Sequence[Pieces], members: list[int], device: torch.d
 
 def _stack(experts: Sequence[Pieces], members: list[int], device: torch.device, dtype: torch.dtype) -> Stack:
     first, leading = experts[0][0], [pieces[:1] for pieces in experts]
-    codes = _gather(experts, "codes", device, dtype if first.format.codes == "float" else None)
-    assert codes is not None
+    codes = _gather_codes(experts, device, dtype)
     # GPTQ stores zero points even when it is symmetric.
     offset = any(piece.zeros is not None and piece.zeros.any() for pieces in experts for piece in pieces)
-    return replace(
+    stack = replace(
         first,
         codes=codes,
+        in_panels=True,
         channel_scales=_gather(experts, "channel_scales", device),
         group_scales=_rows_adjacent(_gather(experts, "group_scales", device)),
         zeros=_rows_adjacent(_gather(experts, "zeros", device)) if offset else None,
@@ -78,6 +111,7 @@ def _stack(experts: Sequence[Pieces], members: list[int], device: torch.device, 
         input_scales=_input_scales(experts, members, device),
         members=torch.tensor(members, dtype=torch.int32, device=device) if -1 in members else None,
     )
+    return paired(stack, dtype)
 
 
 def stack_by_format(experts: Sequence[Pieces], device: torch.device, dtype: torch.dtype) -> list[Stack]:

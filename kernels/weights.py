@@ -8,10 +8,10 @@ from torch import Tensor
 from moehunt.cases.scheme import InputQuant
 
 # float  fp32, fp16 or bf16, the layer's dtype       int8  two's complement
-# int4   code + 8, two to a byte, low nibble first   e2m1  two to a byte, low nibble first
+# int4   code + 8 in a nibble                        e2m1  its nibbles
 # e4m3   its bytes                                   e8m0  a byte b that means 2^(b - 127)
 Encoding = Literal["float", "int8", "int4", "e4m3", "e2m1", "e8m0"]
-CODES_PER_ELEMENT: dict[Encoding, int] = {"float": 1, "int8": 1, "int4": 2, "e4m3": 1, "e2m1": 2, "e8m0": 1}
+CODES_PER_ELEMENT: dict[Encoding, int] = {"float": 1, "int8": 1, "int4": 4, "e4m3": 1, "e2m1": 4, "e8m0": 1}
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,23 @@ class Stack:
 
     format: Format
     columns: int
-    codes: Tensor  # [matrices, N, elements], contiguous
+    # Contiguous [matrices, panels, N, width]: as `panels` describes, or else one panel that is K wide.
+    # A reader's single matrix is still [1, N, elements], with 4-bit codes two to a byte, low nibble first.
+    codes: Tensor
+    in_panels: bool = False
+    paired: bool = False  # `pairs` can dequantize it, and its group scales and zeros are packed in words
     channel_scales: Tensor | None = None  # fp32 [matrices, r], contiguous
     group_scales: Tensor | None = None  # [matrices, r, g], any strides
-    zeros: Tensor | None = None  # int8, with the shape and strides of group_scales
+    zeros: Tensor | None = None  # int8 unless `paired`, with the shape and strides of group_scales
     group_index: Tensor | None = None  # int32 [matrices, K]
-    column_order: Tensor | None = None  # int32 [matrices, K]: column k multiplies x[column_order[k]]
+    column_order: Tensor | None = None  # 16 bits [matrices, K]: column k multiplies x[column_order[k]]
     bias: Tensor | None = None  # [matrices, N], contiguous
     input_scales: Tensor | None = None  # fp32 [1] or [local experts]: static, or NVFP4's global factor
     members: Tensor | None = None  # int32 [local experts]: each one's matrix or -1; None if all are here
 
     @property
     def rows(self) -> int:
-        return self.codes.shape[1]
+        return self.codes.shape[-2]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ FORMATS: dict[str, Values] = {
     "int4": _INT4,
     "int4-fp16": _INT4 | {"dtype": "fp16"},
     "int4-zp": _INT4 | {"zero_points": True},
-    "int4-act-order": _INT4 | {"act_order": True},
+    "int4-act-order": _INT4 | {"act_order": True, "joint_order": True},
     "mxfp4": _FOUR_BITS | {"format": "mxfp4", "group_size": 32},
 }
 

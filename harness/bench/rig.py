@@ -18,7 +18,7 @@ from moehunt.cases.weights import generate_layer
 from moehunt.cases.write import LAYER, write_checkpoint
 from moehunt.harness.bench.contender import INTERPRETED, Contender, is_interpreting
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.harness.targets.arguments import PER_TOKEN, call_arguments
+from moehunt.harness.targets.arguments import call_arguments
 from moehunt.harness.targets.entry import Entry, Ready
 
 _MINIATURE = {"tokens": 1, "experts": 16, "top_k": 2, "hidden": 128, "intermediate": 128}
@@ -45,9 +45,7 @@ class Rig:
         return self._drawn(self._case)
 
     def problem(self, case: Case, seed: int = 0) -> Problem:
-        problem = generate(case.replace(seed=seed), self.device, layer=self.layer)
-        inputs = call_arguments(case, problem)  # on the device, however small
-        return replace(problem, **{name: inputs[name] for name in PER_TOKEN})
+        return generate(case.replace(seed=seed), self.device, layer=self.layer).on_target_device()
 
     def load(self, contender: Contender, entry: Entry, case: Case) -> Loaded:
         """A refusal or a failure is remembered too, and raised again for the next cell."""

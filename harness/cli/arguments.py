@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -22,3 +23,25 @@ Only = Annotated[
 Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
 Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option(
+        help="mixtral, qwen3-30b, qwen3-235b, deepseek-v3, gpt-oss, gpt-oss-20b, llama4 or "
+        "llama4-maverick, each also with -tpN; EXPERTSxTOP_KxHIDDENxINTERMEDIATE; or a config.json. "
+        "[default: qwen3-30b,mixtral-tp2,deepseek-v3-tp8]"
+    ),
+]
+Tp = Annotated[int, Option(min=1, help="Time one of so many tensor-parallel ranks.")]
+Formats = Annotated[
+    list[str] | None,
+    Option(
+        help="bf16, fp16, fp8-block, fp8-channel, int4, int4-fp16, int4-zp, int4-act-order or mxfp4. "
+        "[default: bf16]"
+    ),
+]
+Tokens = Annotated[list[str] | None, Option(help="[default: 1,16,128,1024,8192]")]
+
+
+def listed(given: Sequence[str] | None) -> list[str]:
+    """An option may be repeated, or have commas between its values."""
+    return [value.strip() for each in given or () for value in each.split(",")]

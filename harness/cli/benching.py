@@ -1,12 +1,11 @@
 """The command that measures speed."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from moehunt.harness.cli.arguments import Device, Out
+from moehunt.harness.cli.arguments import Device, Formats, Out, Shapes, Tokens, Tp, listed
 
 app = Typer()
 
@@ -22,23 +21,10 @@ def bench(
             "The others are held against the first. [default: triton]"
         ),
     ] = None,
-    shape: Annotated[
-        list[str] | None,
-        Option(
-            help="mixtral, qwen3-30b, qwen3-235b, deepseek-v3, gpt-oss, gpt-oss-20b, llama4 or "
-            "llama4-maverick, each also with -tpN; EXPERTSxTOP_KxHIDDENxINTERMEDIATE; or a config.json. "
-            "[default: qwen3-30b,mixtral-tp2,deepseek-v3-tp8]"
-        ),
-    ] = None,
-    tp: Annotated[int, Option(min=1, help="Time one of so many tensor-parallel ranks.")] = 1,
-    format: Annotated[
-        list[str] | None,
-        Option(
-            help="bf16, fp16, fp8-block, fp8-channel, int4, int4-fp16, int4-zp, int4-act-order or mxfp4. "
-            "[default: bf16]"
-        ),
-    ] = None,
-    tokens: Annotated[list[str] | None, Option(help="[default: 1,16,128,1024,8192]")] = None,
+    shape: Shapes = None,
+    tp: Tp = 1,
+    format: Formats = None,
+    tokens: Tokens = None,
     routing: Annotated[list[str] | None, Option(help="even, skewed or grouped. [default: even]")] = None,
     against: Annotated[
         Path | None, Option(metavar="RUN", help="An earlier run's folder. A confirmed slowdown is exit 1.")
@@ -64,16 +50,12 @@ def bench(
     from moehunt.harness.commands.options import parse_duration
 
     chosen = cells.cells(
-        _values(shape) or cells.DEFAULT_SHAPES,
-        _values(format) or cells.DEFAULT_FORMATS,
-        _values(tokens) or cells.DEFAULT_TOKENS,
-        _values(routing) or cells.DEFAULT_ROUTINGS,
+        listed(shape) or cells.DEFAULT_SHAPES,
+        listed(format) or cells.DEFAULT_FORMATS,
+        listed(tokens) or cells.DEFAULT_TOKENS,
+        listed(routing) or cells.DEFAULT_ROUTINGS,
         tp,
     )
     seconds = parse_duration("--timeout", timeout) or _TIMEOUT_SECONDS
     settings = Settings(device=device, workers=workers, timeout=seconds, profile=profile)
     return bench.bench(targets or ["triton"], chosen, settings, against=against, out=out)
-
-
-def _values(given: Sequence[str] | None) -> list[str]:
-    return [value.strip() for each in given or () for value in each.split(",")]

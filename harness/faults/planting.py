@@ -31,7 +31,8 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ]  # a file of kernels/, a text that occurs in it once, and what replaces it
     source: str | None = None  # the public report
     kind: str | None = None  # what the finding must be called
-    needs: Literal["gpu", "large"] | None = None  # "large" is a GPU and `hunt --large`
+    # "size" is a GPU and a case too large to save; "large" is a GPU and `hunt --large`.
+    needs: Literal["gpu", "size", "large"] | None = None
 
 
 def catalog() -> dict[str, Fault]:

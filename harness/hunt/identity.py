@@ -15,7 +15,7 @@ _STAGES = {
     "routed_scaling_factor router_jitter_noise expert_map empty_slots repeated_ids logit_values",
     "activation": "activation swiglu_limit swiglu_alpha swiglu_beta",
     "quantization": "format weight_bits weight_scales group_size block_rows zero_points act_order "
-    "scale_dtype input_quant left_unquantized",
+    "joint_order scale_dtype input_quant left_unquantized",
     "sharding": "tp_size ep_size",
     "layout": "row_padding fused_layout files other_layers",
     "cast": "topk_weights_dtype topk_ids_dtype out_dtype",

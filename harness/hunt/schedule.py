@@ -4,14 +4,14 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, cycle, islice, zip_longest
+from itertools import chain, cycle, islice, product, zip_longest
 from operator import itemgetter
 from typing import Any
 
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values, flatten
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.shapes import LONG_WISHES, REAL_SIZE_WISHES
+from moehunt.cases.shapes import LONG_WISHES, RACE_WISHES, REAL_SIZE_WISHES
 from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import draw_wishes
 from moehunt.cases.sweep import Sweep
@@ -24,7 +24,7 @@ _MOST_UNSETTLED = 200
 # A sibling keeps what decides which kernels are compiled, and comes once they have been.
 _COMPILED = (
     "dtype out_dtype format weight_bits weight_scales group_size block_rows zero_points act_order "
-    "scale_dtype input_quant left_unquantized tp_size hidden intermediate shared_intermediate "
+    "joint_order scale_dtype input_quant left_unquantized tp_size hidden intermediate shared_intermediate "
     "experts row_padding"
 ).split()
 _SIBLINGS, _SIBLING_DELAY = 3, 64
@@ -93,6 +93,9 @@ class Schedule:
             for each in saved
             for entry in admitting(spaces, each.case)
         )
+        for wish, entry in product(RACE_WISHES if self._gpu else (), self._spaces):
+            if case := self._spaces[entry].settle(wish, keep=("format", "weight_bits")):
+                yield Task(entry, case)
         drawn = chain(self._sweep(), self._shared(self._random))
         yield from self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn)
 

@@ -18,7 +18,7 @@ def integer_encoding(projection: Projection) -> Encoding:
 
 def as_bytes(words: Tensor) -> Tensor:
     """[rows, words] as uint8 [rows, bytes]."""
-    flat = torch.empty(words.numel(), dtype=words.dtype)
+    flat = torch.empty(words.numel(), dtype=words.dtype, device=words.device)
     flat.view(words.shape).copy_(words)
     return flat.view(torch.uint8).view(len(words), -1)
 

@@ -40,7 +40,7 @@ def _column_groups(projection: Projection, window: Window, index_part: str | Non
     if index_part is None or index_part not in projection.parts:
         columns = torch.arange(window.columns.start, window.columns.stop, dtype=torch.int32)
         return torch.floor_divide(columns, scheme.scale_span(*shape)[1])
-    stored, count = projection.parts[index_part].reshape(-1), scheme.scale_grid(*shape)[1]
+    stored, count = projection.parts[index_part].reshape(-1).cpu(), scheme.scale_grid(*shape)[1]
     stray = stored[(stored < 0) | (stored >= count)]
     if len(stray):
         name = f"{projection.name}.{index_part}"
@@ -65,7 +65,7 @@ def _grouping(groups: Tensor, span: int) -> _Grouping:
         return _Grouping(slice(first, last + 1))
     in_order, order = groups.sort(stable=True)
     if torch.equal(in_order, runs):
-        return _Grouping(slice(first, last + 1), order=order.int())
+        return _Grouping(slice(first, last + 1), order=order)
     return _Grouping(slice(None), by_column=groups)
 
 
@@ -111,5 +111,5 @@ def scaled(
         group_scales=scales[None],
         zeros=None if zeros is None else zeros[:, groups][rows][None],
         group_index=None if index is None else index[None],
-        column_order=None if order is None else order[None],
+        column_order=None if order is None else order.to(torch.int16)[None],
     )

@@ -15,7 +15,7 @@ def test_the_patch_applies_and_its_shrunk_case_is_kept(tmp_path, name):
     plant(FAULTS[name], tmp_path)
     for file, _, _ in FAULTS[name].edits:
         compile((tmp_path / COPY / file).read_text(), file, "exec")
-    if FAULTS[name].needs != "large":  # `hunt --large` is those cases
+    if FAULTS[name].needs not in ("size", "large"):  # those cases are in `shapes`
         assert load_case(SAVED_CASES / f"{name}.json").failure is not None
 
 

@@ -21,7 +21,7 @@ from .packed import RandomLayer, scheme
 
 CARDS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Card("cuda", 166_912, has_e4m3=False)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Card("cuda", 232_448)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Card("cuda", 232_448, hopper=True, processors=132)),
     "sm_100": (GPUTarget("cuda", 100, 32), Card("cuda", 232_448)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Card("rocm", 65_536, has_e4m3=False)),
 }
@@ -33,6 +33,13 @@ LAYERS = [
     ("thin", scheme("nvfp4", 4, size=16), scheme("int", 8, "channel", inputs="int8_token"), None),
     ("thin", scheme("gptq", 4, size=32, symmetric=False), scheme("mxfp8", 8, size=32), "shuffled"),
 ]
+# These have code of their own on Hopper alone.
+FP8_GROUPS = scheme("fp8", 8, "block", 128, inputs="fp8_group", input_group=128)
+HOPPER_LAYERS = [
+    ("wide", FP8_GROUPS, scheme("mxfp4", 4, size=32), None),
+    ("thin", DENSE, FP8_GROUPS, None),
+]
+FROM_REGISTERS = re.compile(r"wgmma\.mma_async[^;]*\}, \{")
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma")
 
 
@@ -55,14 +62,16 @@ def main():
     triton.JITFunction.run = compile_only
     for name in CARDS:
         stand_in_for(name)
-        for tile, first, down, act_order in LAYERS:
+        for tile, first, down, act_order in [*HOPPER_LAYERS * (name == "sm_90"), *LAYERS]:
             layer = RandomLayer(
                 first, experts=2, hidden=256, intermediate=256, schemes={"down": down}, act_order=act_order
             )
             module = from_stored(layer.stored, torch.device("cpu"), torch.bfloat16, Shard(), tile=tile)
             module(torch.zeros(3, 256, dtype=torch.bfloat16))
+        weights, ids = torch.ones(3, 2), torch.zeros(3, 2, dtype=torch.int32)
+        module(torch.zeros(3, 256, dtype=torch.bfloat16), topk_weights=weights, topk_ids=ids)
         compiled_so_far = len(kernels)
-        for tokens in (1, 16, 17, 4096):
+        for tokens in (2, 7, 16):  # tiles change with the token count, but only from one range to the next
             module(torch.zeros(tokens, 256, dtype=torch.bfloat16))
         for index, kernel in enumerate(kernels.values()):
             assembly = kernel.asm["amdgcn" if name.startswith("gfx") else "ptx"]
@@ -72,6 +81,8 @@ def main():
                 "shared": kernel.metadata.shared,
                 "limit": CARDS[name][1].shared_memory,
                 "tensor_cores": bool(TENSOR_CORES.search(assembly)),
+                "weights_in_registers": bool(FROM_REGISTERS.search(assembly)),
+                "overlaps_steps": "wgmma.wait_group.sync.aligned 1" in assembly,
                 "for_another_token_count": index >= compiled_so_far,
             }
             print(json.dumps(facts))

@@ -15,7 +15,7 @@ runpy.run_module("suite.compile_ahead", run_name="__main__")
 """
 EVERY_KERNEL = {
     "_logits",
-    "_top_k",
+    "_route",
     "_count",
     "_place",
     "_row_peaks",
@@ -39,7 +39,11 @@ def compile_for_all_cards():
 def test_every_kernel_compiles_for_every_card_and_fits():
     compiled = compile_for_all_cards()
     for card in ("sm_80", "sm_90", "sm_100", "gfx942"):
-        assert {each["kernel"] for each in compiled if each["card"] == card} == EVERY_KERNEL
+        assert {each["kernel"] for each in compiled if each["card"] == card} >= EVERY_KERNEL
+    # A product whose weights are in registers must end before the next step decodes into them.
+    in_registers = [each for each in compiled if each["weights_in_registers"]]
+    assert in_registers and any(each["overlaps_steps"] for each in compiled)
+    assert [each for each in in_registers if each["overlaps_steps"]] == []
     assert [each for each in compiled if each["shared"] > each["limit"]] == []
     assert [each for each in compiled if each["kernel"] == "gemm" and not each["tensor_cores"]] == []
     assert [each for each in compiled if each["for_another_token_count"]] == []

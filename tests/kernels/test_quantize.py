@@ -5,7 +5,8 @@ import torch
 
 from moehunt.kernels.launch import card_of
 from moehunt.kernels.projection import project
-from moehunt.kernels.quantize import RULES, Rows, quantize
+from moehunt.kernels.quantize import RULES, quantize
+from moehunt.kernels.rows import Rows
 from moehunt.kernels.tiles import Tiling
 from moehunt.kernels.weights import Format, Stack
 
@@ -53,7 +54,9 @@ def test_a_nan_row_leaves_the_tensor_scale_alone():
 @pytest.mark.parametrize("encoding", ["e4m3", "e8m0"])
 def test_every_byte_decodes(encoding):
     codes = torch.arange(256 if encoding == "e4m3" else 255, dtype=torch.uint8)
-    stack = Stack(format=Format(codes=encoding), columns=1, codes=codes.to(DEVICE).view(1, -1, 1))
-    decoded = project(Rows(torch.ones(1, 1, device=DEVICE)), [stack], None, TILING).values[0].cpu()
+    stack = Stack(format=Format(codes=encoding), columns=1, codes=codes.to(DEVICE).view(1, 1, -1, 1))
+    decoded = (
+        project(Rows(torch.ones(1, 1, device=DEVICE)), [stack], None, TILING, torch.float32).values[0].cpu()
+    )
     expected = codes.view(torch.float8_e4m3fn if encoding == "e4m3" else torch.float8_e8m0fnu).float()
     torch.testing.assert_close(decoded, expected, rtol=0, atol=0, equal_nan=True)

@@ -15,10 +15,27 @@ from .twin import DEVICE
 ULP = 2.0**-23
 
 
+def assert_lists_every_slot_once(plan, ids, experts):
+    order = plan.order.tolist()
+    named = sorted(
+        (expert, slot) for slot, expert in enumerate(ids.flatten().tolist()) if 0 <= expert < experts
+    )
+    for height, table in plan.tables.items():
+        (tiles, used, *_), *rows = table.tolist()
+        listed = [
+            (expert, slot) for expert, first, count, _ in rows[:tiles] for slot in order[first:][:count]
+        ]
+        assert (sorted(listed) if plan.slots == plan.top_k else listed) == named  # one token needs no sort
+        assert all(0 < count <= height for _, _, count, _ in rows[:tiles])
+        places = {slot: place for place, slot in enumerate(order[:used])}
+        assert plan.places.tolist() == [places.get(slot, -1) for slot in range(plan.slots)]
+
+
 def routed(logits, routing, bias=None):
     bias = None if bias is None else bias.to(DEVICE)
-    weights, ids = route(logits.to(DEVICE), routing, bias, None, Tiling(card_of(DEVICE)))
-    return weights.cpu(), ids.cpu()
+    plan = route(logits.to(DEVICE), routing, bias, None, Tiling(card_of(DEVICE)))
+    assert_lists_every_slot_once(plan, plan.experts, logits.shape[1])
+    return plan.weights.view(len(logits), -1).cpu(), plan.experts.view(len(logits), -1).cpu()
 
 
 def assert_routes_like_twin(logits, routing, bias=None):
@@ -77,8 +94,14 @@ def test_a_poisoned_row_gets_distinct_ids_and_spares_the_others(poison):
 def test_the_tile_table_lists_every_slot_once_under_its_expert(tokens, experts, tile):
     ids = torch.randint(-1, experts + 1, (tokens, 3), device=DEVICE)
     plan = sort(torch.ones(ids.shape, device=DEVICE), ids, 1.0, None, experts, Tiling(card_of(DEVICE), tile))
-    order, table = plan.order.tolist(), plan.table.tolist()
-    listed = [(expert, slot) for expert, first, count in table for slot in order[first : first + count]]
-    named = [(expert, slot) for slot, expert in enumerate(ids.flatten().tolist()) if 0 <= expert < experts]
-    assert listed == sorted(named)
-    assert max(count for _, _, count in table) <= plan.height
+    assert_lists_every_slot_once(plan, ids, experts)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 9), (2, 33), (4500, 5)])
+def test_the_router_counts_for_the_sort(tokens, experts):
+    logits = torch.randn(tokens, experts, device=DEVICE)
+    plan = route(
+        logits, Routing(top_k=3), None, None, Tiling(card_of(DEVICE), "wide", tokens, loop="8bit_block")
+    )
+    assert len(plan.tables) == min(tokens, 2)
+    assert_lists_every_slot_once(plan, logits.topk(3).indices, experts)

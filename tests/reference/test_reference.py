@@ -14,6 +14,7 @@ from moehunt.cases.stored import Projection
 from moehunt.harness.judge.compare import compare
 from moehunt.harness.judge.explain import wrong_values
 from moehunt.reference import activations, numbers, routing
+from moehunt.reference.budget import Budget
 from moehunt.reference.decode import Decoder
 from moehunt.reference.emulation import Emulation
 from moehunt.reference.expectation import Expectation
@@ -100,3 +101,14 @@ def test_a_wide_fp8_layer_on_a_gpu_keeps_a_budget_below_its_signal():
     )
     expected = Expectation(replace(generate(case), target_device="cuda")).output
     assert expected.allowed.norm() < expected.value.norm() / 2
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_torchs_own_silu_is_within_budget_where_its_exponential_overflows(dtype):
+    problem = generate(SMALL.replace(dtype=dtype))
+    budget, gate = Budget(problem), torch.arange(-100.0, -80.0, 0.5)[None]
+    expected = budget.activated(budget.exact(gate), budget.exact(torch.ones_like(gate)), Activation())
+    got = torch.nn.functional.silu(gate.to(problem.hidden_states.dtype))
+    assert got[0, 22] == 0 != expected.value[0, 22]  # at -89
+    assert ((got - expected.value).abs() <= expected.allowed).all()
+    assert (expected.allowed < expected.value.abs() / 4)[gate > -80.9].all()

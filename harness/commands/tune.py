@@ -1,0 +1,111 @@
+"""`moehunt tune`."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from itertools import groupby
+from pathlib import Path
+from time import monotonic
+
+import torch
+from msgspec import to_builtins
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.generate import generate
+from moehunt.harness.bench.cells import Cell
+from moehunt.harness.bench.contender import use_device
+from moehunt.harness.protocol import HarnessFault
+from moehunt.harness.tune.climb import Climb, Rejected
+from moehunt.harness.tune.compiling import Compilers, load_drawn
+from moehunt.harness.tune.moves import Move
+from moehunt.kernels.launch import card_of
+from moehunt.kernels.tile_table import add_to_table, own_table
+from moehunt.kernels.tiles import Pair, Tile
+
+Turn = tuple[Cell, Climb, Sequence[Move | Pair], list[Future[None]]]
+
+
+def tune(
+    cells: Sequence[Cell], *, device: str, workers: int | None, seconds: float | None, table: Path | None
+) -> int:
+    if device == "cpu" or not torch.cuda.is_available():
+        raise InvalidInput("tuning needs a GPU: the interpreter's time says nothing of a tile's speed")
+    device = use_device(device)
+    table, deadline = table or own_table(), monotonic() + (seconds or float("inf"))
+    add_to_table(table, [])  # a table that cannot be read or written stops it now, not after the search
+    climbs: dict[Cell, Climb] = {}
+    with Compilers(device, workers or max(1, len(os.sched_getaffinity(0)) - 1)) as compilers:
+        try:
+            turns: deque[Turn] = deque()
+            for cell, climb in _climbs(cells, device):
+                climbs[cell] = climb
+                turns.append(_turn(cell, climb, climb.starts, compilers))
+            while turns and monotonic() < deadline:
+                _take_turn(turns, compilers, table)
+        except torch.OutOfMemoryError as error:
+            raise InvalidInput("the card cannot hold all these layers: tune fewer at a time") from error
+        finally:
+            for cell, climb in climbs.items():
+                print(*_summary(cell, climb), sep="\n")
+            print(f"table: {table}", flush=True)
+    if turns:
+        print(
+            "time ran out before every search had ended; another run goes on from the table", file=sys.stderr
+        )
+    return 0
+
+
+def _climbs(cells: Sequence[Cell], device: str) -> Iterator[tuple[Cell, Climb]]:
+    for _, group in groupby(cells, lambda cell: cell.layer):
+        same_layer = list(group)
+        stored, layer = load_drawn(same_layer[0].layer, device)
+        for cell in same_layer:
+            # One token touches few weights, so it takes more inputs to keep them out of the cache.
+            seeds = range(12 if cell.case.tokens < 8 else 2)
+            problems = [
+                generate(cell.case.replace(seed=seed), device, layer=stored).on_target_device()
+                for seed in seeds
+            ]
+            yield cell, Climb(layer, problems, card_of(problems[0].hidden_states.device))
+
+
+def _turn(cell: Cell, climb: Climb, challengers: Sequence[Move | Pair], compilers: Compilers) -> Turn:
+    """While its tiles compile, the other cells take their turns."""
+    jobs = [compilers.other_kernels(cell.case)]
+    for each in (climb.best, *challengers):
+        tiles = [each] if isinstance(each, Move) else [Move("up", "", each.up), Move("down", "", each.down)]
+        jobs += [compilers.gemm(cell.case, move.stage, move.tile) for move in tiles]
+    return cell, climb, challengers, jobs
+
+
+def _take_turn(turns: deque[Turn], compilers: Compilers, table: Path) -> None:
+    cell, climb, challengers, jobs = turns.popleft()
+    for job in jobs:
+        job.result()
+    try:
+        climb.step(challengers)
+    except Rejected as reason:
+        raise HarnessFault(f"{cell.name}: the tiles in use are wrong: {reason}") from reason
+    add_to_table(table, [climb.entry])
+    if moves := climb.next_moves():
+        turns.append(_turn(cell, climb, moves, compilers))
+
+
+def _summary(cell: Cell, climb: Climb) -> Iterator[str]:
+    progress = climb.progress
+    if progress.best:
+        times = f"{progress.started_at:8.1f} -> {progress.best:8.1f} us"
+        yield f"{cell.name!s:38} {times} {progress.tried:4} tried  {_pair_text(climb.best)}"
+    for pair, reason in progress.rejected:
+        yield f"    rejected {_pair_text(pair)}: {reason}"
+
+
+def _pair_text(pair: Pair) -> str:
+    return " | ".join(map(_tile_text, pair))
+
+
+def _tile_text(tile: Tile) -> str:
+    others = (f"{name}={value}" for name, value in list(to_builtins(tile).items())[3:])
+    return " ".join([f"{tile.slots}x{tile.weight_rows}x{tile.depth}", *others])

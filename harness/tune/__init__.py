@@ -1,0 +1,1 @@
+"""The search for the built-in kernels' tiles."""

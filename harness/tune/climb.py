@@ -1,0 +1,158 @@
+"""One cell's hill climb: each tile that is one step from the best so far challenges it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median
+
+import triton
+from torch import Tensor
+
+from moehunt.cases.problem import Problem
+from moehunt.harness.bench.clock import Loop, Replay, clock_for
+from moehunt.harness.bench.referee import Referee
+from moehunt.harness.judge.poison import same_bits
+from moehunt.harness.judge.raised import first_line
+from moehunt.harness.tune.moves import Move, is_sensible, moves
+from moehunt.kernels.tile_table import Entry, Key, choosing, tuned, tuned_elsewhere
+from moehunt.kernels.tiles import TILE_NAMES, Card, Pair, by_rule
+
+_ROUNDS = 4  # of a duel, each with one sample of both sides
+_HOPELESS = 1.05  # a challenger that takes this much longer loses at once
+_LEAST_GAIN = 0.996  # a smaller one is within the noise of a duel
+_WRONG_WAY = 1.015  # a move that cost this much is not tried again from the next tile
+_COMPILER_FAILED = "PassManager::run failed"
+
+
+class Rejected(Exception):
+    """The tiles do not run, or not correctly."""
+
+
+@dataclass
+class Timed:
+    pair: Pair
+    clock: Replay | Loop
+    judged: Tensor
+
+    def sample(self) -> float:
+        with choosing(lambda *_: self.pair):
+            return self.clock.sample()
+
+    def check(self) -> None:
+        if not same_bits(self.clock.outputs[0], self.judged):
+            raise Rejected("its output differs between calls")
+
+
+@dataclass
+class Progress:
+    started_at: float = 0.0  # microseconds
+    best: float = 0.0
+    tried: int = 0
+    rejected: list[tuple[Pair, str]] = field(default_factory=list)
+
+
+class Climb:
+    """`layer(x, router_logits=...)` is the built-in layer. The first of `problems` is the one judged."""
+
+    def __init__(self, layer: Callable[..., Tensor], problems: Sequence[Problem], card: Card) -> None:
+        self._calls = [
+            partial(layer, each.hidden_states, router_logits=each.router_logits) for each in problems
+        ]
+        self._referee, self._card, self._device = Referee(problems[0]), card, problems[0].target_device
+        self.tokens, self.progress = len(problems[0].hidden_states), Progress()
+        self.key = self._key_asked_for()
+        rule = partial(by_rule, self.key.loop, self.tokens, self.tokens * self.key.top_k / self.key.experts)
+        known = (
+            tuned(self.key, self.tokens),
+            *tuned_elsewhere(self.key, self.tokens),
+            rule(),
+            *map(rule, TILE_NAMES),
+        )
+        fitted = (Pair(*(tile.for_card(card, self.key.loop) for tile in pair)) for pair in known if pair)
+        sensible = [each for each in dict.fromkeys(fitted) if self._is_sensible(each)]
+        self.best, *self.starts = sensible or [rule()]
+        self._seen: set[tuple[str, object]] = set()
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(key=self.key, tokens=self.tokens, up=self.best.up, down=self.best.down)
+
+    def next_moves(self) -> list[Move]:
+        fresh = [
+            move
+            for move in moves(self.best, self.key, self.tokens, self._card)
+            if not {(move.stage, move.tile), (move.stage, move.name)} & self._seen
+        ]
+        self._seen |= {
+            ("up", self.best.up),
+            ("down", self.best.down),
+            *((each.stage, each.tile) for each in fresh),
+        }
+        return sorted(fresh, key=lambda move: move.only is not None)
+
+    def step(self, challengers: Sequence[Move | Pair]) -> None:
+        """Raises `Rejected` if the tiles that it starts from are wrong."""
+        best, progress = self._timed(self.best), self.progress
+        progress.best = median(best.sample() for _ in range(3))
+        progress.started_at = progress.started_at or progress.best
+        for challenger in challengers:
+            pair = challenger.applied_to(best.pair) if isinstance(challenger, Move) else challenger
+            if pair == best.pair or not self._is_sensible(pair):
+                continue
+            progress.tried += 1
+            try:
+                other = self._timed(pair)
+                ratio = _duel(best, other)
+                other.check()
+            except Rejected as reason:
+                progress.rejected.append((pair, str(reason)))
+                continue
+            if ratio < _LEAST_GAIN:
+                best, self.best, progress.best = other, pair, progress.best * ratio
+            elif ratio > _WRONG_WAY and isinstance(challenger, Move):
+                self._seen.add((challenger.stage, challenger.name))
+            del other
+        best.check()
+
+    def _is_sensible(self, pair: Pair) -> bool:
+        return is_sensible(pair, self.key, self.tokens, self._card)
+
+    def _key_asked_for(self) -> Key:
+        keys: list[Key] = []
+
+        def note(key: Key, tokens: int) -> Pair | None:
+            keys.append(key)
+            raise StopIteration
+
+        with choosing(note), suppress(StopIteration):
+            self._calls[0]()
+        return keys[0]
+
+    def _timed(self, pair: Pair) -> Timed:
+        with choosing(lambda *_: pair):
+            try:
+                judged = self._calls[0]()
+            except (triton.TritonError, RuntimeError) as error:
+                if isinstance(error, RuntimeError) and _COMPILER_FAILED not in str(error):
+                    raise
+                raise Rejected(f"it does not compile: {first_line(error)}") from error
+            failure, _ = self._referee.judge(judged)
+            if failure is not None:
+                raise Rejected(f"it fails the judge: {failure.summary}")
+            timed = Timed(pair, clock_for(self._calls, self._device), judged)
+        timed.check()
+        timed.sample()  # the first one only finds how often to repeat
+        return timed
+
+
+def _duel(best: Timed, other: Timed) -> float:
+    """The challenger's time over the best's. They take turns, since a card's speed drifts with its load."""
+    ratios: list[float] = []
+    for turn in range(_ROUNDS):
+        first, second = (best, other) if turn % 2 else (other, best)
+        times = first.sample(), second.sample()
+        ratios.append(times[1] / times[0] if turn % 2 else times[0] / times[1])
+        if min(ratios) > (_HOPELESS if turn == 0 else 1):
+            break
+    return median(ratios)

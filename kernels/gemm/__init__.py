@@ -1,0 +1,1 @@
+"""The grouped GEMM: one body for every projection and format."""
