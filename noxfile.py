@@ -43,7 +43,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """A hunt of 1,000 cases, then the kernels' tests. It needs no network. Arguments go to the hunt."""
+    """A hunt of 1,000 cases, the kernels' tests and every shipped tile. Arguments go to the hunt."""
     look = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
     if subprocess.run([sys.executable, "-c", look], check=False).returncode:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
@@ -53,12 +53,15 @@ def gpu(session: nox.Session) -> None:
     processes = str(min(os.cpu_count() or 1, 8))
     suites = [
         "tests/harness/test_builtin.py",
-        "tests/tune",
         "tests/kernels",
         "--ignore",
         "tests/kernels/test_compile_ahead.py",
     ]
     _module(session, "pytest", "-q", "-n", processes, "--dist", "worksteal", *suites)
+    # By themselves, since each holds a real layer and its reference.
+    _module(
+        session, "pytest", "-q", "-n", "4", "--dist", "worksteal", "-m", "gpu", "tests/tune", "tests/bench"
+    )
 
 
 @nox.session

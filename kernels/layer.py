@@ -13,10 +13,11 @@ from moehunt.kernels.combine import combine
 from moehunt.kernels.e4m3 import Job
 from moehunt.kernels.gemm.method import e4m3_span, loop_of
 from moehunt.kernels.logits import logits
+from moehunt.kernels.plan import Plan
 from moehunt.kernels.projection import project
 from moehunt.kernels.router import MOST_CHOICES_TO_COUNT, route
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import Plan, sort
+from moehunt.kernels.sort import sort
 from moehunt.kernels.tile_table import Key, tuned
 from moehunt.kernels.tiles import Card, Tiling
 from moehunt.kernels.weights import Experts, Stack

@@ -8,10 +8,10 @@ from moehunt.kernels.activate import activate
 from moehunt.kernels.e4m3 import empty_codes
 from moehunt.kernels.gemm.launcher import multiply
 from moehunt.kernels.gemm.method import code_dtype, e4m3_span, fitted_tile
+from moehunt.kernels.plan import Plan
 from moehunt.kernels.quantize import quantize
 from moehunt.kernels.reorder import reorder
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import Plan
 from moehunt.kernels.tiles import Stage, Tiling
 from moehunt.kernels.weights import Stack
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from moehunt.cases.scheme import InputQuant
 from moehunt.kernels.e4m3 import LEAST_SCALE, WIDEST_SPAN, Job
 from moehunt.kernels.launch import alignment, kernel, or_empty
+from moehunt.kernels.plan import Plan, expert_at
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import Plan, expert_at
 from moehunt.kernels.tiles import Tiling, cdiv
 from moehunt.kernels.weights import Format, Stack
 

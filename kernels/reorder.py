@@ -5,8 +5,8 @@ import triton.language as tl
 
 from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import alignment, kernel, or_empty
+from moehunt.kernels.plan import Plan, expert_at
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import Plan, expert_at
 from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
 from moehunt.kernels.weights import Stack
 

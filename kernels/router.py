@@ -9,12 +9,13 @@ from moehunt.cases.spec import Routing
 from moehunt.kernels.e4m3 import Job, quantize_block
 from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import kernel
-from moehunt.kernels.sort import MOST_PROGRAMS, Plan, empty_counts, place, write_entries
+from moehunt.kernels.plan import Plan, write_entries
+from moehunt.kernels.sort import empty_counts, place
 from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
 from moehunt.kernels.top_k import choose
 
-_WARP = 32
-MOST_CHOICES_TO_COUNT = 32  # with more, a few tokens are too large a chunk for the sort
+_WARP, _WARPS = 32, 4
+MOST_CHOICES_TO_COUNT = 16  # with more, a few tokens are too large a chunk for the sort
 _NO_JOB = {"columns": 0, "span": 0, "x_stride": 0, "ALIGN": 0, "GROUPS": 0, "WIDTH": 0}
 
 
@@ -36,9 +37,9 @@ def _route(
     tokens: int,
     experts: int,
     logits_stride: int,
-    share: int,
     lanes: int,
     top_k: int,
+    groups: int,
     group_size: int,
     kept_groups: int,
     renormalize: int,
@@ -62,47 +63,44 @@ def _route(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Each program routes `share` tokens and counts their experts. Any further programs quantize x."""
-    program, routers = tl.program_id(0), (tokens + share - 1) // share
+    """Each program routes TOKENS tokens and counts their experts. Any further programs quantize x."""
+    program, routers = tl.program_id(0), (tokens + TOKENS - 1) // TOKENS
     member, choice = tl.arange(0, MEMBERS)[None, None, :], tl.arange(0, CHOICES)[None, None, :]
     expert = tl.arange(0, BLOCK_GROUPS)[None, :, None] * group_size + member
-    real = (member < group_size) & (expert < experts)
+    token = program * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    real, live = (member < group_size) & (expert < experts), token < tokens
     await_inputs()
     if program < routers:
-        count = tl.zeros((1, BLOCK_GROUPS, MEMBERS), tl.int32)
-        for first in range(program * share, tl.minimum((program + 1) * share, tokens), TOKENS):
-            token = first + tl.arange(0, TOKENS)[:, None, None]
-            live = token < tokens
-            z = tl.load(logits + token.to(tl.int64) * logits_stride + expert, mask=live & real, other=0.0)
-            bias = None if biases is None else tl.load(biases + expert + token * 0, mask=real, other=0.0)
-            ids, weights, chosen = choose(
-                z.to(tl.float32),
-                bias,
-                expert,
-                real,
-                top_k,
-                experts // group_size,
-                kept_groups,
-                renormalize,
-                min_sum,
-                jitter,
-                SCORE,
-                GROUP_SCORE,
-                CHOICES,
-            )
-            slot, used = token * top_k + choice, live & (choice < top_k)
-            if expert_scale is not None:
-                weights *= tl.load(expert_scale + ids, mask=used, other=1.0)
-            tl.store(plan.experts + slot, ids, mask=used)
-            tl.store(plan.weights + slot, weights * scale, mask=used)
-            if tokens == 1:  # its experts differ, so each slot is a tile and there is nothing to sort
-                tl.store(plan.places + slot, slot, mask=used)
-                tl.store(plan.order + slot, slot, mask=used)
-                write_entries(plan.table, slot, ids, slot, 1, used)
-                tl.store(plan.table + tl.arange(0, 2), top_k)
-            else:
-                count += tl.sum((live & chosen).to(tl.int32), 0, keep_dims=True)
-                tl.store(plan.counts + tl.cast(first // TOKENS, tl.int64) * lanes + expert, count, mask=real)
+        z = tl.load(logits + token.to(tl.int64) * logits_stride + expert, mask=live & real, other=0.0)
+        bias = None if biases is None else tl.load(biases + expert + token * 0, mask=real, other=0.0)
+        ids, weights, chosen = choose(
+            z.to(tl.float32),
+            bias,
+            expert,
+            real,
+            top_k,
+            groups,
+            kept_groups,
+            renormalize,
+            min_sum,
+            jitter,
+            SCORE,
+            GROUP_SCORE,
+            CHOICES,
+        )
+        slot, used = token * top_k + choice, live & (choice < top_k)
+        if expert_scale is not None:
+            weights *= tl.load(expert_scale + ids, mask=used, other=1.0)
+        tl.store(plan.experts + slot, ids, mask=used)
+        tl.store(plan.weights + slot, weights * scale, mask=used)
+        if tokens == 1:  # its experts differ, so each slot is a tile and there is nothing to sort
+            tl.store(plan.places + slot, slot, mask=used)
+            tl.store(plan.order + slot, slot, mask=used)
+            write_entries(plan.table, slot, ids, slot, 1, used)
+            tl.store(plan.table + tl.arange(0, 2), top_k)
+        else:
+            count = tl.sum((live & chosen).to(tl.int32), 0, keep_dims=True)
+            tl.store(plan.counts + program.to(tl.int64) * lanes + expert, count, mask=real)
     elif x is not None:
         quantize_block(
             x, codes, scales, program - routers, tokens, columns, span, x_stride, ALIGN, GROUPS, WIDTH
@@ -124,12 +122,11 @@ def route(
     grouped = (routing.groups or 1) > 1
     group_size = experts // (routing.groups or 1) if grouped else _WARP
     block_groups, members = power_of_two(cdiv(experts, group_size)), power_of_two(group_size)
-    together, warps = tiling.router(tokens, routing.top_k, block_groups * members)
-    share = together * cdiv(tokens, together * MOST_PROGRAMS)
+    together = tiling.router(tokens, routing.top_k, block_groups * members)
     plan = Plan.empty(tokens, routing.top_k, experts, tiling.heights, device)
     counts = empty_counts(cdiv(tokens, together), experts, device)
-    blocks, job_sizes = (0, _NO_JOB) if job is None else job.blocks(tiling, warps)
-    _route[(cdiv(tokens, share) + blocks,)](
+    blocks, job_sizes = (0, _NO_JOB) if job is None else job.blocks(tiling, _WARPS)
+    _route[(len(counts) + blocks,)](
         logits,
         bias,
         expert_scale,
@@ -137,9 +134,9 @@ def route(
         tokens=tokens,
         experts=experts,
         logits_stride=logits.stride(0),
-        share=share,
         lanes=counts.shape[1],
         top_k=routing.top_k,
+        groups=routing.groups or 1,
         group_size=group_size,
         kept_groups=routing.kept_groups or 1,
         renormalize=int(routing.renormalize),
@@ -156,9 +153,9 @@ def route(
         codes=job and job.codes,
         scales=job and job.scales,
         **job_sizes,
-        num_warps=warps,
+        num_warps=_WARPS,
         **tiling.card.chained,
     )
     if then_sort and tokens > 1:
-        place(plan, counts, experts, together * routing.top_k, share // together, tiling)
+        place(plan, counts, experts, together * routing.top_k, tiling)
     return plan

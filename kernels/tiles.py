@@ -210,18 +210,17 @@ class Tiling:
         few = self.name == "thin" if self.name else tokens <= 512
         return (Tile(16, 16, 256) if few else Tile(64, 64, 128)).for_card(self.card, loop)
 
-    def router(self, tokens: int, top_k: int, lanes: int) -> tuple[int, int]:
-        """Tokens that a program routes together, and its warps. Their slots are a chunk for the sort."""
+    def router(self, tokens: int, top_k: int, lanes: int) -> int:
+        """Tokens that a program routes, on a card one in each warp. Their slots are a chunk for the sort."""
         if self.card.kind == "cpu":
-            return max(1, min(self.rows_of_width(tokens, lanes, 4 * lanes), 256 // power_of_two(top_k))), 4
-        together = 4 if tokens <= 256 or top_k > 16 or lanes > 512 else 8 if top_k > 8 else 16
-        return together, together
+            return max(1, min(self.rows_of_width(tokens, lanes, 4 * lanes), 256 // power_of_two(top_k)))
+        return 4
 
     def sort_chunk(self, slots: int, lanes: int) -> int:
-        """Slots that a program counts in one step."""
+        """Slots that a program counts and places. It compares them in pairs, so on a card they are few."""
         if self._few_big_programs:
             return power_of_two(slots, 2, min(256, _INTERPRETED_ELEMENTS // lanes))
-        return 32 if slots <= 2048 or lanes > 256 else 128
+        return 128 if self.card.kind == "cpu" else 32
 
     def combine(self, tokens: int) -> tuple[int, int]:
         """Columns for a program, and its warps. Few tokens fill the card only in small pieces."""

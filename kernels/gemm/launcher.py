@@ -14,9 +14,9 @@ from moehunt.kernels.gemm.kernel import gemm
 from moehunt.kernels.gemm.method import is_aligned, weight_run
 from moehunt.kernels.launch import TRITON_DTYPES, VECTOR, or_empty
 from moehunt.kernels.panels import SCALES_PER_WORD
+from moehunt.kernels.plan import Plan
 from moehunt.kernels.quantize import input_span
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import Plan
 from moehunt.kernels.tiles import Tile, Tiling, cdiv
 from moehunt.kernels.weights import CODES_PER_ELEMENT, Stack
 

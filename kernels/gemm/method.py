@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from moehunt.kernels.e4m3 import WIDEST_SPAN
 from moehunt.kernels.launch import alignment
+from moehunt.kernels.plan import Plan
 from moehunt.kernels.quantize import E4M3, INT8, RULES, input_span
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import Plan
 from moehunt.kernels.tiles import Card, Loop, Stage, Tile, Tiling, cdiv
 from moehunt.kernels.weights import CODES_PER_ELEMENT, Stack
 
