@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import TRITON_DTYPES, alignment, kernel, or_empty
-from moehunt.kernels.plan import Plan
+from moehunt.kernels.plan import Choices
 from moehunt.kernels.rows import Rows
 from moehunt.kernels.scores import sigmoid
 from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
@@ -66,7 +66,7 @@ def _combine(
 
 def combine(
     y: Rows,
-    plan: Plan | None,
+    plan: Choices | None,
     x: Tensor,
     out_dtype: torch.dtype,
     tiling: Tiling,

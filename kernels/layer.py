@@ -13,7 +13,7 @@ from moehunt.kernels.combine import combine
 from moehunt.kernels.e4m3 import Job
 from moehunt.kernels.gemm.method import e4m3_span, loop_of
 from moehunt.kernels.logits import logits
-from moehunt.kernels.plan import Plan
+from moehunt.kernels.plan import Choices, Plan
 from moehunt.kernels.projection import project
 from moehunt.kernels.router import MOST_CHOICES_TO_COUNT, route
 from moehunt.kernels.rows import Rows
@@ -90,15 +90,15 @@ def _experts(
     ids: Tensor | None,
     layer: Layer,
     card: Card,
-) -> tuple[Rows, Plan]:
-    """The routed experts' results, and the plan by which they are still to be summed."""
+) -> tuple[Rows, Choices]:
+    """The routed experts' results, and how they are still to be summed."""
     tiling = _tiling(card, x, layer.routing.top_k if ids is None else ids.shape[1], layer)
     if router_logits is None:
         assert weights is not None and ids is not None
         plan, rows = _sorted(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
     else:
         plan, rows = _routed(x, router_logits, layer, tiling)
-    return _mlp(rows, x.dtype, layer.experts, plan, layer, tiling), plan
+    return _mlp(rows, x.dtype, layer.experts, plan, layer, tiling), Choices(plan.places, plan.weights)
 
 
 def run_layer(

@@ -11,6 +11,7 @@ graph therefore serves every routing.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,6 +19,13 @@ import triton.language as tl
 from torch import Tensor
 
 _ENTRY = tl.constexpr(4)  # integers in a row of the table
+
+
+class Choices(NamedTuple):
+    """As much of a plan as the last launch needs. The rest is freed before the output is allocated."""
+
+    places: Tensor
+    weights: Tensor
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,10 @@ def _reorder(
     source = tl.load(orders + matrix.to(tl.int64) * columns + k, mask=inside, other=0).to(tl.int32) & 0xFFFF
     x += row.to(tl.int64) * x_stride
     if WHOLE_ROW:
-        value = tl.gather(tl.load(x + k, mask=inside, other=0.0), source, 1)
+        # Flat, for Triton does a gather along a matrix's rows within one warp, in quadratic time.
+        rows = tl.load(x + k, mask=inside, other=0.0).reshape(PLACES * COLUMNS)
+        source += tl.arange(0, PLACES)[:, None] * COLUMNS
+        value = tl.gather(rows, source.reshape(PLACES * COLUMNS), 0).reshape(PLACES, COLUMNS)
     else:
         value = tl.load(x + source, mask=inside, other=0.0)
     tl.store(out + place.to(tl.int64) * columns + k, value, mask=inside)

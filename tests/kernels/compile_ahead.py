@@ -83,6 +83,7 @@ def main():
                 "tensor_cores": bool(TENSOR_CORES.search(assembly)),
                 "weights_in_registers": bool(FROM_REGISTERS.search(assembly)),
                 "overlaps_steps": "wgmma.wait_group.sync.aligned 1" in assembly,
+                "shuffles": "shfl.sync" in assembly,
                 "for_another_token_count": index >= compiled_so_far,
             }
             print(json.dumps(facts))

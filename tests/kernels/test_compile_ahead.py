@@ -40,6 +40,8 @@ def test_every_kernel_compiles_for_every_card_and_fits():
     compiled = compile_for_all_cards()
     for card in ("sm_80", "sm_90", "sm_100", "gfx942"):
         assert {each["kernel"] for each in compiled if each["card"] == card} >= EVERY_KERNEL
+    # By shuffles within a warp, reordering a row would take the square of its width.
+    assert [each for each in compiled if each["kernel"] == "_reorder" and each["shuffles"]] == []
     # A product whose weights are in registers must end before the next step decodes into them.
     in_registers = [each for each in compiled if each["weights_in_registers"]]
     assert in_registers and any(each["overlaps_steps"] for each in compiled)
