@@ -11,7 +11,7 @@ from moehunt.harness.workers import nursery
 
 
 def main(descriptor: str) -> None:
-    nursery._die_with_parent()
+    nursery.die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     connection = Connection(int(descriptor))

@@ -58,8 +58,8 @@ class Station:
 
     def describe(self) -> Machine:
         threads = {"threads": str(torch.get_num_threads())} if self._device == "cpu" else {}
-        environment = serving._environment(self._device) | threads
-        return Machine(self._device, environment, serving._memory(self._device))
+        environment = serving.environment_of(self._device) | threads
+        return Machine(self._device, environment, serving.memory_of(self._device))
 
     def screen(self, lineup: Lineup) -> None:
         """Report the refusals that need no weights."""
@@ -161,7 +161,7 @@ class Station:
             failure = failed.failure
             evidence = failure.evidence.partition("\n")[0]
             self._send(untimed(target, cell, "failed", failure.summary + (evidence and f" ({evidence})")))
-            if self._device != "cpu" and (failure.stage == CAPTURE or not serving._tidy_device()):
+            if self._device != "cpu" and (failure.stage == CAPTURE or not serving.tidy_device()):
                 self._announce(target)
                 raise Spoilt from failed
         self._runners[cell].pop(target, None)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from moehunt.harness.cli.arguments import Contract, Device, Known, Only, Target, Timeout, Workers
+from moehunt.harness.cli.arguments import Contract, Device, Known, Only, Target, Timeout, Workers, listed
 
 app = Typer()
 
@@ -68,9 +68,8 @@ def nightly(
     from moehunt.harness.commands.options import Setup, parse_duration
     from moehunt.harness.hunt.engine import Limits
 
-    shapes, formats, counts, routings, peers, names = (
-        [value.strip() for each in given or () for value in each.split(",")]
-        for given in (shape, format, tokens, routing, peer, fault)
+    shapes, formats, counts, routings, peers, names = map(
+        listed, (shape, format, tokens, routing, peer, fault)
     )
     on_gpu, on_cpu = (
         cells.cells(

@@ -15,14 +15,14 @@ _PR_SET_PDEATHSIG = 1
 NUMBER_BYTES = 4
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     """A hung target must not outlive a hunt that was killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def main(descriptor: str, device: str, threads: str) -> None:
-    _die_with_parent()
+    die_with_parent()
     control = socket.socket(fileno=int(descriptor))
     from moehunt.harness.workers import serving
 
@@ -30,7 +30,7 @@ def main(descriptor: str, device: str, threads: str) -> None:
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         pid = os.fork()
         if pid == 0:
-            _die_with_parent()
+            die_with_parent()
             control.close()
             serving.serve_and_exit(Connection(descriptors[0]), prepared, int(threads))
         os.close(descriptors[0])

@@ -91,7 +91,7 @@ def _serve(connection: Connection, target: str, origin: Origin | None, device: s
         for at, (entry, name) in enumerate(zip(entries, names, strict=True))
     )
     connection.send(
-        Description(interfaces, device, _environment(device), _memory(device), _has_interpreted_kernels())
+        Description(interfaces, device, environment_of(device), memory_of(device), _has_interpreted_kernels())
     )
 
     def announce(stage: str | None) -> None:
@@ -111,7 +111,7 @@ def _serve(connection: Connection, target: str, origin: Origin | None, device: s
         elif (verdict := laps.run(request.timed)).outcome == "passed":
             connection.send(verdict)  # tidying between samples would let the device cool down
             continue
-        if device != "cpu" and not _tidy_device():
+        if device != "cpu" and not tidy_device():
             connection.send(Retiring(verdict))
             return
         if origin:
@@ -119,7 +119,7 @@ def _serve(connection: Connection, target: str, origin: Origin | None, device: s
         connection.send(verdict)
 
 
-def _tidy_device() -> bool:
+def tidy_device() -> bool:
     """False after an illegal access, which breaks every later call of the process."""
     try:
         torch.cuda.synchronize()
@@ -132,7 +132,7 @@ def _tidy_device() -> bool:
     return True
 
 
-def _environment(device: str) -> dict[str, str]:
+def environment_of(device: str) -> dict[str, str]:
     environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
     environment |= {name: str(sys.modules[name].__version__) for name in _VERSIONED if name in sys.modules}
     environment |= {"platform": platform.platform(), "device": device}
@@ -146,7 +146,7 @@ def _environment(device: str) -> dict[str, str]:
     return environment
 
 
-def _memory(device: str) -> int:
+def memory_of(device: str) -> int:
     if device == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(torch.cuda.get_device_properties().total_memory)
