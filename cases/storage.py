@@ -60,6 +60,6 @@ def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
     try:
         return msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
-        if misspelt := re.fullmatch(r"Object contains unknown field `(.*?)`", str(error)):
+        if misspelt := re.fullmatch(r"Object contains unknown field `([^`]*)`", str(error)):
             raise InvalidInput(unknown("key", misspelt[1], kind.__struct_fields__)) from error
         raise InvalidInput(str(error).replace("`", "")) from error

@@ -1,10 +1,12 @@
 """What the hunt and its workers say to each other. Tensors never cross, so the hunt needs no torch."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.cells import Cell
 from moehunt.harness.targets.interface import Interface
 from moehunt.reports.contracts import Rounding
@@ -49,6 +51,11 @@ class Preloaded:
     """The revision replaces a library that was imported before the fork, so it needs a nursery of its own."""
 
     module: str
+
+
+def check_device_name(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise InvalidInput(f"unknown device {device!r}; use cpu, cuda or cuda:N")
 
 
 @dataclass(frozen=True)

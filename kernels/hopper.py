@@ -24,7 +24,7 @@ def await_inputs(hand_on: int = 1) -> None:
     """Wait for the previous kernel; then, if `hand_on`, let the next one start while this one runs.
 
     A kernel launched with `Card.chained` calls this before it touches memory. Because of the order, it may
-    read earlier what was written two or more launches back.
+    read earlier what was written two or more launches back, or three if it follows `hand_on_at_once`.
     """
     if on_hopper():
         gdc_wait()

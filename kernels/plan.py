@@ -30,7 +30,6 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    top_k: int
     experts: Tensor  # int32 [slots]: the local expert, or -1
     weights: Tensor  # fp32 [slots]
     places: Tensor  # int32 [slots], or -1
@@ -48,7 +47,7 @@ class Plan:
         tiles = {height: (slots + min(local_experts, slots) * (height - 1)) // height for height in heights}
         tables = {height: integers(1 + count, _ENTRY.value) for height, count in tiles.items()}
         weights = torch.empty(slots, dtype=torch.float32, device=device)
-        return Plan(top_k, integers(slots), weights, integers(slots), integers(slots), tables)
+        return Plan(integers(slots), weights, integers(slots), integers(slots), tables)
 
     @property
     def table(self) -> Tensor:

@@ -11,7 +11,6 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from moehunt.cases.errors import InvalidInput
 from moehunt.cases.storage import load, store
 from moehunt.kernels.tiles import Loop, Pair, Tile
 
@@ -47,7 +46,8 @@ _choosers: list[Chooser] = []
 
 def own_table() -> Path:
     """The user's table, whose entries come before the shipped ones."""
-    settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    # Unlike pathlib, os.path raises nothing in a container whose user has no home, or may not look into it.
+    settings = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))  # noqa: PTH111
     return Path(os.environ.get(_VARIABLE) or settings / "moehunt" / "tiles.json")
 
 
@@ -55,24 +55,25 @@ def read_table(path: Path) -> list[Entry]:
     return load(path, FORMAT, _Table).entries
 
 
+def entries_in(path: Path) -> list[Entry]:
+    """None, if no such table is in sight."""
+    return read_table(path) if os.path.exists(path) else []  # noqa: PTH110
+
+
 def add_to_table(path: Path, entries: Iterable[Entry]) -> None:
     """They replace those of the same key and token count, and the others stay."""
-    merged = {
-        (each.key, each.tokens): each for each in [*(read_table(path) if path.exists() else ()), *entries]
-    }
+    merged = {(each.key, each.tokens): each for each in [*entries_in(path), *entries]}
     store(path, FORMAT, _Table([merged[each] for each in sorted(merged)]), expanded_levels=2)
     _tables.cache_clear()
 
 
 @functools.cache
 def _tables() -> dict[Key, dict[int, Pair]]:
-    own = own_table()
-    if os.environ.get(_VARIABLE) and not own.exists():
-        raise InvalidInput(f"{_VARIABLE} names {own}, which does not exist")
+    own = read_table(own_table()) if os.environ.get(_VARIABLE) else entries_in(own_table())
+    shipped = (entry for path in sorted(SHIPPED.glob("*.json")) for entry in read_table(path))
     tables: dict[Key, dict[int, Pair]] = {}
-    for path in [*sorted(SHIPPED.glob("*.json")), *[own] * own.exists()]:
-        for entry in read_table(path):
-            tables.setdefault(entry.key, {})[entry.tokens] = Pair(entry.up, entry.down)
+    for entry in (*shipped, *own):
+        tables.setdefault(entry.key, {})[entry.tokens] = Pair(entry.up, entry.down)
     return tables
 
 

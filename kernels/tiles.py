@@ -43,7 +43,7 @@ class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     depth: Literal[32, 64, 128, 256]
     warps: Literal[2, 4, 8] = 4
     stages: Annotated[int, Meta(ge=1, le=8)] = 4
-    tma: Annotated[str, Meta(pattern="^w?x?y?$")] = ""  # the copy engine moves: weights, inputs, results
+    tma: Annotated[str, Meta(pattern=r"^w?x?y?\Z")] = ""  # the copy engine moves: weights, inputs, results
     parts: Literal[1, 2, 4, 8] = 1  # into which K is cut, for few tokens to fill the card
     tail: bool = False  # a tile that is at most half full runs at half the height
     sweep: Annotated[int, Meta(ge=1, le=64)] = 1  # tiles that pass over the weights together

@@ -132,7 +132,11 @@ def choose(
             weights /= token_sum(tl.where(real, exp_of_negative(z - highest), 0.0))
     elif LATE:
         weights = tl.where(used, _score(weights, used, SCORE), 0.0)
+    chosen = remaining & (key == _OUT)
+    if LATE:  # keys have no NaN, and a broken router must show in the output
+        spoilt = (real if SCORE == "softmax" else chosen) & (z != z)
+        weights = tl.where(token_max(spoilt.to(tl.int32)) > 0, float("nan"), weights)
     if renormalize:
         total = token_sum(weights)
         weights = tl.div_rn(weights, tl.where(total == 0, 1.0, tl.maximum(total, min_sum)))
-    return ids, weights, remaining & (key == _OUT)
+    return ids, weights, chosen

@@ -13,6 +13,7 @@ from moehunt.cases.space import Space
 from moehunt.harness.bench.cells import Cell
 from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
+from moehunt.harness.protocol import check_device_name
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
@@ -24,6 +25,7 @@ _FAIREST_FIRST = ("logits", "given", "router")
 
 def use_device(device: str) -> str:
     """Make it the current one, before any target is imported. "auto" is a GPU if there is one."""
+    check_device_name(device)
     gpus = torch.cuda.device_count()
     if device == "cpu" or (device == "auto" and not gpus):
         with suppress(interpreter.InterpreterUnsound):  # it only has to show itself, never to compute

@@ -1,6 +1,5 @@
 """`moehunt bench`."""
 
-import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from moehunt.harness.bench.meet import Meet, Settings
 from moehunt.harness.bench.protocol import Machine
 from moehunt.harness.bench.sheet import Sheet
 from moehunt.harness.commands.running import exit_code
-from moehunt.harness.protocol import HarnessFault
+from moehunt.harness.protocol import HarnessFault, check_device_name
 from moehunt.harness.provenance import provenance
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports import text
@@ -33,8 +32,7 @@ def bench(
     out: Path | None,
 ) -> int:
     """However it ends, what was measured is written and shown."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
-        raise InvalidInput(f"unknown device {settings.device!r}; use cpu, cuda or cuda:N")
+    check_device_name(settings.device)
     for target in targets:
         split_name(target)
     sheet, started = Sheet(list(dict.fromkeys(targets)), cells), monotonic()

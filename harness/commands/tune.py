@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
 from itertools import groupby
 from pathlib import Path
 from time import monotonic
@@ -21,7 +22,7 @@ from moehunt.harness.tune.climb import Climb, Rejected
 from moehunt.harness.tune.compiling import Compilers, load_drawn
 from moehunt.harness.tune.moves import Move
 from moehunt.kernels.launch import card_of
-from moehunt.kernels.tile_table import add_to_table, own_table
+from moehunt.kernels.tile_table import add_to_table, entries_in, own_table
 from moehunt.kernels.tiles import Pair, Tile
 
 Turn = tuple[Cell, Climb, Sequence[Move | Pair], list[Future[None]]]
@@ -39,13 +40,15 @@ def tune(
     with Compilers(device, workers or max(1, len(os.sched_getaffinity(0)) - 1)) as compilers:
         try:
             turns: deque[Turn] = deque()
-            for cell, climb in _climbs(cells, device):
+            for cell, climb in _climbs(cells, device, table):
                 climbs[cell] = climb
                 turns.append(_turn(cell, climb, climb.starts, compilers))
             while turns and monotonic() < deadline:
                 _take_turn(turns, compilers, table)
         except torch.OutOfMemoryError as error:
             raise InvalidInput("the card cannot hold all these layers: tune fewer at a time") from error
+        except BrokenProcessPool as error:
+            raise HarnessFault("a compiling process died; if memory is short, use fewer --workers") from error
         finally:
             for cell, climb in climbs.items():
                 print(*_summary(cell, climb), sep="\n")
@@ -57,7 +60,7 @@ def tune(
     return 0
 
 
-def _climbs(cells: Sequence[Cell], device: str) -> Iterator[tuple[Cell, Climb]]:
+def _climbs(cells: Sequence[Cell], device: str, table: Path) -> Iterator[tuple[Cell, Climb]]:
     for _, group in groupby(cells, lambda cell: cell.layer):
         same_layer = list(group)
         stored, layer = load_drawn(same_layer[0].layer, device)
@@ -68,7 +71,10 @@ def _climbs(cells: Sequence[Cell], device: str) -> Iterator[tuple[Cell, Climb]]:
                 generate(cell.case.replace(seed=seed), device, layer=stored).on_target_device()
                 for seed in seeds
             ]
-            yield cell, Climb(layer, problems, card_of(problems[0].hidden_states.device))
+            climb = Climb(layer, problems, card_of(problems[0].hidden_states.device), entries_in(table))
+            if climb.key.loop == "scalar":
+                raise InvalidInput(f"{cell.name} has nothing to tune: its widths must be multiples of 16")
+            yield cell, climb
 
 
 def _turn(cell: Cell, climb: Climb, challengers: Sequence[Move | Pair], compilers: Compilers) -> Turn:

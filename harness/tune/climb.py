@@ -53,9 +53,18 @@ class Progress:
 
 
 class Climb:
-    """`layer(x, router_logits=...)` is the built-in layer. The first of `problems` is the one judged."""
+    """`layer(x, router_logits=...)` is the built-in layer. The first of `problems` is the one judged.
 
-    def __init__(self, layer: Callable[..., Tensor], problems: Sequence[Problem], card: Card) -> None:
+    `earlier` are the entries of the table that it is for, from which it goes on.
+    """
+
+    def __init__(
+        self,
+        layer: Callable[..., Tensor],
+        problems: Sequence[Problem],
+        card: Card,
+        earlier: Sequence[Entry] = (),
+    ) -> None:
         self._calls = [
             partial(layer, each.hidden_states, router_logits=each.router_logits) for each in problems
         ]
@@ -63,15 +72,17 @@ class Climb:
         self.tokens, self.progress = len(problems[0].hidden_states), Progress()
         self.key = self._key_asked_for()
         rule = partial(by_rule, self.key.loop, self.tokens, self.tokens * self.key.top_k / self.key.experts)
-        known = (
-            tuned(self.key, self.tokens),
-            *tuned_elsewhere(self.key, self.tokens),
-            rule(),
-            *map(rule, TILE_NAMES),
+
+        def fitted(pair: Pair) -> Pair:
+            return Pair(*(tile.for_card(card, self.key.loop) for tile in pair))
+
+        own = (
+            Pair(each.up, each.down) for each in earlier if (each.key, each.tokens) == (self.key, self.tokens)
         )
-        fitted = (Pair(*(tile.for_card(card, self.key.loop) for tile in pair)) for pair in known if pair)
-        sensible = [each for each in dict.fromkeys(fitted) if self._is_sensible(each)]
-        self.best, *self.starts = sensible or [rule()]
+        in_use = fitted(next(own, None) or tuned(self.key, self.tokens) or rule())
+        others = map(fitted, (*tuned_elsewhere(self.key, self.tokens), rule(), *map(rule, TILE_NAMES)))
+        # It starts from what the layer would run, so that it never ends with something slower.
+        self.best, *self.starts = dict.fromkeys([in_use, *filter(self._is_sensible, others)])
         self._seen: set[tuple[str, object]] = set()
 
     @property

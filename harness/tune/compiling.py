@@ -24,7 +24,7 @@ from moehunt.kernels.sharding import Shard
 from moehunt.kernels.tile_table import choosing
 from moehunt.kernels.tiles import Card, Pair, Stage, Tile
 
-_PERIOD = 1024  # widths that differ by a multiple of this compile to the same GEMM
+_PERIOD = 1024  # widths that differ by a multiple of this compile to the same GEMM, if both exceed it
 _NARROW = {"hidden": 128, "intermediate": 128}
 _layers: dict[str, FusedMoE] = {}  # of one compiling process
 
@@ -44,7 +44,10 @@ class Compilers:
         self._jobs: dict[tuple[str, Stage | None, Tile | None], Future[None]] = {}
 
     def gemm(self, case: Case, stage: Stage, tile: Tile) -> Future[None]:
-        sizes = {name: getattr(case, name) % _PERIOD or _PERIOD for name in ("hidden", "intermediate")}
+        sizes = {
+            name: min(getattr(case, name), getattr(case, name) % _PERIOD + _PERIOD)
+            for name in ("hidden", "intermediate")
+        }
         same_code = replace(tile, **RUN_TIME_FIELDS, persistent=min(tile.persistent, 1))
         return self._submit(case.replace(experts=1, top_k=1, tokens=2, **sizes), stage, same_code)
 

@@ -89,7 +89,7 @@ def is_sensible(pair: Pair, key: Key, tokens: int, card: Card) -> bool:
         _fits(tile, stage, key, card)
         and _suits_loop(tile, key, card)
         and tile.depth <= max(depth, 128)
-        and tile.slots <= max(16, 4 * tokens * key.top_k // key.experts)
+        and tile.slots <= max(16, 6 * tokens * key.top_k // key.experts)
         and (not tile.persistent or tile.parts == 1)
         and (tile.parts == 1 or _may_split(tile, key, tokens, rows, depth))
         for stage, tile, rows, depth in gemms

@@ -1,7 +1,6 @@
 """Several workers for one target, and how long to wait for them."""
 
 import os
-import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from threading import Condition
 from typing import Self
 
 from moehunt.cases.case import Case
-from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.protocol import Origin, Request, Verdict
+from moehunt.harness.protocol import Origin, Request, Verdict, check_device_name
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.worker import Worker
 
@@ -43,8 +41,7 @@ class Pool:
         workers: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-            raise InvalidInput(f"unknown device {device!r}; use cpu, cuda or cuda:N")
+        check_device_name(device)
         if target is not None:
             split_name(target)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

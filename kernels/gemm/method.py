@@ -113,6 +113,6 @@ def fitted_tile(
         tile,
         depth=depth,
         parts=parts,
-        tma="".join(operand for operand in tile.tma if possible[operand]),
+        tma="".join(operand for operand in tile.tma if loop != "scalar" and possible[operand]),
         persistent=tile.persistent if whole_entries and parts == 1 else 0,
     )

@@ -25,7 +25,7 @@ def assert_lists_every_slot_once(plan, ids, experts):
         listed = [
             (expert, slot) for expert, first, count, _ in rows[:tiles] for slot in order[first:][:count]
         ]
-        assert (sorted(listed) if plan.slots == plan.top_k else listed) == named  # one token needs no sort
+        assert (sorted(listed) if len(ids) == 1 else listed) == named  # one token needs no sort
         assert all(0 < count <= height for _, _, count, _ in rows[:tiles])
         places = {slot: place for place, slot in enumerate(order[:used])}
         assert plan.places.tolist() == [places.get(slot, -1) for slot in range(plan.slots)]
@@ -34,7 +34,7 @@ def assert_lists_every_slot_once(plan, ids, experts):
 def routed(logits, routing, bias=None):
     bias = None if bias is None else bias.to(DEVICE)
     plan = route(logits.to(DEVICE), routing, bias, None, Tiling(card_of(DEVICE)))
-    assert_lists_every_slot_once(plan, plan.experts, logits.shape[1])
+    assert_lists_every_slot_once(plan, plan.experts.view(len(logits), -1), logits.shape[1])
     return plan.weights.view(len(logits), -1).cpu(), plan.experts.view(len(logits), -1).cpu()
 
 
@@ -70,6 +70,15 @@ def test_groups(group_score, experts, groups, kept, bias_centre):
 def test_ties_go_to_the_lowest_index():
     _, ids = routed(torch.tensor([[-0.0, 1, 0, 1, 0, -1]]), Routing(top_k=4))
     assert ids.tolist() == [[1, 3, 0, 2]]
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(("score", "nans"), [("softmax", 1), ("sigmoid", 4), ("topk_softmax", 3)])
+def test_a_nan_logit_that_counts_shows_in_the_weights(score, nans, renormalize):
+    logits = torch.randn(2, 4)
+    logits[0, :nans] = torch.nan
+    weights, _ = routed(logits, Routing(top_k=2, score=score, renormalize=renormalize))
+    assert weights.isnan().any(1).tolist() == [True, False]
 
 
 def test_renormalizing_scores_that_all_underflow_is_finite():

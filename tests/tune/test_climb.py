@@ -37,11 +37,11 @@ def launched(monkeypatch, tmp_path):
     tile_table.add_to_table(tmp_path / "tiles.json", [])  # so that the next test reads the tables anew
 
 
-def climb_of(format, wrap=lambda layer: layer):
+def climb_of(format, wrap=lambda layer: layer, earlier=()):
     case = parse_cell(f"2x1x128x128:{format}:4:even").case
     stored, layer = load_drawn(case, DEVICE)
     problem = generate(case, DEVICE, layer=stored).on_target_device()
-    climb = Climb(wrap(layer), [problem], card_of(problem.hidden_states.device))
+    climb = Climb(wrap(layer), [problem], card_of(problem.hidden_states.device), earlier)
     return climb, lambda tokens: layer(problem.hidden_states[:1].repeat(tokens, 1))
 
 
@@ -77,6 +77,12 @@ def test_a_faster_tile_is_rejected_if_its_output_is_bad(launched, fault, reason)
     climb.step([Move("up", "", FAST)])
     assert climb.best == start
     assert [reason in text for _, text in climb.progress.rejected] == [True]
+
+
+def test_a_search_goes_on_from_the_table_that_it_writes_to(launched):
+    climb, _ = climb_of("bf16")
+    climb.step([Move("up", "", FAST)])
+    assert climb_of("bf16", earlier=[climb.entry])[0].best.up == FAST != climb_of("bf16")[0].best.up
 
 
 def test_a_search_ends(launched):
