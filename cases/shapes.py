@@ -33,6 +33,9 @@ REAL_SIZE_WISHES = [
     for name, tokens in (("qwen3-30b", 2048), ("mixtral-tp2", 1024), ("deepseek-v3-tp8", 128))
 ]
 
+# A selection bias shows its precision only if it is large, the dtype is narrow, and many choices are close.
+BIAS_WISH = _shape(32, 4, 8, 8) | {"tokens": 32, "dtype": "bf16", "e_score_correction_bias": "large"}
+
 # Weights that are dequantized in registers, in a pipeline that is long and full, are where races hide.
 _PIPELINED = _shape(4, 2, 2048, 1024) | {"dtype": "bf16", "weight_bits": 4, "weight_scales": "group"}
 RACE_WISHES = [

@@ -11,7 +11,7 @@ from typing import Any
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values, flatten
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.shapes import LONG_WISHES, RACE_WISHES, REAL_SIZE_WISHES
+from moehunt.cases.shapes import BIAS_WISH, LONG_WISHES, RACE_WISHES, REAL_SIZE_WISHES
 from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import draw_wishes
 from moehunt.cases.sweep import Sweep
@@ -27,6 +27,7 @@ _COMPILED = (
     "joint_order scale_dtype input_quant left_unquantized tp_size hidden intermediate shared_intermediate "
     "experts row_padding"
 ).split()
+_POINTS = {"e_score_correction_bias", "format", "weight_bits"}  # without these, a fixed case has no purpose
 _SIBLINGS, _SIBLING_DELAY = 3, 64
 _BIG_EVERY = 53
 _PLAIN_WHEN_BIG = {
@@ -78,7 +79,7 @@ class Schedule:
             entry: Sweep(space, self._wishes[entry], seed) for entry, space in self._spaces.items()
         }
         self._goals = {entry: sweep.open_goals for entry, sweep in self._sweeps.items()}
-        self._gpu = gpu
+        self._gpu, self._seed = gpu, seed
         big = zip_longest([] if interpreted else LONG_WISHES, REAL_SIZE_WISHES if gpu else [])
         self._big_shapes = cycle(shape for pair in big for shape in pair if shape)
 
@@ -93,8 +94,8 @@ class Schedule:
             for each in saved
             for entry in admitting(spaces, each.case)
         )
-        for wish, entry in product(RACE_WISHES if self._gpu else (), self._spaces):
-            if case := self._spaces[entry].settle(wish, keep=("format", "weight_bits")):
+        for wish, entry in product([BIAS_WISH, *RACE_WISHES * self._gpu], self._spaces):
+            if case := self._spaces[entry].settle(wish | {"seed": self._seed}, wish.keys() & _POINTS):
                 yield Task(entry, case)
         drawn = chain(self._sweep(), self._shared(self._random))
         yield from self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn)

@@ -1,5 +1,8 @@
 """The planted faults: every patch applies, and the hunt catches the four founding bugs."""
 
+import subprocess
+import sys
+
 import pytest
 from support import moehunt
 
@@ -17,6 +20,15 @@ def test_the_patch_applies_and_its_shrunk_case_is_kept(tmp_path, name):
         compile((tmp_path / COPY / file).read_text(), file, "exec")
     if FAULTS[name].needs not in ("size", "large"):  # those cases are in `shapes`
         assert load_case(SAVED_CASES / f"{name}.json").failure is not None
+
+
+def test_no_patch_is_caught_merely_for_using_a_name_that_is_gone(tmp_path):
+    for name, fault in FAULTS.items():
+        plant(fault, tmp_path / name)
+    files = {tmp_path / name / COPY / file for name, fault in FAULTS.items() for file, _, _ in fault.edits}
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821", *files]
+    checked = subprocess.run(command, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
 
 
 def test_the_four_founding_bugs_are_caught_and_named(tmp_path):
