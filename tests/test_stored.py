@@ -10,6 +10,7 @@ import pytest
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.hunt.terms import SHIPPED
+from moehunt.kernels.tile_table import read_table
 from moehunt.reports.contracts import load_contract
 from moehunt.reports.findings import load_case
 from moehunt.reports.html import run_html
@@ -23,6 +24,7 @@ READERS = {
     "contract": load_contract,
     "known": lambda path: {"findings": load_known(path)},
     "run": lambda path: load_run(path.parent),
+    "tiles": lambda path: {"entries": read_table(path)},
 }
 
 
