@@ -30,11 +30,13 @@ READERS = {
 
 def holds(read, stored):
     """A later release may add fields, but loses and changes none."""
+    if isinstance(read, msgspec.Struct):  # with its defaults, which a file may spell out
+        read = msgspec.structs.asdict(read)
     if isinstance(stored, dict):
         return all(key in read and holds(read[key], value) for key, value in stored.items())
     if isinstance(stored, list):
         return len(read) == len(stored) and all(map(holds, read, stored))
-    return read == stored
+    return msgspec.to_builtins(read) == stored
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_a_released_file_opens_whole(path):
     stored = {
         key: value for key, value in json.loads(path.read_text()).items() if key not in ("format", "version")
     }
-    assert holds(msgspec.to_builtins(READERS[path.stem](path)), stored)
+    assert holds(READERS[path.stem](path), stored)
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
