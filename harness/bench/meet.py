@@ -1,6 +1,5 @@
 """A whole benchmark, in waves. Fresh workers prepare a layer each at the same time, then time in turn."""
 
-import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,10 +11,10 @@ from moehunt.harness.bench.crew import Crew
 from moehunt.harness.bench.protocol import Ceilings, Lineup, Machine
 from moehunt.harness.bench.sheet import Sheet, resident_bytes, weight_bytes
 from moehunt.harness.bench.worker import Lost, Worker
+from moehunt.harness.workers.cores import default_workers
 from moehunt.reports.timings import Timing
 
 _OWN_FAULT = "a fault of moehunt's own"
-_MOST_WORKERS = 16
 _MEMORY_SHARE = 0.8  # the rest is for the references
 _REFERENCES_AT_ONCE = 3  # more would only wait for each other's turns on the GPU, in smaller chunks
 # Seconds. After heavy work a GPU stays slow for a moment: up to 18% at one token.
@@ -56,8 +55,7 @@ class Meet:
         self.notes: dict[str, None] = {}
 
     def run_wave(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        size = min(self._settings.workers or min(cores, _MOST_WORKERS), len(self._sheet.layers()))
+        size = min(self._settings.workers or default_workers(), len(self._sheet.layers()))
         self._layers, faults_before = {}, len(self.faults)
         with Crew(size, self._settings.timeout, self._report) as self._crew:
             self._crew.at_once(self._start, self._crew.workers)

@@ -1,6 +1,5 @@
 """`moehunt tune`."""
 
-import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from moehunt.harness.protocol import HarnessFault
 from moehunt.harness.tune.climb import Climb, Rejected
 from moehunt.harness.tune.compiling import Compilers, load_drawn
 from moehunt.harness.tune.moves import Move
+from moehunt.harness.workers.cores import usable_cores
 from moehunt.kernels.launch import card_of
 from moehunt.kernels.tile_table import add_to_table, entries_in, own_table
 from moehunt.kernels.tiles import Pair, Tile
@@ -37,7 +37,7 @@ def tune(
     table, deadline = table or own_table(), monotonic() + (seconds or float("inf"))
     add_to_table(table, [])  # a table that cannot be read or written stops it now, not after the search
     climbs: dict[Cell, Climb] = {}
-    with Compilers(device, workers or max(1, len(os.sched_getaffinity(0)) - 1)) as compilers:
+    with Compilers(device, workers or max(1, usable_cores() - 1)) as compilers:
         try:
             turns: deque[Turn] = deque()
             for cell, climb in _climbs(cells, device, table):

@@ -1,6 +1,5 @@
 """Several workers for one target, and how long to wait for them."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from moehunt.cases.case import Case
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.protocol import Origin, Request, Verdict, check_device_name
 from moehunt.harness.targets.resolve import split_name
+from moehunt.harness.workers.cores import default_workers, usable_cores
 from moehunt.harness.workers.worker import Worker
 
-_MOST_WORKERS = 16  # by default; each holds a CUDA context
 _MEMORY_SHARE = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
 _TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
@@ -44,9 +43,8 @@ class Pool:
         check_device_name(device)
         if target is not None:
             split_name(target)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self.size = workers or min(cores, _MOST_WORKERS)
-        self._workers = [Worker(device, max(1, cores // self.size)) for _ in range(self.size)]
+        self.size = workers or default_workers()
+        self._workers = [Worker(device, max(1, usable_cores() // self.size)) for _ in range(self.size)]
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         self._threads = ThreadPoolExecutor(self.size)
         self._waiting: PriorityQueue[tuple[bool, int, Future[Result], Request, Sequence[Request] | None]] = (

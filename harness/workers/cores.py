@@ -1,0 +1,13 @@
+"""How many processes to start when the user names no number."""
+
+import os
+
+_MOST_WORKERS = 16  # each holds a CUDA context
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_workers() -> int:
+    return min(usable_cores(), _MOST_WORKERS)
