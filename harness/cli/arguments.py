@@ -6,7 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_TARGET = "triton, transformers, vllm, or your own: file.py:name or package.module:name."
+_TARGET = (
+    "triton, transformers, vllm, marlin, triton_kernels, torch, "
+    "or your own: file.py:name or package.module:name."
+)
 Target = Annotated[str, Argument(help=_TARGET)]
 TargetOption = Annotated[str, Option(help=_TARGET)]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from moehunt.harness.cli.arguments import Device, Formats, Shapes, Tokens, Tp, Workers, listed
+from moehunt.harness.cli.arguments import Device, Formats, Shapes, Tokens, Tp, listed
 
 app = Typer()
 
@@ -17,7 +17,9 @@ def tune(
     format: Formats = None,
     tokens: Tokens = None,
     time: Annotated[str | None, Option(help="Stop after this long. [default: when no tile gains]")] = None,
-    workers: Workers = None,
+    workers: Annotated[
+        int | None, Option(min=1, max=256, help="Compiling processes. [default: all cores but one]")
+    ] = None,
     device: Device = "auto",
     table: Annotated[
         Path | None,
