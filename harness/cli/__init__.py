@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from moehunt.harness.cli import benching, bisecting, hunting, reporting, tuning
+from moehunt.harness.cli import benching, bisecting, hunting, replaying, reporting, tuning
 
 app = typer.Typer(
     help="A differential tester and regression hunter for fused Mixture-of-Experts layers.\n\n"
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _commands in (hunting, benching, tuning, bisecting, reporting):
+for _commands in (hunting, replaying, benching, tuning, bisecting, reporting):
     app.add_typer(_commands.app)
 
 

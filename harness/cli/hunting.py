@@ -58,25 +58,6 @@ def hunt(
 
 
 @app.command()
-def replay(
-    cases: Annotated[list[Path], Argument(help="Case files, folders of them, or a run's folder.")],
-    target: TargetOption = "triton",
-    device: Device = "auto",
-    contract: Contract = None,
-    timeout: Timeout = None,
-    out: Out = None,
-) -> int:
-    """Rerun saved cases: fixed, or still failing."""
-    from moehunt.harness.commands import replay
-    from moehunt.harness.commands.options import Setup, parse_duration
-
-    seconds = parse_duration("--timeout", timeout)
-    return replay.replay(
-        Setup(target=target, device=device, workers=1, timeout=seconds, out=out, contract=contract), cases
-    )
-
-
-@app.command()
 def check(
     checkpoint: Annotated[str, Argument(help="A folder, or a model's id on the Hugging Face Hub.")],
     layer: Annotated[int | None, Option(min=0, help="[default: the first MoE layer]")] = None,
