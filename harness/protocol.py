@@ -94,6 +94,23 @@ class Request:
     rounding: RoundingQuestion | None = None
     atol: float | None = None  # set: `allclose` decides in place of the judge, to compare the two
     timed: Cell | None = None  # set: one sample of the target's speed on it, in place of a trial
+    script: "Script | None" = None  # set: it is written, in place of a trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    """A standalone reproducer to write."""
+
+    path: Path
+    name: str
+    target: str
+    failure: Failure
+    note: str = ""
+    after: tuple[Request, ...] = ()
+    flaky: bool = False
+    environment: dict[str, str]
+    interpreted: bool = False
+    seconds: float = 30.0  # a call that takes longer hangs
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.storage import load, store
-from moehunt.reports.findings import Failure, checked_case
+from moehunt.reports.findings import CaseFile, Failure, checked_case
 
 KNOWN_FORMAT = "moehunt-known"
 
@@ -19,6 +19,9 @@ class KnownFinding(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     case: Case
     after: tuple[Case, ...] = ()
     failure: Failure
+
+    def as_case_file(self) -> CaseFile:
+        return CaseFile(case=self.case, after=self.after, failure=self.failure, note=self.reason)
 
 
 class KnownFindings(Struct, frozen=True, forbid_unknown_fields=True):

@@ -3,19 +3,29 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
-from moehunt.harness.cli.arguments import Contract, Device, Out, TargetOption, Timeout
+from moehunt.harness.cli.arguments import Contract, Device, Known, Out, TargetOption, Timeout
 
 app = Typer()
 
 
 @app.command()
 def replay(
-    cases: Annotated[list[Path], Argument(help="Case files, folders of them, or a run's folder.")],
+    cases: Annotated[
+        list[Path] | None,
+        Argument(
+            help="Case files, folders of them, a run's folder, a file of known findings, or the id of one. "
+            "[default: the target's known findings]"
+        ),
+    ] = None,
     target: TargetOption = "triton",
     device: Device = "auto",
+    script: Annotated[
+        bool, Option("--script", help="Also write each failure as a script that needs no moehunt.")
+    ] = False,
     contract: Contract = None,
+    known: Known = None,
     timeout: Timeout = None,
     out: Out = None,
 ) -> int:
@@ -24,6 +34,7 @@ def replay(
     from moehunt.harness.commands.options import Setup, parse_duration
 
     seconds = parse_duration("--timeout", timeout)
-    return replay.replay(
-        Setup(target=target, device=device, workers=1, timeout=seconds, out=out, contract=contract), cases
+    setup = Setup(
+        target=target, device=device, workers=1, timeout=seconds, out=out, contract=contract, known=known
     )
+    return replay.replay(setup, cases or [], script=script)

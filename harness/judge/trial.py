@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from time import monotonic
 
 import msgspec
@@ -23,7 +24,7 @@ from moehunt.harness.judge.explain import explained, powered, wrong_values
 from moehunt.harness.judge.fingerprint import Reader
 from moehunt.harness.judge.policy import judge_rounding
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
-from moehunt.harness.protocol import STATISTICAL_CHECKS, Request, Verdict
+from moehunt.harness.protocol import STATISTICAL_CHECKS, Request, Script, Verdict
 from moehunt.harness.targets.entry import Entry, Ready
 from moehunt.reference.decode import Decoder
 from moehunt.reference.emulation import Emulation
@@ -57,6 +58,8 @@ class Trials:
 
     def run(self, request: Request) -> Verdict:
         self._longest = 0.0
+        if request.script is not None:
+            return self._write(request, request.script)
         verdict = self._run_once(request)
         if verdict.failure and verdict.failure.check in STATISTICAL_CHECKS:
             for step in range(1, _CONFIRMATIONS + 1):
@@ -68,6 +71,13 @@ class Trials:
                     )
                     break
         return replace(verdict, seconds=self._longest)
+
+    def _write(self, request: Request, script: Script) -> Verdict:
+        from moehunt.harness.reproducer.script import write_script  # a hunt's workers do without it
+
+        with torch.no_grad():
+            write_script(request, script, self._entries, self._pose, self._watch)
+        return Verdict("passed")
 
     def _run_once(self, request: Request) -> Verdict:
         try:
@@ -84,12 +94,18 @@ class Trials:
                 return Verdict("passed")
             return Verdict("failed", failed.failure)
 
-    def _judge(self, request: Request) -> Verdict:
-        case, source, entry = request.case, request.source, self._entries[request.entry]
+    def _pose(self, request: Request) -> tuple[Problem, tuple[Path, int] | None]:
+        """Also the folder and the layer of a real checkpoint."""
+        case, source = request.case, request.source
         folder = (_locate(source.checkpoint, source.layer), source.layer) if source else None
         problem = generate(case, self._device, layer=_read_layer(*folder) if folder else None)
-        if source and not entry.interface.is_loader:
+        if source and not self._entries[request.entry].interface.is_loader:
             problem = with_options_of(case, problem)
+        return problem, folder
+
+    def _judge(self, request: Request) -> Verdict:
+        case, entry = request.case, self._entries[request.entry]
+        problem, folder = self._pose(request)
         decoder = Decoder(problem.hidden_states.device)
         with entry.ready(case, problem, self._watch, folder) as ready:
             if case.damage:

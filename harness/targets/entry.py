@@ -37,7 +37,7 @@ class Entry:
     def __init__(self, function: Callable[..., Any], interface: Interface) -> None:
         self.function, self.interface = function, interface
         declared = signature(function).parameters
-        self._positional = [each for each in declared.values() if each.kind is Parameter.POSITIONAL_ONLY]
+        self.positional = [each for each in declared.values() if each.kind is Parameter.POSITIONAL_ONLY]
 
     @contextmanager
     def ready(
@@ -56,35 +56,41 @@ class Entry:
                 yield Ready(self._load(case, problem, watch, Path(scratch), LAYER), arguments)
 
     def _load(self, case: Case, problem: Problem, watch: Watch, folder: Path, layer: int) -> list[Call]:
-        common = {"checkpoint": folder, "layer": layer, "device": problem.target_device}
-        common |= {"dtype": problem.hidden_states.dtype}
-        common |= {"tp_size": case.tp_size, "ep_size": case.ep_size}
-        common["input_quant"] = case.input_quant if case.format == "mxfp4_gpt_oss" else None
         ranks = []
-        for tp_rank, ep_rank in product(range(case.tp_size), range(case.ep_size)):
+        for arguments in loader_arguments(case, problem, folder, layer):
             with watch("loading"):
-                ranks.append(
-                    partial(
-                        _call_layer, case, self._call(case, common | {"tp_rank": tp_rank, "ep_rank": ep_rank})
-                    )
-                )
+                ranks.append(partial(_call_layer, case, self._call(case, arguments)))
         return list(ranks)
 
     def _call_function(self, case: Case, arguments: Arguments) -> Any:
         return self._call(case, with_routing_function(arguments) if case.routing == "custom" else arguments)
 
-    def _call(self, case: Case, arguments: Arguments) -> Any:
-        named = {
+    def named(self, case: Case, arguments: Arguments) -> Arguments:
+        """Those that the function names, and its knobs."""
+        return {
             name: arguments[name] if name in arguments else self._knob(case, name)
             for name in self.interface.parameters
         }
-        positional = [named.pop(each.name, each.default) for each in self._positional]
+
+    def _call(self, case: Case, arguments: Arguments) -> Any:
+        named = self.named(case, arguments)
+        positional = [named.pop(each.name, each.default) for each in self.positional]
         return self.function(*positional, **named)
 
     def _knob(self, case: Case, name: str) -> Any:
         values = self.interface.limits[name]
         assert isinstance(values, tuple)
         return case.knobs.get(name, None if None in values else values[0])
+
+
+def loader_arguments(case: Case, problem: Problem, folder: Path, layer: int) -> Iterator[Arguments]:
+    """For each rank."""
+    common = {"checkpoint": folder, "layer": layer, "device": problem.target_device}
+    common |= {"dtype": problem.hidden_states.dtype}
+    common |= {"tp_size": case.tp_size, "ep_size": case.ep_size}
+    common["input_quant"] = case.input_quant if case.format == "mxfp4_gpt_oss" else None
+    for tp_rank, ep_rank in product(range(case.tp_size), range(case.ep_size)):
+        yield common | {"tp_rank": tp_rank, "ep_rank": ep_rank}
 
 
 def _call_layer(case: Case, layer: Callable[..., Any], arguments: Arguments) -> Any:

@@ -1,0 +1,47 @@
+"""Asking a worker for a script, and telling the user what became of it."""
+
+import re
+from dataclasses import replace
+
+from moehunt.harness.hunt.engine import Engine
+from moehunt.harness.protocol import Request, Script, Verdict
+from moehunt.reports.findings import CaseFile
+
+_HANG_SECONDS = {False: 30.0, True: 180.0}  # by whether it is on a GPU, as in a hunt
+
+
+def write_script(
+    engine: Engine,
+    name: str,
+    saved: CaseFile,
+    verdict: Verdict,
+    request: Request | None,
+    timeout: float | None,
+) -> str:
+    """Of the failure that shows now, or else of the one that was saved. Returns a line for the user."""
+    failure, description = verdict.failure or saved.failure, engine.pool.description
+    if failure is None:
+        return "no script: nothing fails"
+    if request is None or failure.site.startswith("lost "):
+        return "no script: the target does not take this case, so there is no call to show"
+    if failure.check in ("rms", "mean", "rounding", "contract", "claim"):
+        return f"no script: a script cannot yet make the {failure.check} check"
+    script = Script(
+        path=engine.folder.resolve() / "scripts" / (re.sub(r"\W", "_", f"repro_{name}") + ".py"),
+        name=name,
+        target=engine.pool.target,
+        failure=failure,
+        note=saved.note,
+        after=tuple(engine.earlier_calls(saved.after) or ()),
+        flaky=saved.flaky,
+        environment=description.environment,
+        interpreted=description.interpreted,
+        seconds=timeout or _HANG_SECONDS[engine.pool.on_gpu],
+    )
+    written = engine.pool.submit(replace(request, script=script)).result().verdict
+    if written.outcome != "passed":
+        return f"no script: {written.failure.summary if written.failure else written.refusal}"
+    line = f"script: {engine.folder / 'scripts' / script.path.name}"
+    return (
+        line + " (it needs moehunt's interpreter; one that is written on a GPU does not)" * script.interpreted
+    )
