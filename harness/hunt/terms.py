@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moehunt.harness.protocol import Description
+from moehunt.harness.settings.table import Settings, find_settings, read_settings
 from moehunt.harness.targets.interface import Interface
 from moehunt.harness.targets.resolve import ADAPTERS, split_name
 from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, load_contract
@@ -14,17 +15,31 @@ from moehunt.reports.known import KnownFinding, load_known
 SHIPPED = Path(__file__).parents[1] / "adapters" / "terms"
 
 
-def own_file(target: str, kind: str) -> Path:
-    """Beside the target's file, or for a module or an adapter in the current folder."""
+def own_file(target: str, kind: str, settings: Settings | None = None) -> Path:
+    """Beside the target's file. For a module or an adapter: beside the settings, or in the current folder."""
     place, attribute = split_name(target)
     if place.endswith(".py"):
         return Path(place).with_name(f"{Path(place).stem}.{attribute}.{kind}.json")
-    return Path(f"{target.replace(':', '.')}.{kind}.json")
+    beside = (settings or find_settings(Path.cwd())).file or Path()
+    return beside.parent / f"{target.replace(':', '.')}.{kind}.json"
 
 
-def _find(target: str, kind: str, named: Path | None) -> Path | None:
-    usual = [own_file(target, kind), *[SHIPPED / f"{target}.{kind}.json"] * (target in ADAPTERS)]
-    return named or next((path for path in usual if path.exists()), None)
+def _find(target: str, kind: str, settings: Settings) -> Path | None:
+    usual = [own_file(target, kind, settings), *[SHIPPED / f"{target}.{kind}.json"] * (target in ADAPTERS)]
+    return next((path for path in usual if path.exists()), None)
+
+
+def filed_findings(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:
+    file = named or _find(target, "known", settings)
+    return load_known(file) if file else ()
+
+
+def _known(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:
+    """A file that is named is the only one. Otherwise the settings add to the target's own."""
+    if named and named.suffix == ".toml":
+        return read_settings(named).known_findings(target)
+    listed = () if named else settings.known_findings(target)
+    return tuple({each.id: each for each in (*filed_findings(target, named, settings), *listed)}.values())
 
 
 @dataclass(frozen=True)
@@ -34,14 +49,20 @@ class Terms:
     any_rounding: bool = False  # while a contract is being pinned
 
     @classmethod
-    def of(cls, target: str, contract: Path | None = None, known: Path | None = None) -> "Terms":
-        contract, known = _find(target, "contract", contract), _find(target, "known", known)
-        return cls(load_contract(contract) if contract else None, load_known(known) if known else ())
+    def of(
+        cls,
+        target: str,
+        contract: Path | None = None,
+        known: Path | None = None,
+        settings: Settings | None = None,
+    ) -> "Terms":
+        settings = settings or find_settings(Path.cwd())
+        contract = contract or _find(target, "contract", settings)
+        return cls(load_contract(contract) if contract else None, _known(target, known, settings))
 
     @classmethod
     def for_pinning(cls, target: str, known: Path | None) -> "Terms":
-        known = _find(target, "known", known)
-        return cls(known=load_known(known) if known else (), any_rounding=True)
+        return cls(known=_known(target, known, find_settings(Path.cwd())), any_rounding=True)
 
     def pinned(self, description: Description, entry: int) -> PinnedFunction | None:
         """A target's only function may be renamed; one of several is known by its name."""

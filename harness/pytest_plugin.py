@@ -1,0 +1,62 @@
+"""The pytest plugin. Every suite of the environment loads it, so it imports the rest only when it is used."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from moehunt.harness.testing.collecting import Trial
+    from moehunt.harness.testing.running import Runner
+
+_FLAGS = {
+    "examples": (int, "Stop each hunt after judging this many cases."),
+    "time": (str, "Stop each hunt after this long, as in 90s or 5m."),
+    "seed": (int, "The same seed draws the same cases."),
+    "device": (str, "cpu, cuda or cuda:N."),
+}
+
+
+def hunt_test(options: Mapping[str, Any], module: str) -> Callable[..., None]:
+    @pytest.mark.moehunt(**options)
+    def test(moehunt_trial: "Trial", moehunt_runner: "Runner") -> None:
+        moehunt_runner.run(moehunt_trial)
+
+    test.__module__ = module  # pytest may be set to pass over imported tests
+    return test
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("moehunt")
+    for name, (kind, meaning) in _FLAGS.items():
+        group.addoption(f"--moehunt-{name}", type=kind, metavar=name.upper(), help=meaning)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "moehunt: a test made by moehunt.harness.testing.hunt")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    mark = metafunc.definition.get_closest_marker("moehunt")
+    if mark is None or "moehunt_trial" not in metafunc.fixturenames:
+        return
+    from moehunt.cases.errors import InvalidInput
+    from moehunt.harness.testing.collecting import collect
+
+    config, definition = metafunc.config, metafunc.definition
+    flags = {name: value for name in _FLAGS if (value := config.getoption(f"moehunt_{name}")) is not None}
+    try:
+        trials = collect(mark.kwargs, flags, definition.path.parent, config.invocation_params.dir)
+    except InvalidInput as error:
+        raise pytest.Collector.CollectError(f"moehunt: {definition.name}: {error}") from error
+    metafunc.parametrize("moehunt_trial", trials, ids=[trial.name for trial in trials])
+
+
+@pytest.fixture(scope="module")
+def moehunt_runner(pytestconfig: pytest.Config) -> Iterator["Runner"]:
+    """Internal to moehunt: the worker processes of a module's tests."""
+    from moehunt.harness.testing.running import Runner
+
+    runner = Runner(getattr(pytestconfig, "workerinput", {}).get("workercount", 1))
+    yield runner
+    runner.close()

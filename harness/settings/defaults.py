@@ -1,0 +1,42 @@
+"""Settings as the defaults of one command line."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moehunt.harness.settings.table import Settings, overridden
+
+_HUNTING = ("hunt", "fingerprint", "bisect", "nightly")
+# Any other setting goes to each command that has such an option. These mean something else to some.
+_COMMANDS_OF = {
+    **dict.fromkeys(("examples", "time", "seed", "cases"), ("hunt",)),
+    "only": _HUNTING,
+    "workers": (*_HUNTING, "faults"),
+    "timeout": (*_HUNTING, "replay", "check"),
+    "python": (*_HUNTING, "replay", "check", "bench"),
+}
+
+
+def with_settings(settings: Settings, command: Any, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The command's words, and a value for each option that they leave to the settings."""
+    typed = command.make_context(command.name, list(words), resilient_parsing=True)
+    given = {
+        name: value
+        for name, value in typed.params.items()
+        if typed.get_parameter_source(name).name == "COMMANDLINE" and value not in ((), [])
+    }
+    names = {each.name for each in command.params}
+    usual = settings.options.get("target")
+    target = given.get("target") or next(iter(given.get("targets") or ()), None) or usual or "triton"
+    shared = {
+        name: value
+        for name, value in settings.options.items()
+        if name in names and command.name in _COMMANDS_OF.get(name, [command.name])
+    }
+    options = overridden(
+        settings.for_target(overridden(shared, settings.commands.get(command.name, {})), target), given
+    )
+    if command.name == "bisect" and {"case", "bench"} & options.keys():  # there is nothing to narrow
+        options.pop("only", None)
+    # click takes no default for a list of arguments.
+    first = [usual] if usual and "targets" in names - given.keys() else []
+    return [*first, *words], {name: value for name, value in options.items() if name not in given}

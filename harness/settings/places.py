@@ -1,0 +1,38 @@
+"""Paths and targets as a file spells them, made to hold from the current folder."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from moehunt.harness.targets.resolve import split_name
+
+
+def upwards(folder: Path) -> Iterator[Path]:
+    """The folder and those above it, as far as the top of its repository."""
+    for each in (folder, *folder.parents):
+        yield each
+        if (each / ".git").exists():
+            return
+
+
+def path_from(folder: Path, written: str | Path) -> Path:
+    path = Path(os.path.expanduser(written))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return path if path.is_absolute() else Path(os.path.relpath(folder / path))
+
+
+def program_from(folder: Path, written: str) -> str:
+    """A bare name is for PATH. Links stay, since a virtual environment's Python is one."""
+    return str(path_from(folder, written).absolute()) if os.sep in written else written
+
+
+def target_from(folder: Path, written: str) -> str:
+    place, attribute = split_name(written, must_exist=False)
+    return f"{path_from(folder, place)}:{attribute}" if place.endswith(".py") else written
+
+
+def is_same_target(one: str, other: str) -> bool:
+    def spelt_out(target: str) -> tuple[object, str]:
+        place, _, attribute = target.rpartition(":")
+        return Path(place).resolve() if place.endswith(".py") else place, attribute
+
+    return spelt_out(one) == spelt_out(other)

@@ -1,0 +1,42 @@
+"""The strategy for a target's cases."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hypothesis import reject
+from hypothesis import strategies as st
+
+from moehunt.cases.case import SIZES, Case
+from moehunt.cases.space import Space
+from moehunt.cases.strategies import wishes
+from moehunt.harness.commands.options import parse_only
+from moehunt.harness.hunt.schedule import narrowed
+from moehunt.harness.settings.values import only_words
+from moehunt.harness.testing.local import device_named, entries_of
+from moehunt.harness.testing.naming import Target
+
+# Hypothesis shrinks towards the start of a list, and a wish's lists start with usual sizes. So each size
+# also draws a cap, which is mostly none.
+_CAPS = (1, 2, 3, 4, 8, 16, *[None] * 58)
+
+
+def _plain(hidden_states: object, w1: object, w2: object, topk_weights: object, topk_ids: object) -> None: ...
+
+
+def cases(target: Target | None, device: str, only: Mapping[str, Any]) -> st.SearchStrategy[Case]:
+    device = device_named(device)
+    spaces = [entry.interface.space() for entry in entries_of(_plain if target is None else target, device)]
+    kept = narrowed(spaces, parse_only(only_words(only), spaces))
+    return st.one_of([_cases_in(space, gpu=device != "cpu") for space in kept if space])
+
+
+def _cases_in(space: Space, *, gpu: bool) -> st.SearchStrategy[Case]:
+    wished, caps = wishes(space, gpu=gpu), st.sampled_from(_CAPS)
+
+    @st.composite
+    def cases(draw: st.DrawFn) -> Case:
+        wish = draw(wished)
+        capped = {name: min(wish[name], draw(caps) or wish[name]) for name in SIZES}
+        return space.settle(wish | capped) or reject()
+
+    return cases()
