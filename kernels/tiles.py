@@ -49,7 +49,6 @@ class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     sweep: Annotated[int, Meta(ge=1, le=64)] = 1  # tiles that pass over the weights together
     persistent: Annotated[int, Meta(ge=0, le=8)] = 0  # programs on each processor; 0: one for each tile
     ahead: Annotated[int, Meta(ge=0, le=64)] = 0  # panels of weights to fetch while the previous GEMM ends
-    stores: Literal[1, 2] = 1  # in which the copy engine takes the results; two need half the shared memory
 
     def stage_bytes(self, loop: Loop) -> int:
         """An upper estimate of the shared memory that its pipeline takes."""
@@ -60,7 +59,6 @@ class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     def fits(self, card: Card, loop: Loop, result_bytes: int) -> bool:
         """A persistent program needs `result_bytes` for each product as well: it cannot reuse its stages."""
         result = result_bytes * self.slots * self.weight_rows if self.persistent else 0
-        result //= self.stores if "y" in self.tma else 1
         return card.kind == "cpu" or self.stage_bytes(loop) + result <= card.shared_memory
 
     def for_card(self, card: Card, loop: Loop, result_bytes: int = 0) -> "Tile":

@@ -42,12 +42,7 @@ def finish(
         tl.store(out.scales + out_row * (w.N // COLUMNS) + work.column // COLUMNS, scale, mask=live)
     y = y.to(out.data.dtype.element_ty)
     if out.tma is not None:
-        if out.tma.block_shape[-1] < COLUMNS:
-            left, right = y.reshape(BM, 2, COLUMNS // 2).permute(0, 2, 1).split()
-            store_ragged(out.tma, work.first, work.count, [0, work.column], left)
-            store_ragged(out.tma, work.first, work.count, [0, work.column + COLUMNS // 2], right)
-        else:
-            store_ragged(out.tma, work.first, work.count, [0, work.column], y)
+        store_ragged(out.tma, work.first, work.count, [0, work.column], y)
     else:
         column = work.column + tl.arange(0, COLUMNS)[None, :]
         inside = live[:, None] if V.even else live[:, None] & (column < w.N)

@@ -95,8 +95,7 @@ def _descriptors(
         panels = codes.flatten(0, 1).unflatten(1, (halves, -1))
         found["codes_tma"] = describe(panels, [V.depth // V.pack // width, *lanes, width])
     if "y" in tma:
-        columns = V.weight_rows // halves // tile.stores
-        found["out_tma"] = create_ragged_descriptor(out.values, [V.slots, columns])
+        found["out_tma"] = create_ragged_descriptor(out.values, [V.slots, V.weight_rows // halves])
     # Fewer scales than threads, if loaded by pointers, would drag the weights through shared memory. And
     # each copy of weights by the engine first waits for all loads by pointers, so those should be few.
     words = cdiv(V.depth // V.run, V.fields)
