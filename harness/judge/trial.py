@@ -75,8 +75,11 @@ class Trials:
     def _write(self, request: Request, script: Script) -> Verdict:
         from moehunt.harness.reproducer.script import write_script  # a hunt's workers do without it
 
-        with torch.no_grad():
-            write_script(request, script, self._entries, self._pose, self._watch)
+        try:
+            with torch.no_grad():
+                write_script(request, script, self._entries, self._pose, self._watch)
+        except Refused as refusal:
+            return Verdict("refused", refusal=str(refusal))
         return Verdict("passed")
 
     def _run_once(self, request: Request) -> Verdict:

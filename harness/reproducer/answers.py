@@ -1,15 +1,22 @@
 """What the judge would accept for a problem, as plain tensors that a script can hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moehunt.cases.problem import Problem
-from moehunt.harness.judge.compare import _accepted_conventions, input_quants
+from moehunt.cases.problem import TORCH_DTYPES, Problem
+from moehunt.harness.judge.compare import _accepted_conventions, compare, input_quants
+from moehunt.harness.judge.fingerprint import OUTPUT, Reader
+from moehunt.harness.judge.policy import _offence
+from moehunt.harness.judge.raised import Refused
 from moehunt.reference.decode import Decoder
+from moehunt.reference.emulation import NUMBER_FORMATS, Emulation
 from moehunt.reference.expectation import Expectation
 from moehunt.reference.layer import USUAL
+from moehunt.reports.contracts import Rounding
+from moehunt.reports.text import contract_text
 
 _CHUNK_ELEMENTS = 2**21  # of one float64 activation
 
@@ -24,6 +31,40 @@ def right_answers(problem: Problem) -> dict[str, Tensor]:
     rows = [(none[:, 0].long(), none, none), *_rows(problem)]
     tokens, values, allowed = (torch.cat(each) for each in zip(*rows, strict=True))
     return {"tokens": tokens, "values": values, "allowed": allowed}
+
+
+def noise(problem: Problem, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Of the tokens that count in the judge's statistics: with one routing, a signal, and no twin."""
+    comparison = compare(problem, outputs)
+    regular, identities = comparison.tokens.regular.nonzero()[:, 0], comparison.tokens.identity
+    tokens = regular.new_tensor(sorted({float(identities[each]): int(each) for each in regular}.values()))
+    expected = Expectation(problem, comparison.conventions).output.moved(lambda each: each[tokens])
+    return {
+        "tokens": tokens,
+        "values": expected.value,
+        "deviation": expected.variance.sqrt(),
+        "bound": expected.bound,
+    }
+
+
+def emulations(
+    problem: Problem, outputs: Sequence[Tensor], faulty: Rounding | None, pinned: Rounding | None
+) -> dict[str, Any]:
+    """The bits under the rounding that was found, and under the pinned one or without the offence."""
+    comparison = compare(problem, outputs)
+    reader = Reader(problem, outputs[0], comparison, Decoder(problem.hidden_states.device))
+    if not reader.is_readable or (faulty is None and pinned is None):
+        raise Refused("there is no rounding to compare: name the contract with --contract")
+    faulty = reader.pruned(reader.read([pinned or {}])) if faulty is None else faulty
+    innocent = {step: how for step, how in faulty.items() if _offence(step, how, problem) is None}
+    tokens, number = comparison.tokens.regular.nonzero()[:, 0], NUMBER_FORMATS[problem.out_dtype]
+    table: dict[str, Any] = {"tokens": tokens, "pinned": pinned is not None}
+    for name, rounding in (("faulty", faulty), ("sound", innocent if pinned is None else pinned)):
+        inner = {step: how for step, how in rounding.items() if step != OUTPUT}
+        value = Emulation(problem, inner, comparison.conventions).run(comparison.ids)[tokens]
+        bits = number.truncated(value) if OUTPUT in rounding else number.nearest(value)
+        table |= {f"{name}_steps": contract_text(rounding), name: bits.to(TORCH_DTYPES[problem.out_dtype])}
+    return table
 
 
 def _rows(problem: Problem) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from moehunt.cases.case import Case
 from moehunt.cases.problem import Problem
 from moehunt.cases.write import LAYER, write_checkpoint
 from moehunt.harness.reproducer.inlining import is_copied
-from moehunt.harness.reproducer.literals import Literals
+from moehunt.harness.reproducer.literals import Literals, table
 from moehunt.harness.targets.arguments import Arguments, call_arguments, layer_arguments
 from moehunt.harness.targets.entry import Entry, loader_arguments
 from moehunt.harness.targets.resolve import split_name
@@ -79,18 +79,15 @@ def call_source(
         literal = literals.of(name + suffix, value)
         is_padded = case.row_padding and name in _PADDED and value is not None
         lines.append(f"{name}=padded({literal}, {case.row_padding})," if is_padded else f"{name}={literal},")
-    listed = indent("\n".join(lines), " " * 8)
-    return (
-        f"def inputs{suffix}():\n    return dict(\n{listed}\n    )\n\n\n"
-        f"def ranks{suffix}():\n{indent(body, '    ')}"
-    )
+    return table(f"inputs{suffix}", lines) + f"\n\n\ndef ranks{suffix}():\n{indent(body, '    ')}"
 
 
 def _called(entry: Entry, function: str, keywords: str) -> str:
     if not entry.positional:
         return f"{function}({keywords})"
     taken = [each.name for each in entry.positional if each.name in entry.interface.parameters]
-    return f"(lambda {', '.join(taken)}, **rest: {function}({', '.join(taken)}, **rest))({keywords})"
+    passed = (each.name if each.name in taken else repr(each.default) for each in entry.positional)
+    return f"(lambda {', '.join(taken)}, **rest: {function}({', '.join(passed)}, **rest))({keywords})"
 
 
 def _loading(

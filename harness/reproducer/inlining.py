@@ -55,7 +55,10 @@ class _Module:
 
 
 def inlined(source: str, stand_ins: Mapping[Symbol, Symbol] | None = None) -> str:
-    """`source` keeps all that it defines. A comment above one of its imports heads what that brings."""
+    """`source` keeps all that it defines. A comment above one of its imports heads what that brings.
+
+    It must itself import the stand-ins, before what uses them.
+    """
     return _Inliner(source, stand_ins or {}).text()
 
 
@@ -129,13 +132,9 @@ class _Inliner:
 
     def text(self) -> str:
         """Imports rise as far as they can: the standard library's to the top, others to the last effect."""
-        seen: set[str] = set()
-        ordered = list(self._in_order(_MAIN, seen))
-        for place in self._modules:  # a stand-in's, which nothing imports
-            ordered[-1:-1] = [] if place in seen else self._in_order(place, seen)
         blocks: list[str | dict[str, list[str]]] = [standard := {}]
         others, made = standard, set()
-        for place, statement in ordered:
+        for place, statement in self._in_order(_MAIN, set()):
             for name, each in _imports(statement):
                 if (place, each) in self._imported and not is_copied(each.module):
                     start, item = _spelt(each, self._name((place, name)))

@@ -59,6 +59,12 @@ class Literals:
         return f'# The rest, as a zip file of raw bytes.\nARCHIVE = BytesIO(b64decode("""\n{text}"""))'
 
 
+def table(name: str, entries: list[str], docstring: str = "") -> str:
+    """A function that makes a dict afresh. Each entry is `key=value,`."""
+    head = f"def {name}():\n" + f'    """{docstring}"""\n' * bool(docstring)
+    return head + "    return dict(\n" + textwrap.indent("\n".join(entries), " " * 8) + "\n    )"
+
+
 def _numbers(value: Tensor) -> str:
     """Each with digits enough to give the same bits."""
     if value.dim():

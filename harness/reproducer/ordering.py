@@ -24,8 +24,6 @@ def write_script(
         return "no script: nothing fails"
     if request is None or failure.site.startswith("lost "):
         return "no script: the target does not take this case, so there is no call to show"
-    if failure.check in ("rms", "mean", "rounding", "contract", "claim"):
-        return f"no script: a script cannot yet make the {failure.check} check"
     script = Script(
         path=engine.folder.resolve() / "scripts" / (re.sub(r"\W", "_", f"repro_{name}") + ".py"),
         name=name,

@@ -1,8 +1,6 @@
 """What a script runs. It is copied into the script, so it is written for the library's maintainer."""
 
 import faulthandler
-import signal
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -47,6 +45,12 @@ def call(ranks: Sequence[Rank], arguments: Arguments) -> list[Tensor]:
     return [each.clone() for each in outputs]
 
 
+def summed(outputs: Sequence[Tensor], tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Also what several ranks may add to the error, as each has rounded its own part."""
+    parts, number = torch.stack(list(outputs)).cpu().double()[:, tokens], torch.finfo(outputs[0].dtype)
+    return parts.sum(0), (parts.abs() + number.tiny).nan_to_num(0, 0).sum(0) * number.eps * (len(parts) > 1)
+
+
 def check_values(
     outputs: Sequence[Tensor], kind: list[Any], tokens: Tensor, values: Tensor, allowed: Tensor
 ) -> None:
@@ -54,11 +58,8 @@ def check_values(
     for each in outputs:
         if (actual := [list(each.shape), each.dtype, each.device.type]) != kind:
             raise Defect(f"the output is {actual}, not {kind}")
-    parts = torch.stack(list(outputs)).cpu().double()[:, tokens]
-    got = parts.sum(0)
-    if len(parts) > 1:  # each rank has rounded its own part
-        number = torch.finfo(outputs[0].dtype)
-        allowed = allowed + (parts.abs() + number.tiny).nan_to_num(0, 0).sum(0) * number.eps
+    got, slack = summed(outputs, tokens)
+    allowed = allowed + slack
     excess = torch.where(got == values, 0, (got - values).abs() / allowed).nan_to_num(torch.inf, torch.inf)
     worst, columns = excess.max(1)
     nearest = {int(tokens[row]): row for row in worst.argsort(descending=True).tolist()}
@@ -89,22 +90,6 @@ def run(main: Callable[[], None], *libraries: str) -> NoReturn:
         sys.exit(1)
     print("OK: the defect does not show")
     sys.exit(0)
-
-
-def run_in_child(main: Callable[[], None], *libraries: str) -> NoReturn:
-    """So that a crash can be reported."""
-    if sys.argv[1:] == ["--child"]:
-        faulthandler.enable()
-        run(main, *libraries)
-    child = subprocess.run([sys.executable, "-u", sys.argv[0], "--child"], stdout=subprocess.PIPE, text=True)
-    print(child.stdout, end="")
-    if child.returncode in (0, 1, 2) and any(
-        f"\n{word}: " in f"\n{child.stdout}" for word in ("OK", "DEFECT", "UNABLE")
-    ):
-        sys.exit(child.returncode)
-    code = child.returncode
-    print(f"DEFECT: the process ended with {signal.Signals(-code).name if code < 0 else f'exit code {code}'}")
-    sys.exit(1)
 
 
 @contextmanager
