@@ -51,18 +51,16 @@ def _tiling(card: Card, x: Tensor, top_k: int, layer: Layer) -> Tiling:
     return Tiling(card, layer.tile, tokens, tokens * top_k / count, loop, pair)
 
 
-def _mlp(
+def _activated(
     x: Rows, dtype: torch.dtype, experts: Experts, plan: Plan | None, layer: Layer, tiling: Tiling
 ) -> Rows:
-    """down(act(gate x) * up x), with a row for each place."""
+    """act(gate x) * up x, with a row for each place."""
     weighted = plan is not None and layer.routing.weight_on_input
     first = partial(project, x, plan=plan, tiling=tiling, dtype=dtype, stage="up", weighted=weighted)
     if experts.gate is None:
-        h = first(experts.up, activation=layer.activation, next_stacks=experts.down)
-    else:
-        halves = (first(stacks, out_dtype=torch.float32) for stacks in (experts.gate, experts.up))
-        h = activate(next(halves), next(halves), layer.activation, dtype, None, tiling)
-    return project(h, experts.down, plan, tiling, dtype, in_parts=plan is not None)
+        return first(experts.up, activation=layer.activation, next_stacks=experts.down)
+    halves = (first(stacks, out_dtype=torch.float32) for stacks in (experts.gate, experts.up))
+    return activate(next(halves), next(halves), layer.activation, dtype, None, tiling)
 
 
 def _sorted(weights: Tensor, ids: Tensor, scale: float, layer: Layer, tiling: Tiling) -> Plan:
@@ -98,7 +96,9 @@ def _experts(
         plan, rows = _sorted(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
     else:
         plan, rows = _routed(x, router_logits, layer, tiling)
-    return _mlp(rows, x.dtype, layer.experts, plan, layer, tiling), Choices(plan.places, plan.weights)
+    rows = _activated(rows, x.dtype, layer.experts, plan, layer, tiling)  # which frees a quantized input
+    y = project(rows, layer.experts.down, plan, tiling, x.dtype, in_parts=True)
+    return y, Choices(plan.places, plan.weights)
 
 
 def run_layer(
@@ -127,7 +127,8 @@ def run_layer(
 
         shared = shared_logits = None
         if layer.shared is not None:
-            shared = _mlp(Rows(x), x.dtype, layer.shared, None, layer, dense).values
+            h = _activated(Rows(x), x.dtype, layer.shared, None, layer, dense)
+            shared = project(h, layer.shared.down, None, dense, x.dtype).values
         if layer.shared_gate is not None:
             shared_logits = logits(x, layer.shared_gate, dense)
         return combine(
