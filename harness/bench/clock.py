@@ -1,21 +1,21 @@
 """Microseconds for one call: by the device's events around a CUDA graph, or by the host's clock."""
 
 import math
-import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from time import perf_counter
 
 import torch
-from scipy.special import bdtr
 from torch import Tensor
 
 Calls = Sequence[Callable[[], Tensor]]
 
-CONFIDENCE = 0.95
 _SAMPLE_MICROSECONDS = 2000  # a shorter pass over the calls is repeated within one sample
 _HEAD_START_CYCLES = 400_000  # some 200 us, in which the host queues the first launch
+# A card under full load lowers its clock within 50 ms, by as much as its recent work dictates. So before each
+# sample it spins idle for about twice as long as the last one took: at 2 GHz, so many cycles a microsecond.
+_REST_CYCLES = 4000
 _MANY_TOKENS = 1024
 
 
@@ -32,6 +32,7 @@ class Replay:
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._repeats = list(calls), 1  # the calls keep their inputs alive
+        self._rest = _HEAD_START_CYCLES
         stream = _capture_stream(torch.cuda.current_device())
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):  # libraries keep a workspace for each stream
@@ -49,7 +50,7 @@ class Replay:
 
     def sample(self) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch.cuda._sleep(self._rest)
         if self._repeats > 1:
             self._graph.replay()
         start.record()
@@ -59,6 +60,7 @@ class Replay:
         end.synchronize()
         each_pass = float(start.elapsed_time(end)) * 1000 / self._repeats
         self._repeats = _repeats_for(each_pass)
+        self._rest = int(each_pass * self._repeats * _REST_CYCLES)
         return each_pass / len(self._calls)
 
 
@@ -83,16 +85,6 @@ class Loop:
 
 def clock_for(calls: Calls, device: str) -> Replay | Loop:
     return Loop(calls) if device == "cpu" else Replay(calls)
-
-
-def median_interval(samples: Sequence[float]) -> tuple[float, float, float]:
-    """The median, and two of the samples that enclose the true one with `CONFIDENCE`.
-
-    It assumes no distribution. Fewer than six samples cannot reach that confidence, and give their range.
-    """
-    ordered, count = sorted(samples), len(samples)
-    outside = max(0, int((bdtr(range(count), count, 0.5) <= (1 - CONFIDENCE) / 2).sum()) - 1)
-    return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
 
 
 def _repeats_for(microseconds: float) -> int:

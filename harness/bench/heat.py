@@ -67,6 +67,7 @@ class Heat:
         self._rig, self._cell = rig, cell
         self._problems: dict[str, list[Problem]] = {}
         self._referees: dict[str, Referee] = {}
+        self._touched_bytes: dict[str, int] = {}
 
     def enter(self, contender: Contender) -> Entrant:
         """Whatever the target has to load and compile, it does here. Raises `Refused` or `Failed`."""
@@ -75,6 +76,7 @@ class Heat:
         if case.routing not in self._problems:
             problems = [self._rig.problem(case, seed) for seed in range(call_count(case.tokens))]
             self._problems[case.routing], self._referees[case.routing] = problems, Referee(problems[0])
+            self._touched_bytes[case.routing] = _touched_bytes(problems)
         problem = self._problems[case.routing][0]
         inputs = {name: each for name in PER_TOKEN if (each := getattr(problem, name)) is not None}
         copies = {name: each.clone() for name, each in inputs.items()}
@@ -102,9 +104,8 @@ class Heat:
         judged = None if entrant.atomics else entrant.output
         if judged is None:
             share = max(share, self._judge(case, clock.outputs[-1]))
-        runner = Runner(
-            entrant.contender, case, judged, calls, clock, share, peak_bytes, _touched_bytes(problems)
-        )
+        touched = self._touched_bytes[case.routing]
+        runner = Runner(entrant.contender, case, judged, calls, clock, share, peak_bytes, touched)
         runner.check()
         return runner
 

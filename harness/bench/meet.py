@@ -16,7 +16,6 @@ from moehunt.reports.timings import Timing
 
 _OWN_FAULT = "a fault of moehunt's own"
 _MEMORY_SHARE = 0.8  # the rest is for the references
-_REFERENCES_AT_ONCE = 3  # more would only wait for each other's turns on the GPU, in smaller chunks
 # Seconds. After heavy work a GPU stays slow for a moment: up to 18% at one token.
 _REST_AFTER_PREPARING, _REST_AFTER_LARGE_CELL, _LARGE_TOKENS = 1.0, 0.25, 1024
 
@@ -94,8 +93,7 @@ class Meet:
         return chosen
 
     def _prepare(self, worker: Worker) -> None:
-        lock = self._scratch / f"reference-{list(self._layers).index(worker) % _REFERENCES_AT_ONCE}"
-        self._ask(worker, "prepare", self._layers[worker], self._scratch, lock)
+        self._ask(worker, "prepare", self._layers[worker], self._scratch)
 
     def _time(self, *, on_gpu: bool) -> None:
         turns = [

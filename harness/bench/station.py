@@ -1,6 +1,5 @@
 """A worker's side of a benchmark: one layer with all its targets, prepared first and timed when told."""
 
-import fcntl
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,13 +11,14 @@ import torch
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.cells import Cell
-from moehunt.harness.bench.clock import median_interval
 from moehunt.harness.bench.contender import Contender, use_device
 from moehunt.harness.bench.heat import CAPTURE, Entrant, Heat, Runner
+from moehunt.harness.bench.interval import median_interval
 from moehunt.harness.bench.profiling import kernel_times
 from moehunt.harness.bench.protocol import Ceilings, Lineup, Machine, Running, untimed
 from moehunt.harness.bench.race import eager_time, rounds
 from moehunt.harness.bench.rig import Rig
+from moehunt.harness.bench.turns import turn_at_reference
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.workers import serving
 from moehunt.reports.timings import Timing
@@ -70,17 +70,16 @@ class Station:
                 except Refused as refusal:
                     self._send(untimed(name, cell, "refused", str(refusal)))
 
-    def prepare(self, lineup: Lineup, scratch: Path, lock: Path) -> None:
-        """The reference takes much memory, so workers with the same `lock` take turns at it."""
+    def prepare(self, lineup: Lineup, scratch: Path) -> None:
         rig = Rig(next(iter(lineup)).layer, self._device, scratch)
         for cell, targets in lineup.items():
-            self._prepare_cell(Heat(rig, cell), cell, targets, lock)
+            self._prepare_cell(Heat(rig, cell), cell, targets, scratch)
         del rig
         gc.collect()
         gc.freeze()  # a collection of everything that was imported would land in some eager time
         self._release_memory()
 
-    def _prepare_cell(self, heat: Heat, cell: Cell, targets: Sequence[str], lock: Path) -> None:
+    def _prepare_cell(self, heat: Heat, cell: Cell, targets: Sequence[str], scratch: Path) -> None:
         entrants: dict[str, Entrant] = {}
         spent = []
         for name in targets:
@@ -88,8 +87,7 @@ class Station:
             with self._guard(name, cell):
                 entrants[name] = heat.enter(self._contenders[name])
             spent.append(f"{name} {monotonic() - started:.1f} s")
-        with lock.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with turn_at_reference(scratch):
             started = monotonic()
             for name, entrant in entrants.items():
                 with self._guard(name, cell):

@@ -1,11 +1,11 @@
 """How much slower one thing is than another, from samples taken in turn."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from time import monotonic
+
+from moehunt.harness.bench.interval import median_interval
 
 Sampler = Callable[[], float]  # microseconds
 
@@ -43,11 +43,6 @@ def measure(baseline: Sampler, candidate: Sampler, is_decided: Callable[[Ratio],
 
 
 def _ratio(pairs: Sequence[tuple[float, float]]) -> Ratio:
-    """The sign test's interval, which assumes no distribution and shrugs off a stalled sample."""
-    changes, count = sorted(after / before - 1 for before, after in pairs), len(pairs)
-    tails = accumulate(math.comb(count, each) / 2**count for each in range(count))
-    outside = sum(tail <= _RISK for tail in tails) - 1
+    changes = median_interval((after / before - 1 for before, after in pairs), _RISK)
     baseline, candidate = map(statistics.median, zip(*pairs, strict=True))
-    return Ratio(
-        statistics.median(changes), changes[outside], changes[-1 - outside], count, baseline, candidate
-    )
+    return Ratio(*changes, len(pairs), baseline, candidate)

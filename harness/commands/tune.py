@@ -61,6 +61,7 @@ def tune(
 
 
 def _climbs(cells: Sequence[Cell], device: str, table: Path) -> Iterator[tuple[Cell, Climb]]:
+    earlier = entries_in(table)
     for _, group in groupby(cells, lambda cell: cell.layer):
         same_layer = list(group)
         stored, layer = load_drawn(same_layer[0].layer, device)
@@ -71,7 +72,7 @@ def _climbs(cells: Sequence[Cell], device: str, table: Path) -> Iterator[tuple[C
                 generate(cell.case.replace(seed=seed), device, layer=stored).on_target_device()
                 for seed in seeds
             ]
-            climb = Climb(layer, problems, card_of(problems[0].hidden_states.device), entries_in(table))
+            climb = Climb(layer, problems, card_of(problems[0].hidden_states.device), earlier)
             if climb.key.loop == "scalar":
                 raise InvalidInput(f"{cell.name} has nothing to tune: its widths must be multiples of 16")
             yield cell, climb

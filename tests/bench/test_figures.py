@@ -1,5 +1,8 @@
 """From samples to what is reported."""
 
+from contextlib import ExitStack
+from threading import Thread
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +11,12 @@ from support import DEVICE
 from moehunt.harness.bench import clock
 from moehunt.harness.bench.ceilings import read_through
 from moehunt.harness.bench.cells import cells, parse_cell
-from moehunt.harness.bench.clock import Loop, median_interval
+from moehunt.harness.bench.clock import Loop
+from moehunt.harness.bench.interval import median_interval
 from moehunt.harness.bench.profiling import per_call
 from moehunt.harness.bench.protocol import Ceilings
 from moehunt.harness.bench.sheet import Sheet
+from moehunt.harness.bench.turns import AT_ONCE, turn_at_reference
 from moehunt.reports.speed import hold_against
 from moehunt.reports.timing_text import timing_lines
 from moehunt.reports.timings import Timing
@@ -92,3 +97,20 @@ def test_kernels_of_one_name_are_told_apart():
 def test_one_layer_serves_all_its_token_counts_fewest_first():
     sheet = Sheet(["a"], cells(["mixtral"], ["bf16", "int4"], [16, 1], ["even", "skewed"]))
     assert [[cell.name.tokens for cell in layer] for layer in sheet.layers()] == [[1, 1, 16, 16]] * 2
+
+
+def test_a_worker_waits_only_while_every_turn_at_the_reference_is_taken(tmp_path):
+    def take_a_turn():
+        with turn_at_reference(tmp_path):
+            pass
+
+    with ExitStack() as others:
+        for _ in range(AT_ONCE - 1):
+            others.enter_context(turn_at_reference(tmp_path))
+        with turn_at_reference(tmp_path):
+            waiting = Thread(target=take_a_turn, daemon=True)
+            waiting.start()
+            waiting.join(0.1)
+            assert waiting.is_alive()
+        waiting.join(60)
+        assert not waiting.is_alive()
