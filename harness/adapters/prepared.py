@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -25,3 +26,13 @@ def once_per_weight(prepare: Callable[..., T]) -> Callable[..., T]:
         return result
 
     return prepared
+
+
+def signed_codes(codes: Tensor) -> Tensor:
+    """8-bit codes in two's complement, from offset binary."""
+    return (codes ^ 0x80).view(torch.int8)
+
+
+def paired_zeros(zeros: Tensor | None) -> Tensor | None:
+    """Two rows' 4-bit zero points to a byte, the even row's in the low half."""
+    return None if zeros is None else zeros[:, 0::2] | zeros[:, 1::2] << 4

@@ -9,25 +9,20 @@ from types import ModuleType
 from typing import Any
 
 from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.harness.targets import catalog
 
-ADAPTERS = {
-    "triton": "moehunt.harness.adapters.builtin:ENTRIES",
-    "transformers": "moehunt.harness.adapters.transformers_blocks:load",
-    "vllm": "moehunt.harness.adapters.vllm_kernels:ENTRIES",
-    "marlin": "moehunt.harness.adapters.vllm_kernels:marlin",
-    "triton_kernels": "moehunt.harness.adapters.triton_kernels_ogs:ogs",
-    "torch": "moehunt.harness.adapters.torch_grouped:grouped_mm",
-}
+ADAPTERS = {name: adapter.place for name, adapter in catalog.OWN.items()}
 
 
 def split_name(name: str, *, must_exist: bool = True) -> tuple[str, str]:
     """The module or file, and the attribute."""
-    module, _, attribute = ADAPTERS.get(name, name).rpartition(":")
+    adapter = catalog.find(name)
+    module, _, attribute = (adapter.place if adapter else name).rpartition(":")
     if not module or not attribute:
         if name.endswith(".py"):
             raise InvalidInput(f"name a function of the target: {name}:NAME")
         raise InvalidInput(
-            f"{unknown('target', name, ADAPTERS)} (your own is file.py:name or package.module:name)"
+            f"{unknown('target', name, catalog.names())} (your own is file.py:name or package.module:name)"
         )
     if must_exist and module.endswith(".py") and not Path(module).is_file():
         raise InvalidInput(f"target {name}: there is no file {module}")
@@ -37,11 +32,13 @@ def split_name(name: str, *, must_exist: bool = True) -> tuple[str, str]:
 def import_target(name: str) -> list[Callable[..., Any]]:
     """A target is a function, or a tuple of functions that take different cases."""
     place, attribute = split_name(name)
+    adapter = catalog.find(name)
+    if adapter and not adapter.installed():
+        raise InvalidInput(f"target {name} needs a package that is not installed: {adapter.install_command}")
+    load = importlib.import_module if adapter else _import_module
     try:
-        found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+        found: Any = _import_file(Path(place)) if place.endswith(".py") else load(place)
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == name:
-            raise InvalidInput(f"target {name} needs that package: pip install {name}") from error
         reason = str(error).strip().partition("\n")[0]
         raise InvalidInput(f"target {name} fails to import: {type(error).__name__}: {reason}") from error
     for part in attribute.split("."):
