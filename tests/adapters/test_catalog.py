@@ -46,7 +46,7 @@ def test_a_package_adds_a_target(site, monkeypatch):
     assert function.__module__ == "little_moe.kernel"
     assert Judge(function)(SMALL).outcome == "passed"
     assert split_name("torch")[0].startswith("moehunt.")
-    with pytest.raises(InvalidInput, match="'litle'.*little"):
+    with pytest.raises(InvalidInput, match=r"'litle'.*little"):
         split_name("litle")
 
 
