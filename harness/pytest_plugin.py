@@ -18,12 +18,11 @@ _FLAGS = {
 
 
 def hunt_test(options: Mapping[str, Any], module: str) -> Callable[..., None]:
-    @pytest.mark.moehunt(**options)
     def test(moehunt_trial: "Trial", moehunt_runner: "Runner") -> None:
         moehunt_runner.run(moehunt_trial)
 
     test.__module__ = module  # pytest may be set to pass over imported tests
-    return test
+    return pytest.mark.moehunt.with_args(**options)(test)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

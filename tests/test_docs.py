@@ -6,7 +6,9 @@ from pathlib import Path
 from moehunt.cases.case import NEUTRAL
 from moehunt.cases.families import FAMILIES
 from moehunt.cases.formats import FORMATS
+from moehunt.harness import testing
 from moehunt.harness.faults.planting import catalog, unplantable
+from moehunt.harness.settings.table import OPTIONS
 from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 from moehunt.kernels.dispatch import INPUTS
 
@@ -49,6 +51,7 @@ def test_every_public_name_is_documented():
         (FAMILIES, page("formats.md")),
         ((*FUNCTION_PARAMETERS, *LOADER_PARAMETERS), page("targets.md")),
         (NEUTRAL, page("targets.md") + page("hunting.md")),
+        ((*OPTIONS, *testing.__all__), page("testing.md").replace("(", "`")),
         ((*catalog(), *unplantable()), page("faults.md")),
     ):
         assert [name for name in names if f"`{name}`" not in text] == []
@@ -63,5 +66,6 @@ def test_ci_runs_the_readmes_test_command():
 
 def test_links_lead_to_files():
     for file in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for link in re.findall(r"\]\((?!http|#)([^)#]+)", file.read_text()):
+        prose = re.sub(r"```.*?```", "", file.read_text(), flags=re.S)
+        for link in re.findall(r"\]\((?!http|#)([^)#]+)", prose):
             assert (file.parent / link).exists(), (file, link)

@@ -13,6 +13,8 @@ from moehunt.reports.known import save_known
 
 
 def accept(finding: Path, *, target: str, reason: str, known: Path | None) -> int:
+    if not finding.is_file():
+        raise InvalidInput(f"{finding} is no file; name a finding's, as in its replay command")
     saved, settings = load_case(finding), find_settings(Path.cwd())
     split_name(target)
     if not reason.strip():

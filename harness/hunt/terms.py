@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.harness.protocol import Description
 from moehunt.harness.settings.table import Settings, find_settings, read_settings
 from moehunt.harness.targets.interface import Interface
@@ -36,6 +37,8 @@ def filed_findings(target: str, named: Path | None, settings: Settings) -> tuple
 
 def _known(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:
     """A file that is named is the only one. Otherwise the settings add to the target's own."""
+    if named and not named.is_file():
+        raise InvalidInput(f"there is no file of known findings {named}; `moehunt accept` writes one")
     if named and named.suffix == ".toml":
         return read_settings(named).known_findings(target)
     listed = () if named else settings.known_findings(target)
@@ -57,6 +60,8 @@ class Terms:
         settings: Settings | None = None,
     ) -> "Terms":
         settings = settings or find_settings(Path.cwd())
+        if contract and not contract.is_file():
+            raise InvalidInput(f"there is no contract {contract}; `moehunt fingerprint --pin` writes one")
         contract = contract or _find(target, "contract", settings)
         return cls(load_contract(contract) if contract else None, _known(target, known, settings))
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput
@@ -46,5 +47,6 @@ def _replace(file: Path, content: bytes) -> None:
             shutil.copymode(file, partial)
         partial.replace(file)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         raise InvalidInput(f"cannot write {file}: {error.strerror}") from error

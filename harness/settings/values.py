@@ -47,7 +47,7 @@ def _single(name: str, value: Any, kind: type, folder: Path) -> Any:
         value = str(value)
     if not (isinstance(value, str | Path) if kind is Path else type(value) is kind):
         raise InvalidInput(f"{name} must be {_WORDS.get(kind, kind.__name__)}, not {value!r}")
-    if isinstance(value, str) and not (value.strip() and value.isprintable()) and name != "setup":
+    if isinstance(value, str) and name != "setup" and (not value.strip() or min(value) < " "):
         raise InvalidInput(f"{name} cannot be {value!r}: it is empty or has a control character")
     if name in _RANGES and value not in (allowed := _RANGES[name]):
         bound = f"at least {allowed[0]}" if value < allowed[0] else f"at most {allowed[-1]}"

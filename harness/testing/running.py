@@ -3,9 +3,10 @@
 import os
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -19,10 +20,12 @@ from moehunt.harness.workers.pool import Pool
 
 
 class Runner:
-    """Keeps the last target's workers for its next test. `processes`: how many of pytest's there are."""
+    """Keeps its workers from test to test. `processes`: how many of pytest's share the machine."""
 
     def __init__(self, processes: int) -> None:
         self._processes = processes
+        self._pool: Pool | None = None
+        self._pool_options: dict[str, Any] = {}
         self._sitting: Sitting | None = None
         self._unusable: dict[Plan, str] = {}  # so that a target that does not import is started once
 
@@ -37,38 +40,41 @@ class Runner:
                 problem = "\n".join([f"moehunt: {error}", *getattr(error, "__notes__", ())])
                 if self._sitting is None:
                     self._unusable[plan] = problem
-                self.close()
+                if isinstance(error, HarnessFault):
+                    self.close()
         if problem is not None:
             pytest.fail(problem, pytrace=False)
 
     def close(self) -> None:
-        if self._sitting is not None:
-            self._sitting.pool.close()
-        self._sitting = None
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = self._sitting = None
 
     def _sitting_for(self, plan: Plan) -> Sitting:
         if self._sitting is None or self._sitting.plan is not plan:
-            self.close()
-            options = plan.options
-            with _import_path_shared():
-                pool = Pool(
-                    options["target"],
-                    device=options.get("device", "auto"),
-                    workers=max(1, options.get("workers", default_workers()) // self._processes),
-                    timeout=parse_duration("timeout", options.get("timeout")),
-                )
-            try:
-                self._sitting = Sitting(plan, pool)
-            except BaseException:
-                pool.close()
-                raise
+            self._sitting = None
+            pool = self._pool_for(plan.options)
+            pool.switch_to(plan.options["target"])
+            self._sitting = Sitting(plan, pool)
         return self._sitting
+
+    def _pool_for(self, options: Mapping[str, Any]) -> Pool:
+        wanted = {
+            "device": options.get("device", "auto"),
+            "workers": max(1, options.get("workers", default_workers()) // self._processes),
+            "timeout": parse_duration("timeout", options.get("timeout")),
+        }
+        if self._pool is None or wanted != self._pool_options:
+            self.close()
+            with _import_path_shared():
+                self._pool, self._pool_options = Pool(None, **wanted), wanted
+        return self._pool
 
 
 @contextmanager
 def _import_path_shared() -> Iterator[None]:
     """What pytest and conftest.py have put on `sys.path`, the target finds in a worker too."""
-    libraries = [Path(os.__file__).parent, *site.getsitepackages(), site.getusersitepackages()]
+    libraries = [str(Path(os.__file__).parent), *site.getsitepackages(), site.getusersitepackages()]
     folders = (Path(each).absolute() for each in sys.path)
     added = [str(each) for each in folders if each.is_dir() and not any(map(each.is_relative_to, libraries))]
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,206 @@
+"""`[tool.moehunt]`: what the commands get from it, however it was saved, and what a wrong one is told."""
+
+import random
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from typer import BadParameter
+from typer.main import get_group
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.space import Space
+from moehunt.harness import cli
+from moehunt.harness.commands.options import parse_only
+from moehunt.harness.hunt.terms import Terms, own_file
+from moehunt.harness.settings.table import find_settings, parse_settings
+from moehunt.reports.findings import load_case
+
+SAMPLE = (Path(__file__).parent / "v1.toml").read_text(encoding="utf-8")
+FILE, FINDING = Path("../pyproject.toml"), Path("../F-ae08.json")
+TARGET = "../noyaux é/kernel.py:my_moe"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_subfolder_of_a_project(tmp_path, monkeypatch):
+    for name in ("noyaux é", "sub", ".git"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "sub")
+    Path(TARGET.partition(":")[0]).touch()
+    shutil.copy(Path(__file__).parents[1] / "stored" / "v1" / "case.json", FINDING)
+    FILE.write_text(SAMPLE, encoding="utf-8")
+
+
+@pytest.fixture
+def received(monkeypatch):
+    """What a command's function gets from a command line, without running it."""
+    group = get_group(cli.app)
+    for command in group.commands.values():
+        monkeypatch.setattr(command, "invoke", lambda context: context.params)
+    monkeypatch.setattr(cli, "get_group", lambda app: group)
+
+    def plain(value):
+        return [*map(plain, value)] if isinstance(value, list | tuple) else str(value)
+
+    return lambda *words: {
+        name: plain(value) for name, value in cli.run(list(words)).items() if value not in (None, (), [])
+    }
+
+
+def test_the_released_sample_gives_a_hunt_its_options(received):
+    assert received("hunt").items() >= {
+        "target": TARGET,
+        "contract": "../noyaux é/contract.json",
+        "cases": ["../saved cases"],
+        "only": ["dtype=bf16", "dtype=fp32", "hidden=64", "renormalize=True"],
+        "device": "cpu",
+        "workers": "2",
+        "timeout": "1m",
+        "examples": "200",
+        "time": "90",
+        "seed": "7",
+    }.items()  # fmt: skip
+    python = find_settings(Path.cwd()).options["python"]
+    assert python == str(Path("../.venv/bin/python").absolute())
+
+
+def test_a_commands_table_is_its_own(received):
+    bench, nightly, faults = received("bench"), received("nightly"), received("faults")
+    assert (bench["targets"], bench["shape"]) == ([TARGET], ["mixtral", "../model/config.json"])
+    assert (bench["tokens"], bench["profile"], bench.get("timeout")) == (["1", "16"], "False", None)
+    assert (nightly["time"], nightly["runs"], nightly.get("examples")) == ("1h", "../history", None)
+    assert (faults["examples"], faults.get("python")) == ("500", None)
+
+
+def test_the_command_line_wins(received):
+    hunt = received("hunt", "--time", "1h", "--only", "tokens=1", "--seed", "0")
+    assert (hunt["time"], hunt["only"], hunt["seed"], hunt.get("examples")) == ("1h", ["tokens=1"], "0", None)
+    assert received("bench", "vllm")["targets"] == ["vllm"]
+    assert "only" not in received("bisect", "--good", "v1", "--bench")
+
+
+def test_what_is_said_of_the_target_holds_for_no_other(received):
+    assert "contract" in received("hunt", str(Path(TARGET).resolve()))
+    other = received("hunt", "torch")
+    assert other["workers"] == "2" and not {"contract", "cases", "only", "python"} & other.keys()
+    assert [each.reason for each in Terms.of(TARGET).known] == ["kept for speed"]
+    assert Terms.of("vllm").known[-1].case.swiglu_limit == 0.5 and len(Terms.of("vllm").known) > 1
+    assert not {"F-ae08", "F-715d"} & {each.id for each in Terms.of("triton").known}
+    assert own_file("vllm", "known") == Path("../vllm.known.json")
+
+
+def test_a_wrong_value_is_blamed_on_where_it_was_written(received):
+    FILE.write_text("[tool.moehunt.bench]\ntp = 0")
+    for words, place in ((), "tp in [tool.moehunt.bench] of ../pyproject.toml"), (("--tp", "-1"), "'--tp'"):
+        with pytest.raises(BadParameter) as raised:
+            received("bench", *words)
+        assert place in raised.value.format_message()
+
+
+def reordered(text):
+    tables = [block.splitlines() for block in text.split("\n\n")[1:]]
+    return "\n\n".join("\n".join([name, *lines[::-1]]) for name, *lines in (*tables[2::-1], *tables[3:]))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        reordered,
+        lambda text: text.replace('"bf16"', '"bfloat16"'),
+        lambda text: text.replace('"bf16"', '"torch.bfloat16"'),
+    ],
+)
+def test_as_people_save_it_it_means_the_same(saved):
+    def meaning():
+        settings = find_settings(Path.cwd())
+        only = parse_only(settings.options["only"][:3], [Space({})])
+        return settings.options | {"only": only}, settings.commands, settings.known
+
+    expected = meaning()
+    FILE.write_bytes(saved(SAMPLE).encode())
+    assert meaning() == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("examples =", "exmaples =", "[tool.moehunt]: unknown key 'exmaples'; did you mean 'examples'?"),
+        ("moehunt.bench", "moehunt.bnech", "did you mean 'bench'?"),
+        ("profile", "profil", "[tool.moehunt.bench]: unknown key 'profil'; did you mean 'profile'?"),
+        ("workers = 2", 'workers = "2"', "workers must be a whole number, not '2'"),
+        ("workers = 2", "workers = true", "workers must be a whole number, not True"),
+        ("workers = 2", "workers = 0", "workers must be at least 1"),
+        ('"1m"', '"soon"', "timeout 'soon' is no duration"),
+        ('"cpu"', '"gpu"', "use cpu, cuda or cuda:N"),
+        ('"saved cases"', '"saved\\tests"', "has a control character"),
+        ("hidden = 64", "hidden = { max = 64 }", "hidden must have a value or a list of values"),
+        ('reason = "kept for speed"', "", "entry 1 of [[tool.moehunt.known]]: it needs a reason"),
+        ("finding =", "findng =", "did you mean 'finding'?"),
+        ("F-ae08.json", "gone.json", "gone.json"),
+        ("swiglu_limit = 0.5", "swiglu_limt = 0.5", "did you mean 'swiglu_limit'?"),
+        ("top_k = 1", "top_k = 2", "top_k is at most experts"),
+        ("seed = 7", "seed = ", "is not valid TOML: Invalid value (at line 16"),
+    ],
+)
+def test_a_wrong_setting_is_named(old, new, words):
+    FILE.write_text(SAMPLE.replace(old, new), encoding="utf-8")
+    with pytest.raises(InvalidInput, match=r"^\.\./pyproject\.toml") as raised:
+        cli.run(["hunt"])
+    assert words in str(raised.value)
+
+
+def test_any_value_in_any_place_is_read_or_refused():
+    values = [
+        "-1",
+        "1e400",
+        "nan",
+        "true",
+        '""',
+        '"~x/:"',
+        '"\\u0000"',
+        "[]",
+        "[[1]]",
+        "{}",
+        "{a=[]}",
+        "07:32:00",
+    ]
+    places = [at + 2 for at in range(len(SAMPLE)) if SAMPLE.startswith("= ", at)]
+    draw, refused = random.Random(0), 0
+    for _ in range(60):
+        head, tail = SAMPLE[: (at := draw.choice(places))], SAMPLE[at:]
+        is_inner = "{" in head.rpartition("\n")[2]
+        rest = re.sub(r"^(\[.*?\]|[^,}]*)" if is_inner else "^.*", "", tail, count=1)
+        refused += 1
+        with suppress(InvalidInput):
+            parse_settings((head + draw.choice(values) + rest).encode(), FILE)
+            refused -= 1
+    assert 0 < refused < 60
+
+
+def test_a_pyproject_without_the_table_is_passed_over():
+    Path("pyproject.toml").write_text("not even TOML")
+    assert find_settings(Path.cwd()).file == FILE
+    Path(".git").mkdir()
+    assert find_settings(Path.cwd()).file is None
+
+
+def test_accept_adds_to_the_file_and_keeps_every_byte():
+    before = ("\ufeff" + SAMPLE.rstrip().replace("\n", "\r\n")).encode()
+    FILE.write_bytes(before)
+    finding, reason = shutil.copy(FINDING, "F-new.json"), 'à "quoted"\\ reason\nin two lines'
+    for target in (TARGET, "../noyaux é/kernel.py:other"):
+        assert cli.run(["accept", finding, "--reason", reason, "--target", target]) == 0
+        added, saved = Terms.of(target).known[-1], load_case(FINDING)
+        assert (added.id, added.reason, added.case) == ("F-new", reason, saved.case)
+        assert (added.failure.summary, added.failure.rounds) == (saved.failure.summary, saved.failure.rounds)
+    after = FILE.read_bytes()
+    assert after.startswith(before) and after.count(b"\n") == after.count(b"\r\n")
+    with pytest.raises(InvalidInput, match="already a known finding"):
+        cli.run(["accept", finding, "--reason", "again"])
+    FILE.write_text(inline := "[tool.moehunt]\nknown = []\n")
+    with pytest.raises(InvalidInput, match="cannot add to"):
+        cli.run(["accept", finding, "--reason", "x", "--known", str(FILE)])
+    assert FILE.read_text() == inline
