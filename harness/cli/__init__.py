@@ -2,13 +2,14 @@
 
 import signal
 import sys
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.main import get_group
 
-from moehunt.harness.cli import benching, bisecting, hunting, replaying, reporting, tuning
+from moehunt.harness.cli import benching, bisecting, hunting, listing, replaying, reporting, tuning
 
 _HELP = ["-h", "--help"]
 
@@ -21,12 +22,32 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": _HELP},
 )
-for _commands in (hunting, replaying, benching, tuning, bisecting, reporting):
+for _commands in (hunting, replaying, benching, tuning, bisecting, reporting, listing):
     app.add_typer(_commands.app)
+    for _command in _commands.app.registered_commands:  # whole, where click would cut it short
+        _command.short_help = (_command.callback.__doc__ or "").partition("\n")[0]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"moehunt {version('moehunt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's timeout keeps the findings too
+    if isinstance(sys.stdout, TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may have letters that the locale lacks
     try:
         sys.exit(run(sys.argv[1:] or ["--help"]))
     except (KeyboardInterrupt, typer.Abort):
@@ -54,8 +75,6 @@ def run(words: list[str]) -> Any:
 
 
 def _fail(error: Exception) -> NoReturn:
-    import traceback
-
     from moehunt.cases.errors import InvalidInput
 
     if hasattr(error, "format_message"):  # a usage error, of whichever click typer has
@@ -64,7 +83,21 @@ def _fail(error: Exception) -> NoReturn:
     elif isinstance(error, InvalidInput | OSError):
         message = str(error)
     else:
-        traceback.print_exception(error)
-        message = f"a fault of moehunt's own: {error}"
+        message = f"a fault of moehunt's own: {str(error) or type(error).__name__}; {_traceback_kept(error)}"
     print(f"moehunt: {' '.join(message.split())}", file=sys.stderr)
     sys.exit(2)
+
+
+def _traceback_kept(error: Exception) -> str:
+    import tempfile
+    import traceback
+
+    try:
+        with tempfile.NamedTemporaryFile(
+            "w", prefix="moehunt-fault-", suffix=".txt", delete=False, errors="backslashreplace"
+        ) as file:
+            traceback.print_exception(error, file=file)
+    except OSError:
+        traceback.print_exception(error)
+        return "report it with the traceback above"
+    return f"report it with {file.name}"
