@@ -42,10 +42,8 @@ def unquantized(
     apply_router_weight_on_input: bool,
     expert_map: Tensor | None,
 ) -> Tensor:
-    require(
-        swiglu_limit is None or (activation == "silu" and hidden_states.is_cuda),
-        "SGLang clamps only SiLU, and only on a GPU",
-    )
+    can_clamp = activation == "silu" and hidden_states.dtype == torch.bfloat16 and hidden_states.is_cuda
+    require(swiglu_limit is None or can_clamp, "SGLang clamps only SiLU, in bf16, on a GPU")
     if router_logits is not None:
         scores = (scoring_func, num_expert_group, topk_group, e_score_correction_bias)
         topk_weights, topk_ids = route(hidden_states, router_logits, top_k, renormalize, *scores)
