@@ -39,12 +39,16 @@ LOGIT_REGIMES: dict[str, Regime] = {
 }
 
 
-def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = None) -> Problem:
-    """The case's tensors, for a target on `device`. With `layer`, only the inputs are drawn."""
+def reference_device(case: Case, device: str) -> str:
+    """Where the case's tensors lie, for a target on `device`."""
     weights_size = 3 * case.experts * case.hidden * case.intermediate
     work = case.tokens * case.top_k * case.hidden * case.intermediate
-    small = weights_size <= _CPU_WEIGHTS and work <= _CPU_PRODUCTS
-    noise = Noise(str(case.seed), "cpu" if small else device)
+    return "cpu" if weights_size <= _CPU_WEIGHTS and work <= _CPU_PRODUCTS else device
+
+
+def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = None) -> Problem:
+    """The case's tensors, for a target on `device`. With `layer`, only the inputs are drawn."""
+    noise = Noise(str(case.seed), reference_device(case, device))
     logits = weights = ids = None
     if case.routing != "router":
         logits = _rows(

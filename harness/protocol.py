@@ -84,6 +84,15 @@ class RoundingQuestion:
 
 
 @dataclass(frozen=True)
+class Captured:
+    """A dump, whose tensors stand in place of the case's."""
+
+    path: Path
+    output: bool = False  # the dump's own output is judged, and the target is not called
+    half: int | None = None  # set: only its even or its odd tokens
+
+
+@dataclass(frozen=True)
 class Request:
     case: Case
     entry: int  # which of the target's functions
@@ -94,6 +103,7 @@ class Request:
     rounding: RoundingQuestion | None = None
     atol: float | None = None  # set: `allclose` decides in place of the judge, to compare the two
     timed: Cell | None = None  # set: one sample of the target's speed on it, in place of a trial
+    captured: Captured | None = None
     script: "Script | None" = None  # set: it is written, in place of a trial
 
 

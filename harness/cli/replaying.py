@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, BadParameter, Option, Typer
 
 from moehunt.harness.cli.arguments import Contract, Device, Known, Out, TargetOption, Timeout
 
@@ -21,6 +21,9 @@ def replay(
     ] = None,
     target: TargetOption = "triton",
     device: Device = "auto",
+    tensors: Annotated[
+        Path | None, Option(help="In place of cases: a safetensors file with the tensors of one real call.")
+    ] = None,
     script: Annotated[
         bool, Option("--script", help="Also write each failure as a script that needs no moehunt.")
     ] = False,
@@ -37,4 +40,10 @@ def replay(
     setup = Setup(
         target=target, device=device, workers=1, timeout=seconds, out=out, contract=contract, known=known
     )
+    if tensors is not None:
+        if cases:
+            raise BadParameter("give either cases or --tensors, not both")
+        from moehunt.harness.commands.tensors import replay_tensors
+
+        return replay_tensors(setup, tensors, script=script)
     return replay.replay(setup, cases or [], script=script)
