@@ -60,7 +60,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     activation: ActivationKind = "silu"
     swiglu_limit: Positive | None = None
     swiglu_alpha: Positive | None = None
-    swiglu_beta: float | None = None
+    swiglu_beta: Annotated[float, Meta(ge=-1e6, le=1e6)] | None = None
     w1_bias: bool = False
     w2_bias: bool = False
     shared_experts: Annotated[int, Meta(ge=0, le=16)] = 0

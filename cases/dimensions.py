@@ -93,7 +93,7 @@ def unflatten(values: Mapping[str, Any]) -> Case:
 def parse_value(name: str, value: object) -> Any:
     """The value of a field, from a file, a `supports` dict or the command line."""
     if name not in _TYPES or name == "knobs":
-        raise InvalidInput(unknown("case field", name, [*SIZES, *OPTIONS]))
+        raise InvalidInput(unknown("case field", name, [*SIZES, *OPTIONS, *{"seed", "knobs"} - {name}]))
     if name in _DTYPE_FIELDS and value is not None:
         value = short_name(value)
     if isinstance(value, str) and value.strip().lower() in ("none", "null"):
@@ -102,7 +102,7 @@ def parse_value(name: str, value: object) -> Any:
         value = msgspec.convert(
             value.strip() if isinstance(value, str) else value, _TYPES[name], strict=False
         )
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         if name in OPTIONS and name not in _NUMBERS:
             raise InvalidInput(unknown(name, value, OPTIONS[name])) from error
         raise InvalidInput(f"{name} cannot be {value!r}: {str(error).replace('`', '').lower()}") from error

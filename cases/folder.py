@@ -46,7 +46,7 @@ class Folder:
     def _file(self, name: str, holding: str = "") -> Any:
         if name not in self._open:
             path = self.path / name
-            if not path.is_file():
+            if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
                 raise InvalidCheckpoint(f"{path}{holding} is missing")
             try:
                 self._open[name] = safe_open(path, "pt")
@@ -60,28 +60,41 @@ def weight_map(index: Path) -> dict[str, str]:
     if not isinstance(files, dict):
         raise InvalidCheckpoint(f"{index} has no weight_map")
     for name, file in files.items():
-        if not isinstance(file, str) or file.startswith("/") or ".." in PurePosixPath(file).parts:
+        if not isinstance(file, str) or not _is_inside(index.parent, file):
             raise InvalidCheckpoint(f"{index} puts {name} outside its folder, in {file!r}")
     return files
 
 
+def _is_inside(folder: Path, file: str) -> bool:
+    """The file itself may be a link, as all are in Hugging Face's cache. A folder on the way may not."""
+    if "/" not in file:  # as nearly always, and an index may have 100,000 lines
+        return file != ".."
+    path = PurePosixPath(file)
+    on_the_way = (folder / each for each in path.parents[:-1])
+    return not (path.is_absolute() or ".." in path.parts or any(map(os.path.islink, on_the_way)))
+
+
 def quantization_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
     """Older GPTQ and ModelOpt releases keep them in a file of their own."""
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
-        "quantization_config"
-    )
-    if settings and not isinstance(settings, dict):
-        raise InvalidCheckpoint("config.json: quantization_config is not an object")
+    text = _object(config, "text_config", CONFIG)
+    settings = _object(config, "quantization_config", CONFIG) or _object(text, "quantization_config", CONFIG)
     gptq, modelopt = (folder / name for name in SIDE_CONFIGS)
     if gptq.exists():
-        return {"quant_method": "gptq"} | read_object(gptq) | (settings or {})
+        return {"quant_method": "gptq"} | read_object(gptq) | settings
     if modelopt.exists():
         return (
             {"quant_method": "modelopt"}
-            | dict(read_object(modelopt).get("quantization", {}))
-            | (settings or {})
+            | _object(read_object(modelopt), "quantization", modelopt.name)
+            | settings
         )
     return settings or None
+
+
+def _object(holder: dict[str, Any], key: str, file: str) -> dict[str, Any]:
+    value = holder.get(key) or {}
+    if not isinstance(value, dict):
+        raise InvalidCheckpoint(f"{file}: {key} is not an object")
+    return value
 
 
 def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:

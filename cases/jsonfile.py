@@ -7,9 +7,13 @@ from typing import Any
 
 from moehunt.cases.errors import InvalidInput
 
+MAX_BYTES = 2**28  # the shard indexes of the largest models have tens of MiB
+
 
 def read_object(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
         content = json.loads(path.read_bytes())  # from bytes, json handles a byte-order mark and UTF-16
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error

@@ -1,6 +1,6 @@
 """config.json: from a family's keys to the layer's settings, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import msgspec
 
 from moehunt.cases.case import Case
 from moehunt.cases.dtypes import TORCH_NAMES, short_name
-from moehunt.cases.errors import InvalidCheckpoint, unknown
+from moehunt.cases.errors import InvalidCheckpoint, slip, unknown
 from moehunt.cases.families import ACTIVATION_NAMES, FAMILIES, REQUIRED, Family, Key
 from moehunt.cases.spec import LayerSpec
 
@@ -23,12 +23,17 @@ class ModelConfig:
 def parse_config(config: Mapping[str, Any]) -> ModelConfig:
     nested = config.get("text_config")
     text = {**config, **nested} if isinstance(nested, dict) else config
+    _check_spelling(text, ["model_type"])
     name = str(text.get("model_type"))
     if name not in FAMILIES:
         if not any("expert" in each or "moe" in each for each in text):
             raise InvalidCheckpoint(f"model_type {name!r} is a dense model: config.json names no experts")
         raise InvalidCheckpoint(unknown("model family", name, FAMILIES))
     family = FAMILIES[name]
+    for key in (*family.keys.values(), *family.spec_keys.values()):
+        _check_spelling(text, key.names)
+    for names in (["dtype", "torch_dtype"], ["quantization_config"], [family.activation_key]):
+        _check_spelling(text, list(filter(None, names)))
     if name == "deepseek_v2" and text.get("topk_method", "greedy") == "greedy":
         text = {**text, "n_group": None, "topk_group": None}
     settings = {field: _look_up(text, key) for field, key in family.keys.items()} | dict(family.fixed)
@@ -45,6 +50,8 @@ def parse_config(config: Mapping[str, Any]) -> ModelConfig:
     }
     try:
         case = msgspec.convert(settings, Case)
+    except UnicodeError as error:
+        raise InvalidCheckpoint(f"config.json: {error.args[1]!r} is not valid Unicode") from error
     except msgspec.ValidationError as error:
         field = str(error).rpartition("$.")[2].rstrip("`")
         source = family.keys[field].names[0] if field in family.keys else field
@@ -57,7 +64,7 @@ def family_spec(case: Case, config: Mapping[str, Any]) -> LayerSpec:
     """The case's spec, with the settings that only its family has."""
     if case.family is None:
         return case.spec
-    extra = {field: _look_up(config, key) for field, key in FAMILIES[case.family].spec_keys.items()}
+    extra = {field: _small_number(config, key) for field, key in FAMILIES[case.family].spec_keys.items()}
     routing = msgspec.structs.replace(case.spec.routing, min_sum=extra.pop("min_sum", 0.0))
     return msgspec.structs.replace(case.spec, routing=routing, **extra)
 
@@ -82,6 +89,13 @@ def config_of(case: Case, layer: int) -> dict[str, Any]:
     return config
 
 
+def _check_spelling(config: Mapping[str, Any], names: Sequence[str]) -> None:
+    """A config has many keys that are not ours, so only one that is nearly a missing key is misspelt."""
+    for name in () if config.keys() & names else names:
+        if misspelt := slip(name, config):
+            raise InvalidCheckpoint(f"config.json: {unknown('key', misspelt, [name])}")
+
+
 def _look_up(config: Mapping[str, Any], key: Key) -> Any:
     for name in key.names:
         if name in config:
@@ -89,6 +103,13 @@ def _look_up(config: Mapping[str, Any], key: Key) -> Any:
     if key.default is REQUIRED:
         raise InvalidCheckpoint(f"config.json has no {key.names[0]}")
     return key.default
+
+
+def _small_number(config: Mapping[str, Any], key: Key) -> float:
+    value = _look_up(config, key)
+    if not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise InvalidCheckpoint(f"config.json: {key.names[0]} is {value!r}, not a number from 0 to 1")
+    return float(value)
 
 
 def _activation(config: Mapping[str, Any], family: Family) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from msgspec.structs import replace
 
+from moehunt.cases.case import MAX_WIDTH
 from moehunt.cases.errors import InvalidCheckpoint, unknown
 from moehunt.cases.parts import FLOATS
 from moehunt.cases.scheme import DENSE, InputQuant, Scheme, Storage
@@ -38,9 +39,17 @@ def _unsupported(name: str, what: str) -> NoReturn:
 
 
 def _positive(value: object, key: str) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise InvalidCheckpoint(f"quantization_config: {key} is {value!r}, not a positive integer")
+    if type(value) is not int or not 1 <= value <= MAX_WIDTH:
+        raise InvalidCheckpoint(
+            f"quantization_config: {key} is {value!r}, not an integer from 1 to {MAX_WIDTH}"
+        )
     return value
+
+
+def _flag(settings: Settings, key: str) -> bool:
+    if (value := settings.get(key, True)) not in (True, False):
+        raise InvalidCheckpoint(f"quantization_config: {key} is {value!r}, not true or false")
+    return bool(value)
 
 
 def _grouped(scheme: Scheme, size: object) -> Scheme:
@@ -68,7 +77,7 @@ def _gptq(settings: Settings, name: str, parts: Parts) -> Scheme:
     if settings["bits"] not in (4, 8):
         _unsupported(name, f"{settings['bits']}-bit GPTQ")
     storage: Storage = "gptq" if version == "gptq" else "gptq_v2"
-    scheme = Scheme(storage=storage, bits=settings["bits"], symmetric=settings.get("sym", True))
+    scheme = Scheme(storage=storage, bits=int(settings["bits"]), symmetric=_flag(settings, "sym"))
     return _grouped(scheme, settings["group_size"])
 
 
@@ -145,7 +154,7 @@ def _compressed_tensors(settings: Settings, name: str, parts: Parts) -> Scheme:
     if layout not in CT_STORAGE or weights["num_bits"] not in (4, 8):
         _unsupported(name, f"{weights['num_bits']}-bit {layout}")
     scheme = Scheme(
-        storage=CT_STORAGE[layout], bits=weights["num_bits"], symmetric=weights.get("symmetric", True)
+        storage=CT_STORAGE[layout], bits=int(weights["num_bits"]), symmetric=_flag(weights, "symmetric")
     )
     match weights["strategy"]:
         case "tensor" | "channel" as granularity:
@@ -159,7 +168,7 @@ def _compressed_tensors(settings: Settings, name: str, parts: Parts) -> Scheme:
     if not (inputs := group.get("input_activations")):
         return scheme
     kind = CT_INPUTS.get((inputs["type"], inputs["num_bits"], inputs["strategy"], inputs["dynamic"]))
-    if kind is None or not inputs.get("symmetric", True):
+    if kind is None or not _flag(inputs, "symmetric"):
         shown = {key: inputs.get(key) for key in ("type", "num_bits", "strategy", "dynamic", "symmetric")}
         _unsupported(name, f"input_activations {shown}")
     if kind != "fp8_group":

@@ -249,10 +249,28 @@ def _claim_rules() -> Iterator[Rule]:
 RULES = (*_format_rules(), *_checkpoint_rules(), *_routing_rules(), *_expert_rules(), *_claim_rules())
 
 
+def check_sizes(case: Case, *, drawn_weights: bool = True) -> None:
+    """Beyond the rules: the sizes that no hunt draws large, and a real layer, which follows no rules."""
+    shared, slots = case.spec.shared_intermediate, case.tokens * case.top_k
+    sizes = {
+        "an activation": max(
+            slots * max(case.hidden, case.intermediate, case.latent or 0), case.tokens * shared
+        ),
+        "a padded input": case.tokens * (max(case.hidden, case.experts) + case.row_padding),
+        "the shared expert": 3 * case.hidden * shared * drawn_weights,
+        "the latent experts": 3 * case.experts * (case.latent or 0) * case.intermediate * drawn_weights,
+    }
+    for what, elements in sizes.items():
+        if elements > MAX_ELEMENTS:
+            limit = f"2^{MAX_ELEMENTS.bit_length() - 1}"
+            raise InvalidInput(f"not a valid case: {what} would have {elements:,} elements, over {limit}")
+
+
 def validate(case: Case) -> Case:
     values = flatten(case)
     for each in RULES:
         if not each.holds(values):
             shown = ", ".join(f"{name}={values[name]}" for name in each.fields)
             raise InvalidInput(f"not a valid case: {each.message} ({shown})")
+    check_sizes(case)
     return case

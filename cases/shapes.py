@@ -70,6 +70,11 @@ LARGE_WISHES = {
 
 def peak_bytes(case: Case) -> int:
     """Roughly what judging the case takes: the weights as drawn, stacked and guarded, and its activations."""
+    shared = case.shared_experts * (case.shared_intermediate or case.intermediate)
     weights = 3 * case.experts * case.hidden * case.intermediate
-    activations = case.tokens * (6 * case.hidden + case.top_k * (case.hidden + 3 * case.intermediate))
+    weights += 3 * (case.experts * (case.latent or 0) * case.intermediate + case.hidden * shared)
+    per_slot = case.hidden + (case.latent or 0) + 3 * case.intermediate
+    activations = case.tokens * (
+        6 * case.hidden + case.top_k * per_slot + 3 * shared + case.experts + case.row_padding
+    )
     return (3 * weights + activations) * (4 if case.dtype == "fp32" else 2)

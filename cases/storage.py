@@ -1,14 +1,14 @@
 """Every stored file names its format and that format's version."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.errors import InvalidInput, slip, unknown
 from moehunt.cases.jsonfile import read_object, write_atomically
+from moehunt.cases.spelling import respelt
 
 VERSIONS = {
     "moehunt-case": 1,
@@ -17,6 +17,7 @@ VERSIONS = {
     "moehunt-known": 1,
     "moehunt-tiles": 1,
 }
+_UNEDITED = "moehunt-run"  # no person writes one, and a report reads hundreds
 T = TypeVar("T", bound=msgspec.Struct)
 
 
@@ -48,18 +49,19 @@ def load(path: Path, format: str, kind: type[T]) -> T:
 
 def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
     body = dict(content)
+    for key in ("format", "version"):
+        if key not in body and (misspelt := slip(key, body)):
+            raise InvalidInput(unknown("key", misspelt, [key]))
     name, version = body.pop("format", None), body.pop("version", None)
     if name != format:
         raise InvalidInput(f"its format is {name!r}, not {format!r}")
-    if not isinstance(version, int) or version < 1:
+    if type(version) is not int or version < 1:
         raise InvalidInput(f"its version is {version!r}, not a positive number")
     if version > VERSIONS[format]:
         raise InvalidInput(
             f"it is {format} version {version}, and this moehunt reads up to {VERSIONS[format]}: upgrade it"
         )
     try:
-        return msgspec.convert(body, kind)
-    except msgspec.ValidationError as error:
-        if misspelt := re.fullmatch(r"Object contains unknown field `([^`]*)`", str(error)):
-            raise InvalidInput(unknown("key", misspelt[1], kind.__struct_fields__)) from error
+        return msgspec.convert(body if format == _UNEDITED else respelt(body, kind), kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidInput(str(error).replace("`", "")) from error

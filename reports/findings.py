@@ -1,7 +1,7 @@
 """A failure, the finding that it becomes, and the case file that keeps it."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -9,7 +9,7 @@ from moehunt.cases.case import Case
 from moehunt.cases.dimensions import parse_value
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.jsonfile import read_object
-from moehunt.cases.rules import validate
+from moehunt.cases.rules import check_sizes, validate
 from moehunt.cases.storage import decode, store
 
 # Which of the judge's checks failed.
@@ -113,18 +113,17 @@ def checked_case(case: Case) -> Case:
 
 
 def load_case(path: Path) -> CaseFile:
-    content = read_object(path)
+    return case_file_of(read_object(path), path)
+
+
+def case_file_of(content: dict[str, Any], path: Path) -> CaseFile:
     try:
-        if isinstance(content.get("case"), dict):
-            content["case"] = {
-                name: value if name == "knobs" else parse_value(name, value)
-                for name, value in content["case"].items()
-            }
         saved = decode(content, CASE_FORMAT, CaseFile)
-        for case in (
-            () if saved.source else (*saved.after, saved.case)
-        ):  # a real layer need not follow the rules
-            checked_case(case)
+        for case in (*saved.after, saved.case):
+            if saved.source:  # a real layer need not follow the rules
+                check_sizes(case, drawn_weights=False)
+            else:
+                validate(case)
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from error
     return saved

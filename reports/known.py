@@ -36,6 +36,8 @@ def load_known(path: Path) -> tuple[KnownFinding, ...]:
     findings = load(path, KNOWN_FORMAT, KnownFindings).findings
     for finding in findings:
         try:
+            if "/" in finding.id or not finding.id.isprintable():
+                raise InvalidInput("an id becomes a file's name, so it has no slash and no control character")
             for case in (*finding.after, finding.case):
                 checked_case(case)
         except InvalidInput as error:

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import msgspec
 import pytest
+from support import SMALL, Judge
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.hunt.terms import SHIPPED
@@ -84,11 +85,70 @@ def test_a_case_as_people_save_it_is_the_same(tmp_path, encoding, dtype):
         ({"top_k": 5, "experts": 4}, "top_k is at most experts"),
         ({"tokens": 10**12}, "tokens cannot be"),
         ({"experts": 1024, "hidden": 65536, "intermediate": 65536}, "at most 2\\^35 elements"),
+        ({"hidden": 65536, "shared_experts": 16, "shared_intermediate": 65536}, "shared expert would have"),
+        ({"tokens": 2**22, "row_padding": 65536}, "padded input would have"),
+        ({"swiglu_beta": float("inf")}, "swiglu_beta cannot be"),
     ],
 )
 def test_a_bad_case_is_refused_with_the_cause(tmp_path, change, words):
     with pytest.raises(InvalidInput, match=words):
         case_with(tmp_path, **change)
+
+
+def rewritten(tmp_path, kind, *edits, encoding="utf-8"):
+    text = json.dumps(json.loads((STORED / "v1" / f"{kind}.json").read_text()), indent=1, sort_keys=True)
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    path = tmp_path / "à moi" / f"{kind}.json"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    return READERS[kind](path)
+
+
+@pytest.mark.parametrize("kind", ["contract", "known", "tiles"])
+def test_other_files_as_people_save_them_are_the_same(tmp_path, kind):
+    edits = [('"top_k"', '"logits_dtype": "{}", "top_k"')] * (kind != "tiles")
+    plain = rewritten(tmp_path, kind, *((old, new.format("bf16")) for old, new in edits))
+    spelt = ((old, new.format("torch.bfloat16")) for old, new in edits)
+    assert rewritten(tmp_path, kind, *spelt, encoding="utf-8-sig") == plain
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"),
+    [
+        ("case", "version", "verison"),
+        ("case", "summary", "sumary"),
+        ("contract", "rounds", "round"),
+        ("contract", "tokens", "token"),
+        ("known", "reason", "reasons"),
+        ("known", "mistake", "mistakes"),
+        ("known", "budget", "budgte"),
+        ("tiles", "stages", "stage"),
+    ],
+)
+def test_a_misspelt_word_is_named_at_any_depth(tmp_path, kind, right, wrong):
+    with pytest.raises(InvalidInput, match=f"'{wrong}'; did you mean '{right}'"):
+        rewritten(tmp_path, kind, (f'"{right}"', f'"{wrong}"'))
+
+
+def test_a_real_layers_case_has_limits_too(tmp_path):
+    real = '"case": {', '"source": {"checkpoint": "model", "layer": 1}, "case": {'
+    with pytest.raises(InvalidInput, match="an activation would have"):
+        rewritten(tmp_path, "case", real, ('"tokens": 1', '"tokens": 4194304, "latent": 65536'))
+
+
+def test_a_stored_file_names_no_code_and_no_path_to_write(tmp_path):
+    with pytest.raises(InvalidInput, match="unknown key 'target'"):
+        rewritten(tmp_path, "case", ('"case": {', '"target": "os:abort", "case": {'))
+    with pytest.raises(InvalidInput, match="no slash"):
+        rewritten(tmp_path, "known", ('"id": "', '"id": "../'))
+
+    def load(checkpoint, backend): ...
+
+    load.supports = {"knobs": {"backend": ["eager"]}}
+    with pytest.raises(InvalidInput, match="unknown backend 'someone/code'"):
+        Judge(load)(SMALL.replace(family="qwen3_moe", knobs={"backend": "someone/code"}))
 
 
 def test_a_targets_words_stay_text():

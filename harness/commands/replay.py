@@ -9,6 +9,7 @@ from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.jsonfile import read_object
+from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.commands.options import Setup
 from moehunt.harness.commands.running import exit_code, running
 from moehunt.harness.hunt.engine import Engine
@@ -19,7 +20,7 @@ from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
 from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
 from moehunt.harness.reproducer.ordering import write_script
 from moehunt.harness.workers.pool import Result
-from moehunt.reports.findings import CaseFile, Finding, case_files, load_case
+from moehunt.reports.findings import CaseFile, Finding, case_file_of, case_files
 from moehunt.reports.known import KNOWN_FORMAT, load_known
 from moehunt.reports.text import counted
 
@@ -72,12 +73,13 @@ def _chosen(setup: Setup, paths: Sequence[Path]) -> list[tuple[str, str, CaseFil
             raise InvalidInput(unknown(f"finding of {setup.target}", str(path), known))
         else:
             for file in case_files(path):
-                if read_object(file).get("format") == KNOWN_FORMAT:
+                content = read_object(file)
+                if content.get("format") == KNOWN_FORMAT:
                     found |= {
                         f"{file}: {each.id}": (each.id, each.as_case_file()) for each in load_known(file)
                     }
                 else:
-                    found[str(file)] = file.stem, load_case(file)
+                    found[str(file)] = file.stem, case_file_of(content, file)
     taken: Counter[str] = Counter()
     chosen = []
     for label, (name, saved) in found.items():
@@ -107,6 +109,10 @@ def _verdict(engine: Engine, saved: CaseFile, *, trusting: bool) -> tuple[Verdic
     for lost, _ in engine.terms.losses(description):
         if failure is not None and lost.site == failure.site:
             return Verdict("failed", lost), None
+    needed = max(map(peak_bytes, (saved.case, *saved.after)))
+    if not saved.source and needed > 2 * description.memory:  # the estimate is rough
+        sizes = f"about {needed / 2**30:,.0f} GiB, and the device has {description.memory / 2**30:,.0f}"
+        return Verdict("refused", refusal=f"it needs {sizes}"), None
     entries = admitting(engine.spaces, saved.case)
     if saved.source and saved.case.family:  # a real layer may have values that no hunt draws
         entries = [entry for entry, each in enumerate(description.interfaces) if each.is_loader]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.problem import Problem
 from moehunt.cases.write import LAYER, write_checkpoint
 from moehunt.harness.targets.arguments import (
@@ -44,6 +45,11 @@ class Entry:
         self, case: Case, problem: Problem, watch: Watch, folder: tuple[Path, int] | None = None
     ) -> Iterator[Ready]:
         """`folder` is a real checkpoint and its layer. Without it, a loader gets the case written as one."""
+        for name in case.knobs.keys() & set(self.interface.parameters):
+            # A case file chooses among the target's own values: a library may load code by name.
+            values = self.interface.limits.get(name)
+            if isinstance(values, tuple) and case.knobs[name] not in values:
+                raise InvalidInput(unknown(name, case.knobs[name], values))
         arguments = call_arguments(case, problem)
         if not self.interface.is_loader:
             arguments |= layer_arguments(case, problem, self.interface.parameters)
