@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from moehunt.cases.storage import load, store
 from moehunt.reports.findings import Finding
@@ -60,11 +60,22 @@ class FaultResult(Struct, kw_only=True):
         return self.planted and not caught
 
 
+class Shard(Struct, frozen=True):
+    """One of the runs that share out the work of a seed."""
+
+    index: Annotated[int, Meta(ge=1)]
+    count: Annotated[int, Meta(ge=1, le=9999)]
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
 class Run(Struct, kw_only=True):
     command: str
     target: str
     started: datetime
     seed: int | None = None
+    shard: Shard | None = None
     seconds: float = 0.0
     stopped_by: Literal["done", "examples", "time", "refusals", "interrupt", "error"] = "done"
     sweep_finished: bool | None = None

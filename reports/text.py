@@ -85,6 +85,7 @@ def summary(run: Run) -> list[str]:
     judged = counts.judged + sum(fault.cases for fault in run.faults)
     stop = {"interrupt": ", interrupted", "error": ", ended by an error"}.get(run.stopped_by, "")
     seed = "" if run.seed is None else f", seed {run.seed}"
+    seed += f", shard {run.shard}" if run.shard else ""
     lines = [
         f"{run.target}: {verdict(run)}; {counted(judged, 'case')} judged in {run.seconds:.0f} s{seed}{stop}"
     ]

@@ -6,15 +6,24 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_TARGET = (
-    "triton, transformers, vllm, marlin, triton_kernels, torch, "
-    "or your own: file.py:name or package.module:name."
-)
+_TARGET = "One that `moehunt targets` lists, or your own: file.py:name or package.module:name."
 Target = Annotated[str, Argument(help=_TARGET)]
 TargetOption = Annotated[str, Option(help=_TARGET)]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes every GPU, if there is one.")]
 Workers = Annotated[
-    int | None, Option(min=1, max=256, help="Worker processes. [default: one a core, up to 16]")
+    int | None, Option(min=1, max=256, help="Worker processes. [default: one a core, up to 16 for each GPU]")
+]
+Python = Annotated[
+    Path | None, Option(help="Run the target in this environment: its folder, or its interpreter.")
+]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="ADDRESS", help="Work on this Ray cluster, with a worker for each GPU: HOST:PORT or auto."
+    ),
+]
+Shard = Annotated[
+    str | None, Option(metavar="I/N", help="Do the Ith of N shares of this seed's work, as in 1/4.")
 ]
 Timeout = Annotated[
     str | None, Option(help="One call that takes longer is a hang. [default: 30s; 3m on a GPU]")

@@ -11,7 +11,10 @@ from moehunt.harness.cli.arguments import (
     Known,
     Only,
     Out,
+    Python,
+    Ray,
     Seed,
+    Shard,
     Target,
     TargetOption,
     Timeout,
@@ -37,21 +40,27 @@ def hunt(
     contract: Contract = None,
     known: Known = None,
     timeout: Timeout = None,
+    python: Python = None,
+    ray: Ray = None,
+    shard: Shard = None,
     out: Out = None,
 ) -> int:
     """Generate cases, judge them, and shrink and save what fails."""
     from moehunt.harness.commands import hunt
-    from moehunt.harness.commands.options import Setup, parse_duration
+    from moehunt.harness.commands.options import Setup, parse_duration, parse_shard
     from moehunt.harness.hunt.engine import Limits
 
     setup = Setup(
         target=target,
         device=device,
-        workers=workers or (2 if large else None),
+        workers=workers or (2 if large and not ray else None),
         timeout=parse_duration("--timeout", timeout),
         out=out,
         contract=contract,
         known=known,
+        python=python,
+        ray=ray,
+        shard=parse_shard(shard),
     )
     limits = Limits(examples, parse_duration("--time", time))
     return hunt.hunt(setup, limits, seed=seed, only=only or (), saved=cases or (), large=large)
@@ -67,6 +76,7 @@ def check(
     ] = None,
     device: Device = "auto",
     timeout: Timeout = None,
+    python: Python = None,
     out: Out = None,
 ) -> int:
     """Put one layer of a real checkpoint through the target and the reference."""
@@ -74,7 +84,12 @@ def check(
     from moehunt.harness.commands.options import Setup, parse_duration
 
     setup = Setup(
-        target=target, device=device, workers=1, timeout=parse_duration("--timeout", timeout), out=out
+        target=target,
+        device=device,
+        workers=1,
+        timeout=parse_duration("--timeout", timeout),
+        out=out,
+        python=python,
     )
     return check.check(setup, checkpoint, layer=layer, expect=expect)
 
@@ -91,6 +106,7 @@ def fingerprint(
     contract: Contract = None,
     known: Known = None,
     timeout: Timeout = None,
+    python: Python = None,
     out: Out = None,
 ) -> int:
     """Read from its outputs where the target rounds, on each code path."""
@@ -106,6 +122,7 @@ def fingerprint(
         out=out,
         contract=contract,
         known=known,
+        python=python,
     )
     return fingerprint.fingerprint(setup, only=only or (), pin=pin)
 
@@ -131,11 +148,13 @@ def faults(
     workers: Workers = None,
     device: Device = "auto",
     save: Annotated[Path | None, Option(help="Keep each fault's shrunk case in this folder.")] = None,
+    ray: Ray = None,
+    shard: Shard = None,
     out: Out = None,
 ) -> int:
     """Plant known bugs in a copy of the built-in kernels, and show which the hunt catches."""
     from moehunt.harness.commands import faults
-    from moehunt.harness.commands.options import Setup
+    from moehunt.harness.commands.options import Setup, parse_shard
 
-    setup = Setup(target="triton", device=device, workers=workers, out=out)
+    setup = Setup(target="triton", device=device, workers=workers, out=out, ray=ray, shard=parse_shard(shard))
     return faults.faults(setup, names or (), examples=examples, seed=seed, save=save)

@@ -1,6 +1,5 @@
 """`moehunt faults`."""
 
-import secrets
 import tempfile
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -11,11 +10,12 @@ import msgspec
 
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.commands.hunt import large_tasks, search
-from moehunt.harness.commands.options import Setup
+from moehunt.harness.commands.options import Setup, choose_seed
 from moehunt.harness.commands.running import exit_code, running
 from moehunt.harness.faults.grid import grid_fails
 from moehunt.harness.faults.planting import COPY, Fault, catalog, plant, unplantable
 from moehunt.harness.hunt.engine import Engine, Limits
+from moehunt.harness.hunt.shards import dealt, share_of
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.protocol import HarnessFault
 from moehunt.harness.workers.pool import Pool
@@ -33,13 +33,18 @@ def faults(setup: Setup, names: Sequence[str], *, examples: int, seed: int | Non
                 if name in unplantable()
                 else unknown("fault", name, known)
             )
-    seed = secrets.randbelow(2**31) if seed is None else seed
+    seed = choose_seed(seed, setup.shard)
     with running("faults", setup, Terms(), seed=seed) as engine:
+        chosen = list(names or known)
+        runnable = [name for name in chosen if engine.pool.on_gpu or not known[name].needs]
+        if setup.shard:  # each gets some that it can plant
+            others = dealt(setup.shard, (name for name in chosen if name not in runnable))
+            chosen = [*share_of(setup.shard, runnable, "faults to plant"), *others]
         if grid_fails(engine.pool):
             raise HarnessFault("the kernels fail the allclose grid with no fault planted")
-        for name in names or known:
+        for name in chosen:
             result = FaultResult(name=name, bug=known[name].bug, expected_kind=known[name].kind)
-            if engine.pool.on_gpu or not known[name].needs:
+            if name in runnable:
                 result = _hunt_for(
                     known[name], result, engine.pool, Limits(examples=examples, findings=1), seed
                 )
@@ -57,7 +62,7 @@ def faults(setup: Setup, names: Sequence[str], *, examples: int, seed: int | Non
 def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, seed: int) -> FaultResult:
     """An ordinary hunt, with no saved case, no pinned contract and no word of the fault."""
     with tempfile.TemporaryDirectory(prefix="moehunt-fault-") as scratch:
-        pool.switch_to(plant(fault, Path(scratch)))
+        pool.switch_to(_movable(plant(fault, Path(scratch))))
         by_grid = grid_fails(pool)
         run = Run(command="hunt", target=pool.target, started=datetime.now(UTC))
         engine = Engine(pool, run, Path(scratch), Terms())
@@ -71,6 +76,15 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
     return msgspec.structs.replace(
         result, planted=True, finding=finding, cases=next(cases), caught_by_allclose=by_grid
     )
+
+
+def _movable(target: str) -> str:
+    """It finds the copy beside itself, since a cluster's node keeps both in another folder."""
+    file = Path(target.rpartition(":")[0])
+    beside = f"__file__.removesuffix({file.name!r}) + {COPY!r}"
+    source = file.read_text(encoding="utf-8").replace(repr(str(file.with_name(COPY))), beside)
+    file.write_text(source, encoding="utf-8")
+    return target
 
 
 def _without_paths(finding: Finding, scratch: Path) -> Finding:

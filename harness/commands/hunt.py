@@ -1,7 +1,7 @@
 """`moehunt hunt`."""
 
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from moehunt import cases
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import LARGE_WISHES, peak_bytes
 from moehunt.cases.space import Space
-from moehunt.harness.commands.options import Setup, parse_only
+from moehunt.harness.commands.options import Setup, choose_seed, parse_only
 from moehunt.harness.commands.running import ProgressBar, exit_code, running
 from moehunt.harness.hunt import quick
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.schedule import Schedule, Task, admitting, narrowed
+from moehunt.harness.hunt.shards import WHOLE, dealt, share_of
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.workers.pool import Result
 from moehunt.reports.findings import CaseFile, case_files, load_case
@@ -27,7 +28,9 @@ def hunt(
 ) -> int:
     if not large and limits == Limits():
         limits = _DEFAULT_LIMITS
-    seed = secrets.randbelow(2**31) if seed is None else seed
+    seed, shard = choose_seed(seed, setup.shard), setup.shard or WHOLE
+    if limits.examples:
+        limits = replace(limits, examples=len(share_of(shard, range(limits.examples), "--examples")))
     own = {file: load_case(file) for path in saved for file in case_files(path)}
     files = [*own.values(), *map(load_case, case_files(SAVED_CASES))]
     with running("hunt", setup, Terms.of(setup.target, setup.contract, setup.known), seed=seed) as engine:
@@ -38,7 +41,8 @@ def hunt(
             )
         with ProgressBar(engine, limits) as bar:
             if large:
-                engine.work(list(large_tasks(engine, spaces, seed)), limits, bar.update)
+                tasks = share_of(shard, list(large_tasks(engine, spaces, seed)), "large cases")
+                engine.work(tasks, limits, bar.update)
             else:
                 search(engine, spaces, limits, seed, [file for file in files if not file.source], bar.update)
     return exit_code(engine.run)
@@ -52,7 +56,8 @@ def search(
     saved: Sequence[CaseFile],
     on_progress: Callable[[], object],
 ) -> None:
-    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=engine.pool.description.interpreted)
+    shard, interpreted = engine.run.shard or WHOLE, engine.pool.description.interpreted
+    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=interpreted, shard=shard)
     engine.explore(spaces)
 
     def on_result(task: Task, result: Result) -> None:
@@ -61,9 +66,9 @@ def search(
         engine.run.sweep_finished = schedule.sweep_finished
         on_progress()
 
-    probes: Iterable[Task] = engine.probes(spaces, every_path=False)
+    probes: Iterable[Task] = dealt(shard, engine.probes(spaces, every_path=False))
     tasks = schedule.tasks(saved)
-    if limits is _DEFAULT_LIMITS and engine.pool.description.interpreted:
+    if limits is _DEFAULT_LIMITS and interpreted:
         probes, tasks = quick.sampled(probes, seed), quick.without_slow(tasks)
         engine.run.notes.append(quick.NOTE)
     engine.work(chain(engine.known_tasks(), probes, tasks), limits, on_result)

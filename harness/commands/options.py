@@ -1,6 +1,7 @@
 """Reading the values of the command line's options."""
 
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from moehunt.cases.case import SIZES
 from moehunt.cases.dimensions import OPTIONS, parse_value
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.space import Space
+from moehunt.reports.run import Shard
 
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
@@ -26,6 +28,9 @@ class Setup:
     out: Path | None = None
     contract: Path | None = None
     known: Path | None = None
+    python: Path | None = None  # the target's own environment
+    ray: str | None = None  # a cluster's address
+    shard: Shard | None = None
 
 
 def parse_duration(option: str, text: str | None) -> float | None:
@@ -36,6 +41,23 @@ def parse_duration(option: str, text: str | None) -> float | None:
     if not re.fullmatch(rf"(\d+(\.\d+)?\s*[hms]\s*)*({_PART})?", spelt) or seconds <= 0:
         raise InvalidInput(f"{option} {text!r} is no duration; write it like 90s, 5m or 1h30m")
     return seconds
+
+
+def parse_shard(text: str | None) -> Shard | None:
+    if text is None:
+        return None
+    spelt = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
+    if not spelt or not 1 <= int(spelt[1]) <= int(spelt[2]):
+        raise InvalidInput(f"--shard {text!r} is not I/N with I from 1 to N; write it like 1/4")
+    return Shard(int(spelt[1]), int(spelt[2]))
+
+
+def choose_seed(seed: int | None, shard: Shard | None) -> int:
+    if seed is None and shard is not None:
+        raise InvalidInput(
+            "--shard needs a --seed that all the shards share, such as the number of the CI run"
+        )
+    return secrets.randbelow(2**31) if seed is None else seed
 
 
 def parse_only(settings: Sequence[str], spaces: Sequence[Space]) -> dict[str, tuple[Any, ...]]:

@@ -25,13 +25,22 @@ _LOG_EVERY = 60  # seconds, where there is no terminal to draw a bar on
 @contextmanager
 def running(command: str, setup: Setup, terms: Terms, *, seed: int | None = None) -> Iterator[Engine]:
     """On leaving, the run is written and summed up. Ctrl-C ends it early, and keeps what was found."""
-    run = Run(command=command, target=setup.target, started=datetime.now(UTC), seed=seed)
+    run = Run(command=command, target=setup.target, started=datetime.now(UTC), seed=seed, shard=setup.shard)
     folder, started = run_folder(setup.out, run.started), monotonic()
     named = {"--device": setup.device != "auto" and setup.device, "--contract": setup.contract}
+    named["--python"] = setup.python
     replay_options = [str(word) for flag, value in named.items() if value for word in (flag, value)]
-    with Pool(setup.target, device=setup.device, workers=setup.workers, timeout=setup.timeout) as pool:
+    with Pool(
+        setup.target,
+        device=setup.device,
+        workers=setup.workers,
+        timeout=setup.timeout,
+        python=setup.python,
+        ray=setup.ray,
+    ) as pool:
         engine = Engine(pool, run, folder, terms, replay_options, _show)
-        run.environment = run.environment | provenance(setup.target, on_gpu=pool.on_gpu)
+        here = provenance(setup.target, on_gpu=pool.on_gpu)
+        run.environment = run.environment | here | run.environment  # a node has described its own machine
         try:
             yield engine
         except KeyboardInterrupt:
@@ -41,6 +50,7 @@ def running(command: str, setup: Setup, terms: Terms, *, seed: int | None = None
             raise
         finally:
             run.findings, run.seconds = list(engine.triage.findings.values()), monotonic() - started
+            run.notes += pool.notes
             if run.stopped_by != "error" or run.counts.judged or run.findings:
                 write_run(run, folder)
                 print(*text.summary(run), f"report: {folder / 'report.html'}", sep="\n", flush=True)

@@ -3,10 +3,12 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice, product, zip_longest
 from operator import itemgetter
 from typing import Any
+
+from hypothesis.internal.conjecture import data as conjecture
 
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import Values, flatten
@@ -15,9 +17,11 @@ from moehunt.cases.shapes import BIAS_WISH, LONG_WISHES, RACE_WISHES, REAL_SIZE_
 from moehunt.cases.space import PLAIN_SIZES, Space
 from moehunt.cases.strategies import draw_wishes
 from moehunt.cases.sweep import Sweep
+from moehunt.harness.hunt.shards import WHOLE, DealtSweep, dealt, own_case, own_seed
 from moehunt.reports.contracts import PinnedPath
 from moehunt.reports.findings import CaseFile, Source
 from moehunt.reports.known import KnownFinding
+from moehunt.reports.run import Shard
 
 _SWEEP_ROUNDS = 3  # a goal whose case was refused or had no signal is tried again, in other company
 _MOST_UNSETTLED = 200
@@ -71,15 +75,22 @@ def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> li
 
 
 class Schedule:
-    def __init__(self, spaces: Sequence[Space | None], seed: int, *, gpu: bool, interpreted: bool) -> None:
+    def __init__(
+        self, spaces: Sequence[Space | None], seed: int, *, gpu: bool, interpreted: bool, shard: Shard = WHOLE
+    ) -> None:
         self.sweep_finished = False
         self._spaces = {entry: space for entry, space in enumerate(spaces) if space}
-        self._wishes = {entry: draw_wishes(space, seed, gpu=gpu) for entry, space in self._spaces.items()}
+        self._wishes = {
+            entry: draw_wishes(space, own_seed(shard, seed), gpu=gpu) for entry, space in self._spaces.items()
+        }
         self._sweeps = {
-            entry: Sweep(space, self._wishes[entry], seed) for entry, space in self._spaces.items()
+            entry: Sweep(space, self._wishes[entry], seed)
+            if shard == WHOLE
+            else DealtSweep(space, draw_wishes(space, seed, gpu=gpu), seed, shard)
+            for entry, space in self._spaces.items()
         }
         self._goals = {entry: sweep.open_goals for entry, sweep in self._sweeps.items()}
-        self._gpu, self._seed = gpu, seed
+        self._gpu, self._seed, self._shard = gpu, seed, shard
         big = zip_longest([] if interpreted else LONG_WISHES, REAL_SIZE_WISHES if gpu else [])
         self._big_shapes = cycle(shape for pair in big for shape in pair if shape)
 
@@ -88,6 +99,14 @@ class Schedule:
             self._sweeps[task.entry].judged(task.case)
 
     def tasks(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
+        yield from dealt(self._shard, self._fixed(saved))
+        drawn = chain(self._sweep(), self._shared(self._random))
+        for task in self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn):
+            # Hypothesis 6.177 never frees this weak cache, whose values hold their keys: 0.6 kB a case.
+            getattr(conjecture, "_DRAW_CHOICE_DATA", {}).clear()
+            yield replace(task, case=own_case(self._shard, task.case))
+
+    def _fixed(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
         spaces = [self._spaces.get(entry) for entry in range(max(self._spaces) + 1)]
         yield from (
             Task(entry, each.case, after=each.after, counted=False)
@@ -97,8 +116,6 @@ class Schedule:
         for wish, entry in product([BIAS_WISH, *RACE_WISHES * self._gpu], self._spaces):
             if case := self._spaces[entry].settle(wish | {"seed": self._seed}, wish.keys() & _POINTS):
                 yield Task(entry, case)
-        drawn = chain(self._sweep(), self._shared(self._random))
-        yield from self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn)
 
     def _shared(self, stream: Callable[[int], Iterator[Task]]) -> Iterator[Task]:
         """Each function's tasks, at a rate that follows how much it has to cover."""

@@ -1,6 +1,6 @@
 """A process that imports the heavy libraries once, and forks a fresh worker whenever it is asked.
 
-Run as `python -m moehunt.harness.workers.nursery FD DEVICE THREADS`. For each socket that
+Run as `python -m moehunt.harness.workers.nursery FD DEVICE THREADS SEAT`. For each socket that
 arrives on FD it forks a worker that serves it, and answers with the worker's pid and then its exit code.
 """
 
@@ -21,12 +21,12 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def main(descriptor: str, device: str, threads: str) -> None:
+def main(descriptor: str, device: str, threads: str, seat: str) -> None:
     die_with_parent()
     control = socket.socket(fileno=int(descriptor))
     from moehunt.harness.workers import serving
 
-    prepared = serving.prepare(device)
+    prepared = serving.prepare(device, int(seat))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         pid = os.fork()
         if pid == 0:

@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
-from queue import PriorityQueue, SimpleQueue
-from threading import Condition
+from pathlib import Path
+from queue import PriorityQueue
 from typing import Self
 
 from moehunt.cases.case import Case
+from moehunt.cases.dimensions import describe
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.protocol import Origin, Request, Verdict, check_device_name
+from moehunt.harness.protocol import HarnessFault, Origin, Request, Verdict, check_device_name
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.cores import default_workers, usable_cores
-from moehunt.harness.workers.worker import Worker
+from moehunt.harness.workers.environment import find_environment
+from moehunt.harness.workers.roster import Member, Roster
+from moehunt.harness.workers.worker import Worker, WorkerLost, was_killed
+from moehunt.reports.text import counted
 
-_MEMORY_SHARE = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
+_KILLS_TO_BLAME = 3  # in a row on one case; fewer may come from a person, a scheduler or a lack of memory
 _TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
 _SLOWEST_LOADING = 2e6  # weights a second, for a loader that repacks them on a busy core
@@ -39,46 +44,63 @@ class Pool:
         device: str = "auto",
         workers: int | None = None,
         timeout: float | None = None,
+        python: Path | None = None,
+        ray: str | None = None,
     ) -> None:
         check_device_name(device)
         if target is not None:
             split_name(target)
-        self.size = workers or default_workers()
-        self._workers = [Worker(device, max(1, usable_cores() // self.size)) for _ in range(self.size)]
-        self._idle: SimpleQueue[Worker] = SimpleQueue()
-        self._threads = ThreadPoolExecutor(self.size)
         self._waiting: PriorityQueue[tuple[bool, int, Future[Result], Request, Sequence[Request] | None]] = (
             PriorityQueue()
         )
         self._tickets = count()
         self._pending: set[Future[None]] = set()
-        self._memory_taken, self._memory_freed = 0, Condition()
-        for worker in self._workers:
-            self._idle.put(worker)
         self._timeout = timeout
         self.origin: Origin | None = None
-        try:
+        with ExitStack() as stack:
+            if ray is None:
+                self._roster = Roster(_local(range(workers or default_workers()), device, python))
+            else:
+                from moehunt.harness.workers.cluster import Cluster  # Ray is an extra
+
+                cluster = Cluster(ray, device, python)
+                stack.callback(cluster.close)
+                self._roster = Roster(cluster.workers(workers))
+            stack.callback(self._end_workers)
+            self._threads = ThreadPoolExecutor(self.size)
             if target is not None:
                 self.switch_to(target)
-        except BaseException:
-            self.close()
-            raise
+                wanted = default_workers(int(self.description.environment.get("gpus", 1)))
+                if not (workers or ray) and wanted > self.size:  # only a worker could count the GPUs
+                    self._roster.add(_local(range(self.size, wanted), device, python))
+                    self._threads = ThreadPoolExecutor(self.size)
+                    self.switch_to(target)
+            self._ending = stack.pop_all()
+
+    @property
+    def size(self) -> int:
+        return len(self._roster.workers)
+
+    @property
+    def notes(self) -> list[str]:
+        """For the run's record: what befell the workers."""
+        losses, left_out = self._roster.losses.copy(), self._roster.left_out.copy()
+        return [
+            *(f"{counted(times, 'time')}, at no cost of a case: {why}" for why, times in losses.items()),
+            *(f"{counted(workers, 'worker')} left out: {why}" for why, workers in left_out.items()),
+        ]
 
     def switch_to(self, target: str, origin: Origin | None = None) -> None:
         """Fresh processes for another target, without importing torch again."""
         self.wait_until_idle()
         self.target, self._longest, self._has_hung = target, 0.0, False
         self.origin = None  # until it is running
-        for worker in self._workers:
-            worker.target, worker.origin = target, origin
-        starting = [self._threads.submit(worker.start) for worker in self._workers]
-        wait(starting)  # also if one fails: the next switch must not meet another that is still starting
-        self.description, *_ = [each.result() for each in starting]
+        self.description = self._roster.switch_to(target, origin)
         self.origin = origin
 
     def printed(self) -> str:
         """What the target printed during each worker's last case."""
-        return "".join(worker.printed() for worker in self._workers)
+        return "".join(worker.printed() for worker in self._roster.workers)
 
     def wait_until_idle(self) -> None:
         wait(list(self._pending))
@@ -102,26 +124,29 @@ class Pool:
         _, _, future, request, after = self._waiting.get()
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(self._run_within_memory(request, after))
+                future.set_result(self._run_despite_losses(request, after))
             except Exception as error:  # noqa: BLE001 (raised again by `future.result()`)
                 future.set_exception(error)
 
-    def _run_within_memory(self, request: Request, after: Sequence[Request] | None) -> Result:
-        """Large cases take turns, or one would run out of memory through no fault of the target's."""
-        needed, room = peak_bytes(request.case), self.description.memory * _MEMORY_SHARE
-        with self._memory_freed:
-            self._memory_freed.wait_for(lambda: not self._memory_taken or self._memory_taken + needed <= room)
-            self._memory_taken += needed
-        try:
-            return self._run(request, after)
-        finally:
-            with self._memory_freed:
-                self._memory_taken -= needed
-                self._memory_freed.notify_all()
+    def _run_despite_losses(self, request: Request, after: Sequence[Request] | None) -> Result:
+        """A case whose worker dies from outside runs again. A whole node's workers may be found dead."""
+        kills = losses = 0
+        while True:
+            try:
+                result = self._run(request, after)
+            except WorkerLost as error:
+                if (losses := losses + 1) >= self.size + _KILLS_TO_BLAME:
+                    raise HarnessFault(f"{error}, each time on {describe(request.case)}") from error
+                continue
+            if not was_killed(result.verdict):
+                if kills:
+                    self._roster.losses["a worker was killed from outside"] += kills
+                return result
+            if (kills := kills + 1) == _KILLS_TO_BLAME:
+                return result
 
     def _run(self, request: Request, after: Sequence[Request] | None) -> Result:
-        worker = self._idle.get()
-        try:
+        with self._roster.taken() as worker, self._roster.memory(worker, peak_bytes(request.case)):
             for index, each in enumerate([*(after or ()), request]):
                 verdict = worker.run(
                     each, self._seconds_for(each.case), fresh=after is not None and not index
@@ -129,8 +154,6 @@ class Pool:
                 self._longest = max(self._longest, verdict.seconds)
                 self._has_hung |= verdict.failure is not None and verdict.failure.check == "hang"
             return Result(request, verdict, worker.history[:-1] if verdict.failure else [])
-        finally:
-            self._idle.put(worker)
 
     def _seconds_for(self, case: Case) -> float:
         timeout = self._timeout or _TIMEOUTS[self.description.device.partition(":")[0]]
@@ -140,16 +163,23 @@ class Pool:
         weights = 3 * case.experts * case.hidden * case.intermediate
         return timeout + (weights // _SLOWEST_LOADING if self.on_gpu else flops // _SLOWEST_FLOPS)
 
-    def close(self) -> None:
+    def _end_workers(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.kill()
+        self._roster.kill()
         self._threads.shutdown()
-        for worker in self._workers:
-            worker.close()
+        self._roster.close()
+
+    def close(self) -> None:
+        self._ending.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _local(seats: range, device: str, python: Path | None) -> list[Member]:
+    environment = find_environment(python) if python else None
+    threads = max(1, usable_cores() // seats.stop)
+    return [Worker(device, threads, seat=seat, environment=environment) for seat in seats]

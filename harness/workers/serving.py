@@ -1,5 +1,6 @@
 """The worker's side: import the target, then judge one case after another."""
 
+import ctypes
 import faulthandler
 import gc
 import os
@@ -8,8 +9,10 @@ import resource
 import signal
 import sys
 import traceback
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import metadata
+from importlib.util import find_spec
+from itertools import count
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -23,41 +26,50 @@ from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
 from moehunt.harness.workers import importing
+from moehunt.harness.workers.cores import device_of
 from moehunt.kernels import interpreter
 
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
 _LARGEST_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
+_TIDY_EVERY, _TIDY_ABOVE = 50, 2**24  # cases; the bytes of one
 _VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm")
 
 
-def prepare(device: str) -> str | Exception:
+@dataclass(frozen=True)
+class Prepared:
+    device: str
+    gpus: int  # over which the workers are spread
+    flaw: str  # why no Triton kernel can be judged here
+
+
+def prepare(asked: str, seat: int) -> Prepared | Exception:
     """What every worker shares, done before the fork. It starts no thread and no CUDA context."""
     torch.set_num_threads(1)
-    gpus = torch.cuda.device_count()
-    if device == "auto":
-        device = "cuda" if gpus else "cpu"
+    gpus, flaw = torch.cuda.device_count(), ""
+    device = device_of(seat, asked, gpus)
     if device == "cpu":
         try:
-            interpreter.enable()
+            if find_spec("triton"):  # a target's own environment may do without
+                interpreter.enable()
         except interpreter.InterpreterUnsound as error:
-            return HarnessFault(f"refusing to judge: {error}")
+            flaw = str(error)
     elif int(device.partition(":")[2] or 0) >= gpus:
         return InvalidInput(
             f"--device {device}: torch {torch.__version__} sees {gpus or 'no'} GPU{'s' * (gpus > 1)}"
         )
     gc.freeze()  # or each worker's first collection copies every page
-    return device
+    return Prepared(device, gpus if device != asked and ":" in device else 1, flaw)
 
 
-def serve_and_exit(connection: Connection, device: str | Exception, threads: int) -> NoReturn:
+def serve_and_exit(connection: Connection, prepared: Prepared | Exception, threads: int) -> NoReturn:
     try:
         target, origin = connection.recv()
         if origin and (module := importing.preloaded(origin)):
             connection.send(Preloaded(module))
-        elif isinstance(device, Exception):
-            raise device
+        elif isinstance(prepared, Exception):
+            raise prepared
         else:
-            _serve(connection, target, origin, device, threads)
+            _serve(connection, target, origin, prepared, threads)
     except (EOFError, ConnectionError):  # the hunt is over
         os._exit(0)
     except (InvalidInput, HarnessFault) as error:
@@ -69,7 +81,10 @@ def serve_and_exit(connection: Connection, device: str | Exception, threads: int
     os._exit(0)
 
 
-def _serve(connection: Connection, target: str, origin: Origin | None, device: str, threads: int) -> None:
+def _serve(
+    connection: Connection, target: str, origin: Origin | None, prepared: Prepared, threads: int
+) -> None:
+    device = prepared.device
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
@@ -90,15 +105,17 @@ def _serve(connection: Connection, target: str, origin: Origin | None, device: s
         replace(entry.interface, name=f"{name} {names[:at].count(name) + 1}" if name in names[:at] else name)
         for at, (entry, name) in enumerate(zip(entries, names, strict=True))
     )
+    _refuse_unsound_kernels(prepared)
+    environment = environment_of(device) | ({"gpus": str(prepared.gpus)} if prepared.gpus > 1 else {})
     connection.send(
-        Description(interfaces, device, environment_of(device), memory_of(device), _has_interpreted_kernels())
+        Description(interfaces, device, environment, memory_of(device), _has_kernels("InterpretedFunction"))
     )
 
     def announce(stage: str | None) -> None:
         connection.send(Entering(stage))
 
     trials, laps = Trials(entries, device, announce), None
-    while True:
+    for served in count(1):
         request = connection.recv()
         torch.set_num_threads(threads if peak_bytes(request.case) > _LARGEST_FOR_ONE_THREAD else 1)
         if request.timed is None:
@@ -116,7 +133,25 @@ def _serve(connection: Connection, target: str, origin: Origin | None, device: s
             return
         if origin:
             importing.check(origin, in_use=verdict.is_judged)
+        _refuse_unsound_kernels(prepared)
+        if request.timed is None and (served % _TIDY_EVERY == 0 or peak_bytes(request.case) > _TIDY_ABOVE):
+            _give_memory_back()
         connection.send(verdict)
+
+
+def _refuse_unsound_kernels(prepared: Prepared) -> None:
+    """A target without Triton kernels can still be judged. One may define its first at any call."""
+    if prepared.flaw and _has_kernels("InterpretedFunction", "JITFunction"):
+        raise InvalidInput(
+            f"refusing to judge: {prepared.flaw}; use a GPU, or give the target's environment triton==3.6.0"
+        )
+
+
+def _give_memory_back() -> None:
+    """glibc keeps the pages of freed tensors, so a worker would stay as large as its largest case."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def tidy_device() -> bool:
@@ -152,6 +187,6 @@ def memory_of(device: str) -> int:
     return int(torch.cuda.get_device_properties().total_memory)
 
 
-def _has_interpreted_kernels() -> bool:
+def _has_kernels(*kinds: str) -> bool:
     """Triton's own were made before the fork and frozen, so the collector lists only the target's."""
-    return any(type(each).__name__ == "InterpretedFunction" for each in gc.get_objects())
+    return any(type(each).__name__ in kinds for each in gc.get_objects())

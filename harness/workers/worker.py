@@ -27,6 +27,7 @@ from moehunt.harness.protocol import (
     Retiring,
     Verdict,
 )
+from moehunt.harness.workers.environment import Environment, with_local_source
 from moehunt.harness.workers.nursery import NUMBER_BYTES
 from moehunt.reports.findings import Failure
 
@@ -35,17 +36,29 @@ _STACK_DUMP_SECONDS = 0.1
 _LONGEST_LIFE = 2000  # cases; it bounds a target's leaks, and the history that a finding may need
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # no bug raises these by itself
+
+
+class WorkerLost(HarnessFault):
+    """A worker died where the target cannot have caused it, so another may take its case."""
 
 
 class Worker:
-    def __init__(self, device: str, threads: int) -> None:
+    """`seat` is its number among this machine's workers, which decides its GPU."""
+
+    machine = ""
+
+    def __init__(
+        self, device: str, threads: int, *, seat: int = 0, environment: Environment | None = None
+    ) -> None:
         self.history: list[Request] = []  # what the current process has run
         self.target = ""
         self.origin: Origin | None = None
         self._connection: Connection | None = None
         self._pid = 0
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
-        self._device, self._threads = device, threads
+        self._arguments, self._environment = (device, str(threads), str(seat)), environment
+        self._imported: tuple[str, Origin | None] | None = None  # the last target that did
         self._launching, self._killed = threading.Lock(), False
         self._launch(None)
 
@@ -56,19 +69,13 @@ class Worker:
         if origin:
             folders = [*map(str, origin.path), environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        command = [sys.executable, "-P", "-m", "moehunt.harness.workers.nursery"]
+        if self._environment:
+            command, environment = self._environment.nursery(), environment | self._environment.variables()
         self._control, theirs = socket.socketpair()
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "moehunt.harness.workers.nursery",
-            str(theirs.fileno()),
-            self._device,
-            str(self._threads),
-        ]
         with theirs:
             self._nursery = subprocess.Popen(
-                command,
+                [*command, str(theirs.fileno()), *self._arguments],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -86,8 +93,9 @@ class Worker:
 
     def start(self) -> Description:
         """A fresh process, in place of the current one."""
-        self.stop()
-        if self._nursery_origin not in (None, self.origin):
+        with contextlib.suppress(WorkerLost):  # it gets a new nursery
+            self.stop()
+        if self._nursery_origin not in (None, self.origin) or self._nursery.returncode is not None:
             self._relaunch()
         ours, theirs = Pipe()
         with theirs, contextlib.suppress(ConnectionError):  # reported by the read that follows
@@ -98,7 +106,10 @@ class Worker:
             raise InvalidInput(f"target {self.target} is still importing after {_IMPORT_SECONDS} s")
         description = self._receive()
         if description is None:
-            raise InvalidInput(f"target {self.target} fails to import: its process {_ending(self.stop())}")
+            code = self.stop()
+            if -code in _OUTSIDE_SIGNALS and self._imported == (self.target, self.origin):
+                raise WorkerLost(f"a worker {_ending(code)} as it started")
+            raise InvalidInput(f"target {self.target} fails to import: its process {_ending(code)}")
         if isinstance(description, Preloaded):
             self.stop()
             if self._nursery_origin:
@@ -106,6 +117,7 @@ class Worker:
             self._relaunch()
             return self.start()
         assert isinstance(description, Description)
+        self._imported = self.target, self.origin
         return description
 
     def run(self, request: Request, timeout: float, *, fresh: bool = False) -> Verdict:
@@ -116,7 +128,7 @@ class Worker:
         self._log.truncate(0)
         self.history.append(request)
         with contextlib.suppress(ConnectionError):  # reported by the read that follows
-            self._connection.send(request)
+            self._connection.send(with_local_source(request) if self._environment else request)
         stage: str | None = None
         reached_target = False
         while stage is None or self._connection.poll(timeout):
@@ -162,8 +174,9 @@ class Worker:
             self._end_nursery()
 
     def _end_nursery(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._nursery.pid, signal.SIGKILL)
+        if self._nursery.returncode is None:  # or its number may be another's by now
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._nursery.pid, signal.SIGKILL)
         self._nursery.wait()
 
     def close(self) -> None:
@@ -191,7 +204,10 @@ class Worker:
     def _crashed(self, request: Request, stage: str | None, *, blameless: bool) -> Verdict:
         """A target that corrupts memory may bring the process down later, in the judge's code."""
         code = self.stop()
-        if blameless or (stage is None and code == -signal.SIGKILL):
+        if -code in _OUTSIDE_SIGNALS and stage is None:
+            hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
+            raise WorkerLost(f"a worker {_ending(code)} outside the target's code{hint}")
+        if blameless:
             raise HarnessFault(
                 f"a worker {_ending(code)} outside the target's code, "
                 f"on {describe(request.case)}; is memory short?"
@@ -214,7 +230,14 @@ class Worker:
         with contextlib.suppress(ConnectionError):
             if len(data := self._control.recv(NUMBER_BYTES, socket.MSG_WAITALL)) == NUMBER_BYTES:
                 return int.from_bytes(data, "little", signed=True)
-        raise HarnessFault(f"the workers' parent process ended: {self._last_words() or 'it left no message'}")
+        self._end_nursery()
+        words = self._last_words() or "it left no message"
+        if self._environment and not self._imported:
+            raise InvalidInput(
+                f"--python {self._environment.name}: no worker starts there ({words}); "
+                "it needs a torch that imports, best 2.11 or newer"
+            )
+        raise WorkerLost(f"the workers' parent process ended: {words}")
 
     def _last_words(self) -> str:
         """Where Python was, if it said so; else the last line printed."""
@@ -224,6 +247,14 @@ class Worker:
         if own:
             return "at {}:{} in {}".format(*own[0])
         return text.strip().rpartition("\n")[2]
+
+
+def was_killed(verdict: Verdict) -> bool:
+    """In the target's code, but by a signal that may have come from anywhere."""
+    endings = [_ending(-each) for each in _OUTSIDE_SIGNALS]
+    return (
+        verdict.failure is not None and verdict.failure.check == "crash" and verdict.failure.site in endings
+    )
 
 
 def _ending(code: int) -> str:

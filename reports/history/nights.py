@@ -64,11 +64,16 @@ class Night:
         """Each bug once, however many of the night's runs met it."""
         found: list[Seen] = []
         for folder, run in self.recorded:
-            others = list(found)  # within a run, the hunt has told them apart
+            others = found[:]  # within a run, the hunt has told them apart
             for finding in run.findings:
-                if not any(is_same_bug(finding, each.finding) for each in others):
+                at = next((at for at, each in enumerate(others) if is_same_bug(finding, each.finding)), None)
+                if at is None:
                     file = finding_path(folder, finding.id)
                     found.append(Seen(_moved(finding, file), file))
+                elif run.shard:  # its cases are not those of the other shards
+                    first, file = found[at]
+                    total = first.occurrences + finding.occurrences
+                    found[at] = Seen(replace(first, occurrences=total), file)
         return sorted(found, key=lambda each: each.finding.known is not None)
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.reports.history.nights import Night, Recorded, Track
+from moehunt.reports.history.shards import are_siblings, whole_of
 from moehunt.reports.run import Run, load_run
 
 _COMMANDS = ("hunt", "faults", "bench")
@@ -42,7 +43,8 @@ def _read(places: Sequence[Path]) -> tuple[list[Recorded], list[str]]:
             run.started = run.started.replace(tzinfo=run.started.tzinfo or UTC).astimezone(UTC)
             if run.command in _COMMANDS or "night" in run.environment:
                 # A folder that was copied twice is one run.
-                runs[run.started, run.command, run.target, run.seed, _card(run)] = Recorded(file.parent, run)
+                key = run.started, run.command, run.target, run.seed, run.shard, _card(run)
+                runs[key] = Recorded(file.parent, run)
     return list(runs.values()), warnings
 
 
@@ -65,14 +67,18 @@ def _tracks(runs: Sequence[Recorded]) -> list[Track]:
     nights: dict[tuple[str, str], list[Night]] = defaultdict(list)
     last_card: dict[str, str] = {}
     night_target: dict[str | None, str] = {}
+    first_shards: dict[object, Run] = {}
     for each in runs:
         run, name = each.run, each.run.environment.get("night")
         target = _target(run)
         if name and run.command == "faults":  # it tests the hunt, whatever that night hunted
             target = night_target.get(name, target)
         night_target[name] = target
+        # The runners of one CI matrix do not all have the same processor.
+        matrix = (whole_of(run), name, run.environment.get("commit"), run.environment.get("gpu"))
+        first = first_shards.setdefault(matrix, run) if run.shard else run
         # A run that could not start never saw its device.
-        card = last_card[target] = _card(run) or last_card.get(target, "an unknown device")
+        card = last_card[target] = _card(first) or last_card.get(target, "an unknown device")
         earlier = nights[target, card]
         if night := next((night for night in earlier[:-9:-1] if _belongs(run, night, earlier[-1])), None):
             night.recorded.append(each)
@@ -94,7 +100,10 @@ def _card(run: Run) -> str | None:
 
 
 def _belongs(run: Run, night: Night, latest: Night) -> bool:
-    """Runs without a night's name are one night until the commit changes or a command is repeated."""
+    """Runs without a night's name are one night until the commit changes or a command is repeated.
+
+    A run beside another is no repeat, and neither is another shard.
+    """
     first, name = night.runs[0].environment, run.environment.get("night")
     if name != first.get("night") or run.started - night.started > _LONGEST_NIGHT:
         return False
@@ -102,7 +111,7 @@ def _belongs(run: Run, night: Night, latest: Night) -> bool:
         night is latest
         and run.environment.get("commit") == first.get("commit")
         and all(
-            run.started < each.started + timedelta(seconds=each.seconds)  # side by side, as shards are
+            are_siblings(run, each) or run.started < each.started + timedelta(seconds=each.seconds)
             for each in night.runs
             if each.command == run.command
         )

@@ -10,6 +10,7 @@ from moehunt.reports.history.news import News, Tone, leads, since, some
 from moehunt.reports.history.nights import Night, Seen, Track
 from moehunt.reports.history.roundings import rounding_changes
 from moehunt.reports.history.series import Series
+from moehunt.reports.history.shards import shard_news
 from moehunt.reports.history.trends import error_news, speed_news
 from moehunt.reports.text import counted
 from moehunt.reports.timings import CellName, Timing
@@ -26,7 +27,7 @@ def news_of(series: Series) -> list[News]:
     """The worst first."""
     track = series.track
     every = [*_trouble(track), *_findings(track), *_untimed(track), *speed_news(series)]
-    every += [*error_news(series), *_roundings(track)]
+    every += [*error_news(series), *_roundings(track), *shard_news(track.tonight)]
     return sorted(every, key=lambda each: get_args(Tone).index(each.tone))
 
 
@@ -42,8 +43,8 @@ def _trouble(track: Track) -> Iterator[News]:
             command = shlex.join(["moehunt", "faults", *missed, "--seed", str(run.seed)])
             title = f"the hunt missed {counted(len(missed), 'planted fault')}"
             yield News("watch", "missed", title, commands=[command])
-        for name in run.fixed:
-            yield News("good", "fixed", f"known finding {name} no longer fails as recorded: remove it")
+    for name in dict.fromkeys(name for run in track.tonight.runs for name in run.fixed):
+        yield News("good", "fixed", f"known finding {name} no longer fails as recorded: remove it")
 
 
 def _findings(track: Track) -> Iterator[News]:
