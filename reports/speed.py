@@ -1,6 +1,6 @@
 """Timings against each other: a target against its rivals, and a run against an earlier one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from moehunt.reports.timings import CellName, Timing
 
@@ -8,17 +8,17 @@ from moehunt.reports.timings import CellName, Timing
 LEAST_CHANGE = 0.03
 
 
-def leads(timings: Sequence[Timing]) -> dict[CellName, float]:
-    """The best other target's time over the first target's, in each cell that has both."""
-    timed = [each for each in timings if each.outcome == "timed"]
+def leads(timings: Iterable[Timing], target: str) -> dict[CellName, float]:
+    """The best other target's time over this one's, in each cell that has both."""
+    timed = [each for each in timings if each.outcome == "timed" and each.median > 0]
     best: dict[CellName, float] = {}
     for each in timed:
-        if each.target != timings[0].target:
+        if each.target != target:
             best[each.cell] = min(each.median, best.get(each.cell, each.median))
     return {
         each.cell: best[each.cell] / each.median
         for each in timed
-        if each.target == timings[0].target and each.cell in best
+        if each.target == target and each.cell in best
     }
 
 

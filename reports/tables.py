@@ -9,6 +9,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from moehunt.reports.run import PathResult
+from moehunt.reports.speed import leads
 from moehunt.reports.text import contract_text
 from moehunt.reports.timings import Timing
 
@@ -29,14 +30,12 @@ class Layer(NamedTuple):
         return [next((each.floor for each in row.values() if each.floor), None) for row in self.rows.values()]
 
     def lead(self, tokens: int) -> float | None:
-        """The best peer's time over the target's."""
-        own, *peers = (self.median(tokens, target) for target in self.targets)
-        return min(filter(None, peers)) / own if own and any(peers) else None
+        return next(iter(leads(self.rows[tokens].values(), self.targets[0]).values()), None)
 
     @property
     def mean_lead(self) -> float | None:
-        leads = list(filter(None, map(self.lead, self.rows)))
-        return statistics.geometric_mean(leads) if leads else None
+        known = list(filter(None, map(self.lead, self.rows)))
+        return statistics.geometric_mean(known) if known else None
 
     @property
     def untimed(self) -> list[str]:

@@ -87,7 +87,7 @@ def _changes(timed: Sequence[Timing]) -> Iterator[str]:
 
 
 def _leads(timings: Sequence[Timing]) -> Iterator[str]:
-    ratios = leads(timings)
+    ratios = leads(timings, timings[0].target) if timings else {}
     for format in dict.fromkeys(cell.format for cell in ratios):
         own = {cell: ratio for cell, ratio in ratios.items() if cell.format == format}
         worst = min(own, key=own.__getitem__)
