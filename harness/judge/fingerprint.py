@@ -75,12 +75,17 @@ class Reader:
         self._steps: list[str] = []
 
     @property
+    def outputs(self) -> int:
+        """Those that are not 0, which every contract gets right."""
+        return int(self._got.count_nonzero())
+
+    @property
     def is_readable(self) -> bool:
         spec, problem = self.problem.layer.spec, self.problem
         return (
             problem.dtype == problem.out_dtype != "fp32"
             and len(self._got) >= _FEWEST_TOKENS
-            and int(self._got.count_nonzero()) >= _FEWEST_OUTPUTS
+            and self.outputs >= _FEWEST_OUTPUTS
             and max(spec.hidden, spec.intermediate) <= _WIDEST
             and self._ids.numel() <= 4 * _MOST_SLOTS
         )
@@ -106,8 +111,7 @@ class Reader:
         return self._fits[key]
 
     def share(self, rounding: Rounding) -> float:
-        """Of the outputs that are not 0, which every contract gets right."""
-        return 1 - self.fit(rounding).misses / int(self._got.count_nonzero())
+        return 1 - self.fit(rounding).misses / self.outputs
 
     def read(self, hints: Sequence[Rounding], allowed: Allowed = lambda step, how: True) -> Rounding:
         """The best contract found among those with `allowed` roundings alone. It may not fit."""

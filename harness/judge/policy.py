@@ -18,6 +18,8 @@ from moehunt.reports.text import contract_text
 _CLEAR_RATIO, _CLEAR_GAP = 2, 0.05
 # A rounding explains an error if emulating it leaves a quarter of the RMS. A wrong guess adds to it.
 _EXPLAINED = 1 / 16
+# A wrong guess does so by chance about once in 4^(n - 1) on n outputs, and the search makes hundreds.
+_FEWEST_EXPLAINED = 16
 _STAGES = {
     "routing": (*ROUTING_STEPS, "router", "selection_bias"),
     "loading": ("gemm1_scales", "gemm2_scales", "dequantized_weights"),
@@ -114,6 +116,8 @@ def _against_pin(reader: Reader, pinned: Rounding, best: Rounding) -> Reading:
 
 def narrow_cast(reader: Reader) -> tuple[str, str] | None:
     """The first rounding to a narrower format than the layer's, if such roundings make the output's error."""
+    if reader.outputs < _FEWEST_EXPLAINED:
+        return None
     bits = NUMBER_FORMATS[reader.problem.dtype].mantissa_bits
     for name in ("bf16", "tf32", "fp16"):
         if NUMBER_FORMATS[name].mantissa_bits >= bits:

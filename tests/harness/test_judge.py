@@ -269,3 +269,10 @@ def test_an_op_that_hides_a_mutation_fails_opcheck():
     doubled.register_fake(torch.empty_like)
     hidden = (RESULT, "return torch.ops.moehunt_test.doubled(results.sum(1)) / 2")
     assert "test_schema" in claiming("compile", hidden).failure.summary
+
+
+def test_a_few_outputs_do_not_blame_a_cast_that_fits_by_chance():
+    judge = Judge(function("in_fp32", ("linear(h, w2", "linear(h.half(), w2")))
+    failures = [judge(SMALL.replace(tokens=1, hidden=1, seed=seed)).failure for seed in range(3)]
+    assert [each.kind for each in failures] == ["wrong result"] * 3
+    assert judge(SMALL).failure.summary == "product is held in fp16"
