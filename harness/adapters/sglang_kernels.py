@@ -44,6 +44,10 @@ def unquantized(
 ) -> Tensor:
     can_clamp = activation == "silu" and hidden_states.dtype == torch.bfloat16 and hidden_states.is_cuda
     require(swiglu_limit is None or can_clamp, "SGLang clamps only SiLU, in bf16, on a GPU")
+    require(
+        routed_scaling_factor == 1 or not apply_router_weight_on_input,
+        "SGLang's scaling factor multiplies the sum, which differs once the weights scale the input",
+    )
     if router_logits is not None:
         scores = (scoring_func, num_expert_group, topk_group, e_score_correction_bias)
         topk_weights, topk_ids = route(hidden_states, router_logits, top_k, renormalize, *scores)
