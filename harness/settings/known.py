@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from moehunt.cases.dimensions import parse_value
 from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.storage import decode
 from moehunt.harness.settings.values import setting
-from moehunt.reports.findings import CaseFile, Failure, checked_case, load_case
-from moehunt.reports.known import KnownFinding
+from moehunt.reports.findings import CaseFile, checked_case, load_case
+from moehunt.reports.known import KNOWN_FORMAT, KnownFinding
 
 _KEYS = ("target", "finding", *KnownFinding.__struct_fields__)
 
@@ -39,7 +39,9 @@ def known_from(saved: CaseFile, file: Path, reason: str, target: str) -> KnownFi
 
 def read_entry(entry: dict[str, Any], folder: Path) -> KnownEntry:
     """It names a finding's file, or else holds the finding itself."""
-    _check_keys(entry, _KEYS)
+    for key in entry:
+        if key not in _KEYS:
+            raise InvalidInput(unknown("key", key, _KEYS))
     if "reason" not in entry:
         raise InvalidInput('it needs a reason = "why the finding is accepted"')
     if not isinstance(reason := entry["reason"], str) or not reason.strip():
@@ -60,31 +62,12 @@ def entry_text(finding: KnownFinding, target: str | None) -> str:
 
 
 def _written_out(fields: dict[str, Any]) -> KnownFinding:
-    if isinstance(fields.get("failure"), dict):
-        _check_keys(fields["failure"], Failure.__struct_fields__)
-    if "case" in fields:
-        fields["case"] = _spelt_alike(fields["case"])
-    if isinstance(fields.get("after"), list):
-        fields["after"] = [_spelt_alike(each) for each in fields["after"]]
-    try:
-        finding = msgspec.convert(fields, KnownFinding)
-    except msgspec.ValidationError as error:
-        raise InvalidInput(str(error).replace("`", "").replace("$.", "")) from error
+    finding = decode({"format": KNOWN_FORMAT, "version": 1} | fields, KNOWN_FORMAT, KnownFinding)
+    if "/" in finding.id or not finding.id.isprintable():
+        raise InvalidInput(f"id {finding.id!r} cannot name a file; leave out slashes and control characters")
     for case in (*finding.after, finding.case):
         checked_case(case)
     return finding
-
-
-def _spelt_alike(case: object) -> object:
-    if not isinstance(case, dict):
-        return case
-    return {name: value if name == "knobs" else parse_value(name, value) for name, value in case.items()}
-
-
-def _check_keys(table: dict[str, Any], keys: tuple[str, ...]) -> None:
-    for key in table:
-        if key not in keys:
-            raise InvalidInput(unknown("key", key, keys))
 
 
 def _toml(value: object) -> str:

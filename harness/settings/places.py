@@ -20,9 +20,10 @@ def path_from(folder: Path, written: str | Path) -> Path:
     return path if path.is_absolute() else Path(os.path.relpath(folder / path))
 
 
-def program_from(folder: Path, written: str) -> str:
-    """A bare name is for PATH. Links stay, since a virtual environment's Python is one."""
-    return str(path_from(folder, written).absolute()) if os.sep in written else written
+def program_from(folder: Path, written: str | Path) -> Path:
+    """A bare name that the folder lacks is for PATH."""
+    path = path_from(folder, written)
+    return path if os.sep in str(written) or path.exists() else Path(written)
 
 
 def target_from(folder: Path, written: str) -> str:

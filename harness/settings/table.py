@@ -18,7 +18,7 @@ from moehunt.reports.known import KnownFinding
 
 OPTIONS: dict[str, Any] = {
     "target": str,
-    "python": str,
+    "python": Path,
     "contract": Path,
     "known": Path,
     "cases": list[Path],

@@ -59,7 +59,7 @@ def _single(name: str, value: Any, kind: type, folder: Path) -> Any:
     if name in ("target", "peer"):
         return target_from(folder, value)
     if name == "python":
-        return program_from(folder, str(value))
+        return program_from(folder, value)
     if kind is Path or (name == "shape" and value.endswith(".json")):
         return kind(path_from(folder, value))
     return value

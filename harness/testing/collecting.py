@@ -67,7 +67,6 @@ def _read(given: Mapping[str, Any], folder: Path, settings: Settings) -> dict[st
                     'a module, and write hunt("file.py:name")'
                 )
             return named
-        value = str(value) if name == "python" else value
         place = value.rpartition(":")[0] if name == "target" else value
         return setting(name, value, OPTIONS[name], _holder(folder, place))
 

@@ -4,7 +4,7 @@ import os
 import site
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +63,11 @@ class Runner:
             "device": options.get("device", "auto"),
             "workers": max(1, options.get("workers", default_workers()) // self._processes),
             "timeout": parse_duration("timeout", options.get("timeout")),
+            "python": options.get("python"),
         }
         if self._pool is None or wanted != self._pool_options:
             self.close()
-            with _import_path_shared():
+            with nullcontext() if wanted["python"] else _import_path_shared():
                 self._pool, self._pool_options = Pool(None, **wanted), wanted
         return self._pool
 

@@ -62,6 +62,7 @@ class Sitting:
         seed = run.seed = options.get("seed", secrets.randbelow(2**31))
         search(engine, self._spaces, _USUAL_LIMITS if limits == Limits() else limits, seed, (), lambda: None)
         run.seconds, self._has_met_known = monotonic() - started, True
+        run.notes += self.pool.notes
         summary = "\n".join(text.summary(run))
         try:
             if run.new_findings or not run.counts.judged:

@@ -52,6 +52,7 @@ def received(monkeypatch):
 def test_the_released_sample_gives_a_hunt_its_options(received):
     assert received("hunt").items() >= {
         "target": TARGET,
+        "python": "../.venv/bin/python",
         "contract": "../noyaux é/contract.json",
         "cases": ["../saved cases"],
         "only": ["dtype=bf16", "dtype=fp32", "hidden=64", "renormalize=True"],
@@ -62,8 +63,10 @@ def test_the_released_sample_gives_a_hunt_its_options(received):
         "time": "90",
         "seed": "7",
     }.items()  # fmt: skip
-    python = find_settings(Path.cwd()).options["python"]
-    assert python == str(Path("../.venv/bin/python").absolute())
+    Path("../.venv").mkdir()
+    for written, meant in {".venv": "../.venv", "python3.12": "python3.12"}.items():
+        FILE.write_text(f'tool.moehunt.python = "{written}"')
+        assert received("check", "x")["python"] == meant
 
 
 def test_a_commands_table_is_its_own(received):
@@ -141,6 +144,7 @@ def test_as_people_save_it_it_means_the_same(saved):
         ("finding =", "findng =", "did you mean 'finding'?"),
         ("F-ae08.json", "gone.json", "gone.json"),
         ("swiglu_limit = 0.5", "swiglu_limt = 0.5", "did you mean 'swiglu_limit'?"),
+        ('"F-715d"', '"../F"', "cannot name a file"),
         ("top_k = 1", "top_k = 2", "top_k is at most experts"),
         ("seed = 7", "seed = ", "is not valid TOML: Invalid value (at line 16"),
     ],
