@@ -32,6 +32,8 @@ class Member(Protocol):
 
 
 class Roster:
+    description: Description  # of the first worker, which the others must resemble
+
     def __init__(self, workers: Sequence[Member]) -> None:
         self.workers = list(workers)
         self.losses: Counter[str] = Counter()  # by cause
@@ -83,7 +85,8 @@ class Roster:
         with self._changed:
             self._changed.wait_for(lambda: self._idle or not self._serving or self._closed)
             if self._closed or not self._idle:
-                raise HarnessFault(f"no worker is left: {next(reversed(self.left_out), 'the run is over')}")
+                reason = next(reversed(self.left_out), "the run is over")
+                raise InvalidInput(f"no worker is left ({reason}); mend that, and run the command again")
             worker = self._idle.popleft()
         try:
             if self._started[worker][0] != self._switches:

@@ -12,7 +12,6 @@ import traceback
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
-from itertools import count
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -31,7 +30,7 @@ from moehunt.kernels import interpreter
 
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
 _LARGEST_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
-_TIDY_EVERY, _TIDY_ABOVE = 50, 2**24  # cases; the bytes of one
+_MOST_NEW_PAGES = 2**13  # 32 MiB, after which a worker gives back what it has freed
 _VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm")
 
 
@@ -114,8 +113,8 @@ def _serve(
     def announce(stage: str | None) -> None:
         connection.send(Entering(stage))
 
-    trials, laps = Trials(entries, device, announce), None
-    for served in count(1):
+    trials, laps, trimmed_at = Trials(entries, device, announce), None, 0
+    while True:
         request = connection.recv()
         torch.set_num_threads(threads if peak_bytes(request.case) > _LARGEST_FOR_ONE_THREAD else 1)
         if request.timed is None:
@@ -134,8 +133,10 @@ def _serve(
         if origin:
             importing.check(origin, in_use=verdict.is_judged)
         _refuse_unsound_kernels(prepared)
-        if request.timed is None and (served % _TIDY_EVERY == 0 or peak_bytes(request.case) > _TIDY_ABOVE):
+        pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        if request.timed is None and pages - trimmed_at > _MOST_NEW_PAGES:
             _give_memory_back()
+            trimmed_at = pages
         connection.send(verdict)
 
 
@@ -149,7 +150,6 @@ def _refuse_unsound_kernels(prepared: Prepared) -> None:
 
 def _give_memory_back() -> None:
     """glibc keeps the pages of freed tensors, so a worker would stay as large as its largest case."""
-    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

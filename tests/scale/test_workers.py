@@ -104,7 +104,7 @@ def test_workers_that_keep_dying_end_the_run(monkeypatch, failing, words):
         raise WorkerLost("gone")
 
     monkeypatch.setattr(pool, "Worker", OnPaper)
-    with Pool("triton", workers=2) as workers, pytest.raises(HarnessFault, match=words):
+    with Pool("triton", workers=2) as workers, pytest.raises((HarnessFault, InvalidInput), match=words):
         for name in failing:
             monkeypatch.setattr(OnPaper, name, die)
         workers.submit(Request(CASE, 0)).result()
