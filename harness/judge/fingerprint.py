@@ -153,6 +153,12 @@ class Reader:
         )
         return self._better(rounding, *moves)
 
+    def blocks(self, accumulator: str) -> list[int]:
+        """The depths at which it may be rounded. Once, at the end, would be a rounding of the result."""
+        spec = self.problem.layer.spec
+        depth = spec.intermediate if accumulator == "gemm2_accumulator" else spec.hidden
+        return [block for block in _BLOCKS if block < depth]
+
     def first_to_last(self, ways: Callable[[str], Iterable[str]]) -> Rounding:
         """Bits agree only once every step is right, but each right step in its turn lowers the noise."""
         rounding: Rounding = {}
@@ -192,12 +198,11 @@ class Reader:
 
     def _ways(self, step: str, *, rare: bool) -> list[str]:
         problem, dtype = self.problem, self.problem.dtype
-        spec, other = problem.layer.spec, "fp16" if dtype == "bf16" else "bf16"
+        other = "fp16" if dtype == "bf16" else "bf16"
         if step == OUTPUT:
             return [f"{dtype} truncated"]
         if step.endswith("_accumulator"):
-            depth = spec.intermediate if step == "gemm2_accumulator" else spec.hidden
-            blocks = [block for block in _BLOCKS if rare and block < depth]
+            blocks = self.blocks(step) if rare else []
             return [f"{dtype} {terms}every {block}" for block in blocks for terms in ("", "terms ")]
         if re.fullmatch("(gemm.|router|shared_gate)_(inputs|weights)|latent_weights", step):
             return []  # they are in the layer's dtype, or a step of their own rounds them

@@ -125,7 +125,7 @@ def narrow_cast(reader: Reader) -> tuple[str, str] | None:
 
         def ways(step: str, name: str = name) -> list[str]:
             if step.endswith("accumulator"):
-                return [f"{name} every {block}" for block in (16, 32, 64)] * (name != "tf32")
+                return [f"{name} every {block}" for block in reader.blocks(step)[:3]] * (name != "tf32")
             return [name, f"{name} truncated"] if name != "tf32" or step.startswith("gemm") else []
 
         found = reader.first_to_last(ways)

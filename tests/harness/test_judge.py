@@ -276,3 +276,8 @@ def test_a_few_outputs_do_not_blame_a_cast_that_fits_by_chance():
     failures = [judge(SMALL.replace(tokens=1, hidden=1, seed=seed)).failure for seed in range(3)]
     assert [each.kind for each in failures] == ["wrong result"] * 3
     assert judge(SMALL).failure.summary == "product is held in fp16"
+
+
+def test_a_short_gemms_narrow_result_is_not_called_a_narrow_accumulator():
+    judge = Judge(function("minimal", ("w1, None, expert).to(dtype)", "w1, None, expert).half()")))
+    assert judge(GIVEN.replace(hidden=16)).failure.summary == "gemm1 is held in fp16"
