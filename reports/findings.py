@@ -135,4 +135,7 @@ def case_files(path: Path) -> list[Path]:
         raise InvalidInput(f"{path}: no such file or folder")
     if not path.is_dir():
         return [path]
-    return sorted((path / "findings" if (path / "run.json").exists() else path).glob("*.json"))
+    folder = path / "findings" if (path / "run.json").exists() else path
+    return sorted(
+        folder.glob("[!.]*.[jJ][sS][oO][nN]")
+    )  # macOS leaves a ._NAME beside each file that it copies

@@ -13,7 +13,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.hunt.terms import SHIPPED
 from moehunt.kernels.tile_table import read_table
 from moehunt.reports.contracts import load_contract
-from moehunt.reports.findings import load_case
+from moehunt.reports.findings import case_files, load_case
 from moehunt.reports.html import run_html
 from moehunt.reports.junit import junit_xml
 from moehunt.reports.known import load_known
@@ -130,6 +130,12 @@ def test_other_files_as_people_save_them_are_the_same(tmp_path, kind):
 def test_a_misspelt_word_is_named_at_any_depth(tmp_path, kind, right, wrong):
     with pytest.raises(InvalidInput, match=f"'{wrong}'; did you mean '{right}'"):
         rewritten(tmp_path, kind, (f'"{right}"', f'"{wrong}"'))
+
+
+def test_a_folders_cases_are_found_as_people_name_them(tmp_path):
+    for name in ("un cas à part.json", "OTHER.JSON", "._OTHER.json", "notes.txt"):
+        (tmp_path / name).touch()
+    assert [each.name for each in case_files(tmp_path)] == ["OTHER.JSON", "un cas à part.json"]
 
 
 def test_a_real_layers_case_has_limits_too(tmp_path):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer
 
-from moehunt.harness.cli.arguments import Contract, Device, Known, Out, TargetOption, Timeout
+from moehunt.harness.cli.arguments import Contract, Device, Known, Out, Python, TargetOption, Timeout
 
 app = Typer()
 
@@ -27,6 +27,7 @@ def replay(
     script: Annotated[
         bool, Option("--script", help="Also write each failure as a script that needs no moehunt.")
     ] = False,
+    python: Python = None,
     contract: Contract = None,
     known: Known = None,
     timeout: Timeout = None,
@@ -38,7 +39,14 @@ def replay(
 
     seconds = parse_duration("--timeout", timeout)
     setup = Setup(
-        target=target, device=device, workers=1, timeout=seconds, out=out, contract=contract, known=known
+        target=target,
+        device=device,
+        workers=1,
+        timeout=seconds,
+        out=out,
+        contract=contract,
+        known=known,
+        python=python,
     )
     if tensors is not None:
         if cases:

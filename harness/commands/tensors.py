@@ -22,7 +22,16 @@ from moehunt.reports.findings import CaseFile, Finding
 def replay_tensors(setup: Setup, path: Path, *, script: bool = False) -> int:
     dump = read_dump(path)
     print(f"{path}: {_described(dump.case)}")
-    command = shlex.join(["moehunt", "replay", "--tensors", str(path), "--target", setup.target])
+    named = {
+        "--tensors": path,
+        "--target": setup.target,
+        "--python": setup.python,
+        "--contract": setup.contract,
+    }
+    named["--device"] = None if setup.device == "auto" else setup.device
+    command = shlex.join(
+        ["moehunt", "replay", *(str(word) for pair in named.items() if pair[1] for word in pair)]
+    )
     with running("replay", setup, replace(Terms.of(setup.target, setup.contract), known=())) as engine:
         requests = list(_requests(engine, dump.case, Captured(path.resolve())))
         if "output" in dump.tensors:

@@ -132,7 +132,8 @@ class _Inliner:
 
     def text(self) -> str:
         """Imports rise as far as they can: the standard library's to the top, others to the last effect."""
-        blocks: list[str | dict[str, list[str]]] = [standard := {}]
+        standard: dict[str, list[str]] = {}
+        blocks: list[str | dict[str, list[str]]] = [standard]
         others, made = standard, set()
         for place, statement in self._in_order(_MAIN, set()):
             for name, each in _imports(statement):
