@@ -42,7 +42,7 @@ class Trapped:
         deadline = time.monotonic() + 240
         while not (mark := next(self.folder.glob("caught *"), None)):
             assert time.monotonic() < deadline
-            time.sleep(0.02)
+            time.sleep(0.1)
         mark.unlink()
         return int(mark.name.split()[1])
 
