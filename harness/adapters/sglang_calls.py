@@ -17,7 +17,7 @@ from moehunt.harness.adapters.declaring import refusing, require
 get_context().override_server_args().install()  # the defaults; its kernels read them
 
 # torch.compile keeps only the first few settings of a function, so bits would depend on earlier cases.
-_eager = torch.compiler.set_stance("force_eager")
+_eager = partial(torch.compiler.set_stance, "force_eager")
 
 
 @cache
@@ -35,7 +35,6 @@ def _allow_cpu() -> None:
     fused_moe.inplace_fused_experts = partial(operator.redispatch, as_cuda)
 
 
-@_eager
 def route(
     hidden_states: Tensor,
     logits: Tensor,
@@ -64,11 +63,11 @@ def route(
         correction_bias=bias,
         torch_native=scoring_func == "softmax" and not logits.is_cuda,  # its softmax kernel asks for CUDA
     )
-    chosen = select_experts(hidden_states, logits, config)
+    with _eager():
+        chosen = select_experts(hidden_states, logits, config)
     return chosen.topk_weights, chosen.topk_ids
 
 
-@_eager
 def run_experts(
     hidden_states: Tensor,
     w1: Tensor,
@@ -94,6 +93,6 @@ def run_experts(
     )
     # The map is applied as its dispatcher does.
     chosen = StandardTopKOutput(weights, ids if expert_map is None else expert_map[ids], None)
-    with refusing("Unsupported activation", f"this SGLang has no {activation}"):
+    with _eager(), refusing("Unsupported activation", f"this SGLang has no {activation}"):
         output: Tensor = fused_moe.fused_experts(hidden_states.clone(), w1, w2, chosen, config, **keywords)
     return output

@@ -80,7 +80,7 @@ def any_layout(
 
     gate, up = project(hidden_states[order // top_k], w1).chunk(2, dim=1)
     results = project(torch.nn.functional.silu(gate) * up, w2) * weights.flatten()[order, None]
-    return results[order.argsort()].unflatten(0, ids.shape).sum(1).to(hidden_states.dtype)
+    return results[order.argsort()].view(*ids.shape, -1).sum(1).to(hidden_states.dtype)
 
 
 ENTRIES = (grouped_mm, any_layout)  # the benchmark times the first that takes its layer
