@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moehunt.cases.case import NEUTRAL, SIZES, Case
+from moehunt.cases.dimensions import active_options
 from moehunt.harness.hunt.attempts import VALUES, Symptom, symptom_of
-from moehunt.harness.hunt.needs import Need
+from moehunt.harness.hunt.needs import SOFT, Need
 from moehunt.reports.findings import Failure
 
 TOLD_BY_SITE = ("exception", "contract", "damage", "claim", "inputs")
@@ -47,13 +48,19 @@ class Shape:
         here = not self.entries.isdisjoint(entries)
         return failure.check in TOLD_BY_SITE or (here and all(need.is_met_by(case) for need in self.needs))
 
+    def may_also_lie_in(self, entry: int, failure: Failure, case: Case) -> bool:
+        """Whether it would explain the failure, if another of the target's functions had this bug too."""
+        is_new_there = bool(self.entries) and entry not in self.entries
+        return is_new_there and bool(self._options()) and self.explains(failure, case, *self.entries)
+
     def is_same_bug(self, other: "Shape") -> bool:
         mine, theirs = self.failure, other.failure
         if self.stateful or other.stateful:
             return self.stateful == other.stateful and self.symptom == other.symptom
         if mine.kind == theirs.kind == "cast" and mine.stage == theirs.stage != "":
             return True
-        if mine.mistake and theirs.mistake:
+        apart = bool(self.entries and other.entries) and self.entries.isdisjoint(other.entries)
+        if (mine.mistake and theirs.mistake) or (apart and (mine.mistake or theirs.mistake)):
             return mine.mistake == theirs.mistake
         options, their_options = self._options(), other._options()
         if options and options.keys() == their_options.keys():
@@ -82,6 +89,11 @@ class Shape:
             need for need in self.needs if need.name not in SIZES and need.value != NEUTRAL.get(need.name)
         )
         return self._edges() | {_SOFT_KINDS.get(need.name, need.name) for need in soft}
+
+
+def has_options_of(small: Case, case: Case) -> bool:
+    """Whether the case uses every option that selects code in the small one, with whatever value."""
+    return active_options(small).keys() - set(SOFT) <= active_options(case).keys()
 
 
 def is_as_recorded(recorded: Failure, failure: Failure) -> bool:

@@ -1,6 +1,6 @@
 """One failing case, taken to the end: shrunk, confirmed in a fresh process, and explained."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from msgspec.structs import replace as changed
@@ -16,12 +16,16 @@ FLAKY_TRIES = 5
 
 
 class Investigation:
-    """Its fields hold what is known so far, also if `run` is interrupted."""
+    """Its fields hold what is known so far, also if `run` is interrupted.
 
-    def __init__(self, prober: Prober, attempt: Attempt, failure: Failure) -> None:
+    Shrinking does not move the case to the `avoided` functions of the target.
+    """
+
+    def __init__(self, prober: Prober, attempt: Attempt, failure: Failure, avoided: Collection[int]) -> None:
         self.failure, self.flaky = failure, False
         self.needs: list[Need] = []
-        self._prober, self._first, self._shrinker = prober, attempt, Shrinker(prober, attempt)
+        self._prober, self._first, self._avoided = prober, attempt, avoided
+        self._shrinker = Shrinker(prober, attempt)
 
     @property
     def smallest(self) -> Attempt:
@@ -47,7 +51,7 @@ class Investigation:
     def _shrink_and_confirm(self, attempt: Attempt) -> bool:
         self._shrinker = Shrinker(self._prober, attempt)
         if attempt.request.source is None:
-            self._shrinker.run()
+            self._shrinker.run(self._avoided)
         if self.failure.check == "hang":  # it ends its process each time, and is too dear to repeat
             return True
         confirmed = self._prober.alone(self.smallest)

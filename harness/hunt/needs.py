@@ -23,7 +23,7 @@ _LARGEST_VARIED = 2**27  # bytes; a hundred variations of a larger case would ta
 _SMALLEST_EDGE = 16  # no tile is smaller, so a threshold below it is the bug's own logic
 _SHOWN = 4
 _CHOICES = ("format", "family")
-_SOFT = (*SIZES, *REGIMES, "dtype", "logits_dtype", "group_size", "shared_intermediate", "topk_group")
+SOFT = (*SIZES, *REGIMES, "dtype", "logits_dtype", "group_size", "shared_intermediate", "topk_group")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Need:
     @property
     def is_option(self) -> bool:
         """It selects code, as a size, a dtype or a regime may not: those often only make an error visible."""
-        return self.name not in _SOFT and self.value != NEUTRAL.get(self.name)
+        return self.name not in SOFT and self.value != NEUTRAL.get(self.name)
 
     @property
     def is_edge(self) -> bool:
@@ -48,6 +48,8 @@ class Need:
         value = flatten(case).get(self.name)
         if value == self.value or value in self.failing:
             return True
+        if isinstance(self.value, float) and self.is_option:  # a limit or a factor that bit on other values
+            return bool(value != NEUTRAL.get(self.name))
         if self.name not in SIZES:
             return value not in self.passing and value != NEUTRAL.get(self.name) != self.value
         larger = [size for size in self.passing if size > self.value]
@@ -88,7 +90,7 @@ def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Ne
         needs += [need] * (sizes_matter and bool(need.passing))
         roomy = next((tried[each] for each in need.failing if size < each <= larger[0]), roomy)
     space, values = prober.spaces[smallest.request.entry], flatten(smallest.case)
-    active = active_options(smallest.case)
+    active, variations = active_options(smallest.case), {}
     for name, choices in space.options.items():
         others = [each for each in choices if each != values.get(name)]
         if not thorough:
@@ -102,9 +104,11 @@ def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Ne
             else [name, *(each for each in active if name not in active or each in _CHOICES)]
         )
         varied = {each: prober.varied(roomy, {name: each}, keep) for each in others}
-        need = _need(
-            prober, name, values.get(name), {each: attempt for each, attempt in varied.items() if attempt}
-        )
+        variations[name] = {each: attempt for each, attempt in varied.items() if attempt}
+    # All at once, since on a GPU each may have to compile.
+    prober.verdicts([attempt for tried in variations.values() for attempt in tried.values()])
+    for name, tried in variations.items():
+        need = _need(prober, name, values.get(name), tried)
         needs += [need] * bool(need.passing)
     return sorted(needs, key=lambda each: (not each.is_option, each.name in SIZES)), roomy
 

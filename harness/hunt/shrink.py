@@ -4,7 +4,7 @@ Hypothesis shrinks only what its own engine drew and ran, one example at a time.
 the sweep and from files, and are tried on many workers at once, so cases shrink here by their structure.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 from time import monotonic
@@ -25,7 +25,7 @@ class Shrinker:
         self.best = attempt
         self._prober, self._deadline = prober, monotonic() + _SECONDS
 
-    def run(self) -> None:
+    def run(self, avoided: Collection[int]) -> None:
         self._shrink_history()
         self._try(
             [
@@ -39,7 +39,7 @@ class Shrinker:
         before = None
         while self.best != before:
             before = self.best
-            self._shrink_entry()
+            self._shrink_entry(avoided)
             self._drop_options(list(active_options(self.best.case)))
             self._simplify_options()
             for name in _CHEAP:
@@ -71,8 +71,8 @@ class Shrinker:
     def _resized(self, **sizes: int) -> Attempt | None:
         return self._prober.varied(self.best, sizes, active_options(self.best.case))
 
-    def _shrink_entry(self) -> None:
-        entries = range(self.best.request.entry)
+    def _shrink_entry(self, avoided: Collection[int]) -> None:
+        entries = (each for each in range(self.best.request.entry) if each not in avoided)
         self._try(
             self._prober.varied(self.best.with_case(self.best.case, entry=each), {}, ()) for each in entries
         )

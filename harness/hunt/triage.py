@@ -13,7 +13,8 @@ from moehunt.cases.space import Space
 from moehunt.harness.hunt.attempts import Attempt, Prober, symptom_of
 from moehunt.harness.hunt.identity import TOLD_BY_SITE, Shape
 from moehunt.harness.hunt.investigation import Investigation
-from moehunt.harness.hunt.needs import Need, find_needs
+from moehunt.harness.hunt.needs import Need
+from moehunt.harness.hunt.recognition import Recognition
 from moehunt.harness.protocol import Request
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.findings import Failure, Finding
@@ -36,31 +37,30 @@ class Triage:
     ) -> None:
         self.findings: dict[str, Finding] = {}
         self.wanted = spaces  # what --only leaves of them
-        self._pool, self._spaces, self._counts = pool, spaces, counts
+        self._pool, self._counts = pool, counts
         self._save, self._show = save, show
-        self._shapes: list[Shape] = []
-        self._unstudied: list[
-            tuple[Shape, Attempt]
-        ] = []  # known findings whose needs no failure has asked for
+        self._seen = Recognition(lambda failure: self._prober(spaces, failure))
 
     def add(self, result: Result) -> Case | None:
         """If an earlier finding explains the failure: the case without that bug, where another may hide."""
         request, failure = result.request, result.verdict.failure
         assert failure is not None
-        self._study_known(failure, request.entry)
-        if shape := next(
-            (each for each in self._shapes if each.explains(failure, request.case, request.entry)), None
-        ):
-            self._seen_again(shape.finding)
-            return self._cured(request, shape.needs)
         attempt, prober = _attempt(request, failure), self._prober(self.wanted, failure)
+        match self._seen.of(failure, attempt):
+            case Shape() as shape:
+                self._seen_again(shape.finding)
+                return self._cured(request, shape.needs)
+            case Attempt() as plainer:
+                again = self._pool.submit(plainer.request, urgent=True).result()
+                if again.verdict.failure:
+                    return self.add(again)
         stale = next(
-            (each for each in self._shapes if each.stateful and each.symptom == prober.symptom), None
+            (each for each in self._seen.shapes if each.stateful and each.symptom == prober.symptom), None
         )
         if stale and not prober.alone(attempt):
             self._seen_again(stale.finding)
             return None
-        found = Investigation(prober, attempt, failure)
+        found = Investigation(prober, attempt, failure, avoided=self._seen.lookalikes(failure, attempt))
         try:
             found.run([Request(each.case, each.entry, each.source) for each in result.earlier])
         except KeyboardInterrupt:
@@ -88,9 +88,9 @@ class Triage:
             known=True,
         )
         if shape.stateful or failure.check in TOLD_BY_SITE:
-            self._shapes.append(shape)
+            self._seen.shapes.append(shape)
         else:
-            self._unstudied.append((shape, _attempt(result.request, failure)))
+            self._seen.unstudied.append((shape, _attempt(result.request, failure)))
 
     def add_broken_contract(self, failure: Failure, case: Case, path: str | None = None) -> None:
         """The probe is the case, so there is nothing to shrink. What it needs is the list of paths."""
@@ -109,16 +109,9 @@ class Triage:
 
     def _prober(self, spaces: Sequence[Space], failure: Failure) -> Prober:
         prober = Prober(self._pool, spaces, self._counts, symptom_of(failure))
-        if any(shape.stateful for shape in self._shapes):
+        if any(shape.stateful for shape in self._seen.shapes):
             prober.use_fresh_processes()
         return prober
-
-    def _study_known(self, failure: Failure, entry: int) -> None:
-        for shape, attempt in list(self._unstudied):
-            if shape.symptom == symptom_of(failure) and entry in shape.entries:
-                self._unstudied.remove((shape, attempt))
-                needs, _ = find_needs(self._prober(self._spaces, failure), attempt, shape.failure.check)
-                self._shapes.append(replace(shape, needs=needs))
 
     def _conclude(self, found: Investigation, first_entry: int) -> None:
         smallest = found.smallest
@@ -132,19 +125,19 @@ class Triage:
             flaky=found.flaky,
         )
         entries = frozenset([first_entry, smallest.request.entry])
-        self._study_known(found.failure, smallest.request.entry)
+        self._seen.study_known(found.failure, smallest.request.entry)
         self._record(
             Shape("", found.failure, smallest.case, entries, found.needs, bool(smallest.after)), finding
         )
 
     def _record(self, shape: Shape, finding: Finding) -> str:
-        if twin := next((each for each in self._shapes if each.is_same_bug(shape)), None):
+        if twin := next((each for each in self._seen.shapes if each.is_same_bug(shape)), None):
             name = twin.finding
             self._seen_again(name)
         else:
             name = self._new_id(finding)
             self.keep(changed(finding, id=name, first_seen=self._counts.judged))
-        self._shapes.append(replace(shape, finding=name))
+        self._seen.shapes.append(replace(shape, finding=name))
         return name
 
     def _seen_again(self, name: str) -> None:

@@ -6,7 +6,7 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
-from support import COMMAND, moehunt, write_target
+from support import COMMAND, edited, moehunt, write_target
 
 from moehunt.reports.run import load_run
 
@@ -170,6 +170,23 @@ def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
 
     fixed = hunt(tmp_path, "in_fp32", examples=5)
     assert (fixed.code, fixed.run.fixed) == (0, [finding.id])
+
+
+def test_a_bug_that_two_functions_share_is_studied_once_and_hides_no_other_bug_of_theirs(tmp_path):
+    def hunt_both(*edits_of_second):
+        write_target(tmp_path, NO_LIMIT)
+        (tmp_path / "second.py").write_text(edited(*edits_of_second))
+        (tmp_path / "both.py").write_text(
+            "import kernel, second\n"
+            "print('started', file=open('processes', 'a'))\n"
+            "kernel.in_fp32.supports, second.in_fp32.supports = {'dtype': 'fp32'}, {'dtype': 'fp16'}\n"
+            "both = kernel.in_fp32, second.in_fp32\n"
+        )
+        return moehunt(tmp_path, "hunt", "both.py:both", "--examples", 60, "--seed", 1, "--workers", 1).run
+
+    assert len(hunt_both(NO_LIMIT).findings) == 1
+    assert (tmp_path / "processes").read_text().count("started") == 2  # a study ends in a fresh process
+    assert len(hunt_both(("gate.clamp(max=limit)", "gate * 2")).findings) == 2
 
 
 def test_a_seed_repeats_a_run_and_only_narrows_it(tmp_path):
