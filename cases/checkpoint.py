@@ -33,6 +33,8 @@ def locate(checkpoint: str | os.PathLike[str], layer: int | None) -> Path:
     """The folder that holds the layer, by default the first. For a hub id, only that layer is downloaded."""
     path = Path(checkpoint)
     if path.is_dir():
+        if not (path / CONFIG).exists():
+            raise InvalidCheckpoint(f"{path} has no {CONFIG}; name the folder that holds it and the weights")
         return path
     if path.exists():
         raise InvalidInput(f"{path} is a file; name the checkpoint's folder")

@@ -30,6 +30,8 @@ def write_atomically(path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(path)
+    except (FileExistsError, NotADirectoryError) as error:
+        raise InvalidInput(f"cannot write {path}: a part of its path is a file, not a folder") from error
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from error
 

@@ -58,6 +58,15 @@ def check_device_name(device: str) -> None:
         raise InvalidInput(f"unknown device {device!r}; use cpu, cuda or cuda:N")
 
 
+def missing_gpu(device: str, gpus: int, torch_version: str) -> InvalidInput | None:
+    """The error for a CUDA device that is not among so many GPUs."""
+    if int(device.partition(":")[2] or 0) < gpus:
+        return None
+    cure = f"name one up to cuda:{gpus - 1}" if gpus else "install a GPU build of torch, or use --device cpu"
+    seen = f"{gpus or 'no'} GPU{'s' * (gpus > 1)}"
+    return InvalidInput(f"--device {device}: torch {torch_version} sees {seen}; {cure}")
+
+
 @dataclass(frozen=True)
 class Description:
     interfaces: tuple[Interface, ...]

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.cases.storage import load, store
 from moehunt.reports.findings import Finding
 from moehunt.reports.timings import Timing
@@ -113,4 +114,6 @@ def save_run(run: Run, folder: Path) -> None:
 
 
 def load_run(folder: Path) -> Run:
+    if not (folder / "run.json").exists():
+        raise InvalidInput(f"{folder} holds no run.json; name the folder that a run wrote")
     return load(folder / "run.json", RUN_FORMAT, Run)

@@ -13,7 +13,7 @@ from moehunt.cases.space import Space
 from moehunt.harness.bench.cells import Cell
 from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
-from moehunt.harness.protocol import check_device_name
+from moehunt.harness.protocol import check_device_name, missing_gpu
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
@@ -31,8 +31,8 @@ def use_device(device: str) -> str:
         with suppress(interpreter.InterpreterUnsound):  # it only has to show itself, never to compute
             interpreter.enable()
         return "cpu"
-    if int(device.partition(":")[2] or 0) >= gpus:
-        raise InvalidInput(f"--device {device}: torch {torch.__version__} finds no such GPU")
+    if missing := missing_gpu(device, gpus, torch.__version__):
+        raise missing
     if ":" in device:
         torch.cuda.set_device(device)
     return "cuda" if device == "auto" else device

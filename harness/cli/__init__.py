@@ -46,7 +46,9 @@ def _options(
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's timeout keeps the findings too
-    if isinstance(sys.stdout, TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, TextIOWrapper) and (
+        sys.stdout.errors == "strict" or sys.stdout.encoding == "ascii"
+    ):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may have letters that the locale lacks
     try:
         sys.exit(run(sys.argv[1:] or ["--help"]))

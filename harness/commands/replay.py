@@ -31,7 +31,7 @@ def replay(setup: Setup, paths: Sequence[Path], *, script: bool = False) -> int:
         if not paths:
             raise InvalidInput(f"target {setup.target} has no known findings; name the cases to replay")
         if not all((path / "run.json").exists() for path in paths):
-            raise InvalidInput(f"{paths[0]} holds no case files")
+            raise InvalidInput(f"{paths[0]} holds no case files; name a case, or a run's folder")
         print("that run has no findings to replay")
         return 0
     unproven = 0  # findings that were not judged are not fixed

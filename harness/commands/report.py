@@ -17,7 +17,7 @@ def report(places: Sequence[Path], *, out: Path | None, summary: Path | None) ->
     tracks, warnings = read_history(places)
     if not tracks:
         first = f" ({warnings[0]})" if warnings else ""
-        raise InvalidInput(f"{places[0]} holds no run of hunt, faults or bench{first}")
+        raise InvalidInput(f"{places[0]} holds no run of hunt, faults or bench{first}; name a folder of runs")
     publish(tracks, warnings, out=out, summary=summary)
     return 0
 

@@ -40,6 +40,8 @@ def import_target(name: str) -> list[Callable[..., Any]]:
         found: Any = _import_file(Path(place)) if place.endswith(".py") else load(place)
     except (Exception, SystemExit) as error:
         reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, ModuleNotFoundError):
+            reason += "; install it here, or name its environment with --python"
         raise InvalidInput(f"target {name} fails to import: {type(error).__name__}: {reason}") from error
     for part in attribute.split("."):
         if not hasattr(found, part):

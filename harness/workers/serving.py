@@ -20,7 +20,15 @@ import torch
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.judge.trial import Trials
-from moehunt.harness.protocol import Description, Entering, HarnessFault, Origin, Preloaded, Retiring
+from moehunt.harness.protocol import (
+    Description,
+    Entering,
+    HarnessFault,
+    Origin,
+    Preloaded,
+    Retiring,
+    missing_gpu,
+)
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
@@ -52,10 +60,8 @@ def prepare(asked: str, seat: int) -> Prepared | Exception:
                 interpreter.enable()
         except interpreter.InterpreterUnsound as error:
             flaw = str(error)
-    elif int(device.partition(":")[2] or 0) >= gpus:
-        return InvalidInput(
-            f"--device {device}: torch {torch.__version__} sees {gpus or 'no'} GPU{'s' * (gpus > 1)}"
-        )
+    elif missing := missing_gpu(device, gpus, torch.__version__):
+        return missing
     gc.freeze()  # or each worker's first collection copies every page
     return Prepared(device, gpus if device != asked and ":" in device else 1, flaw)
 

@@ -31,7 +31,7 @@ def _read(places: Sequence[Path]) -> tuple[list[Recorded], list[str]]:
     visited: set[Path] = set()
     for place in places:
         if not place.exists():
-            raise InvalidInput(f"{place}: no such folder of runs")
+            raise InvalidInput(f"{place}: no such folder of runs; name one, or run `moehunt nightly` first")
         for file in _files(place, visited):
             try:
                 if file.name != "run.json":
