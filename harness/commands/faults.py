@@ -62,7 +62,7 @@ def faults(setup: Setup, names: Sequence[str], *, examples: int, seed: int | Non
 def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, seed: int) -> FaultResult:
     """An ordinary hunt, with no saved case, no pinned contract and no word of the fault."""
     with tempfile.TemporaryDirectory(prefix="moehunt-fault-") as scratch:
-        pool.switch_to(_movable(plant(fault, Path(scratch))))
+        pool.switch_to(plant(fault, Path(scratch)))
         by_grid = grid_fails(pool)
         run = Run(command="hunt", target=pool.target, started=datetime.now(UTC))
         engine = Engine(pool, run, Path(scratch), Terms())
@@ -76,15 +76,6 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
     return msgspec.structs.replace(
         result, planted=True, finding=finding, cases=next(cases), caught_by_allclose=by_grid
     )
-
-
-def _movable(target: str) -> str:
-    """It finds the copy beside itself, since a cluster's node keeps both in another folder."""
-    file = Path(target.rpartition(":")[0])
-    beside = f"__file__.removesuffix({file.name!r}) + {COPY!r}"
-    source = file.read_text(encoding="utf-8").replace(repr(str(file.with_name(COPY))), beside)
-    file.write_text(source, encoding="utf-8")
-    return target
 
 
 def _without_paths(finding: Finding, scratch: Path) -> Finding:

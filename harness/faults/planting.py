@@ -13,12 +13,13 @@ from moehunt.harness.protocol import HarnessFault
 COPY = "patched_kernels"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
-_TARGET = """import sys
+# It finds the copy beside itself, since a cluster's node keeps both in another folder.
+_TARGET = f"""import sys
 
 import moehunt.kernels
 
 assert "moehunt.kernels.launch" not in sys.modules, "the real kernels are already in use"
-moehunt.kernels.__path__ = [{folder!r}]
+moehunt.kernels.__path__ = [__file__.removesuffix("planted.py") + "{COPY}"]
 
 from moehunt.harness.adapters.builtin import ENTRIES
 """
@@ -59,5 +60,5 @@ def plant(fault: Fault, folder: Path) -> str:
                 f"the patch no longer applies: kernels/{file} has {old!r} {text.count(old)} times"
             )
         (copy / file).write_text(text.replace(old, new), encoding="utf-8")
-    (folder / "planted.py").write_text(_TARGET.format(folder=str(copy)), encoding="utf-8")
+    (folder / "planted.py").write_text(_TARGET, encoding="utf-8")
     return f"{folder / 'planted.py'}:ENTRIES"

@@ -12,7 +12,6 @@ import pytest
 from support import COMMAND
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands import faults
 from moehunt.harness.commands.hunt import SAVED_CASES
 from moehunt.harness.faults.planting import COPY, catalog, plant
 from moehunt.harness.protocol import Request, RoundingQuestion
@@ -104,7 +103,7 @@ def test_a_cluster_hunts_through_the_deaths_of_a_worker_an_actor_and_a_node(clus
 
 def test_a_planted_fault_reaches_a_node(cluster, tmp_path):
     name = "output-truncated"
-    target = faults._movable(plant(catalog()[name], tmp_path))
+    target = plant(catalog()[name], tmp_path)
     request = Request(load_case(SAVED_CASES / f"{name}.json").case, 0, rounding=RoundingQuestion())
     with Pool(target, ray=cluster.address) as pool:
         shutil.rmtree(tmp_path / COPY)
