@@ -29,7 +29,9 @@ Positive = Annotated[float, Meta(gt=0, le=1e6)]
 Knob = str | int | float | bool | None
 
 
-class Case(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+class Case(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True, forbid_unknown_fields=True
+):
     tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
     experts: Count
     top_k: Count

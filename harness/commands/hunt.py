@@ -13,7 +13,7 @@ from moehunt.harness.commands.options import Setup, choose_seed, parse_only
 from moehunt.harness.commands.running import ProgressBar, exit_code, running
 from moehunt.harness.hunt import quick
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.schedule import Schedule, Task, admitting, narrowed
+from moehunt.harness.hunt.schedule import Schedule, Task, admitting, fitted, narrowed
 from moehunt.harness.hunt.shards import WHOLE, dealt, share_of
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.workers.pool import Result
@@ -32,13 +32,13 @@ def hunt(
     if limits.examples:
         limits = replace(limits, examples=len(share_of(shard, range(limits.examples), "--examples")))
     own = {file: load_case(file) for path in saved for file in case_files(path)}
-    files = [*own.values(), *map(load_case, case_files(SAVED_CASES))]
     with running("hunt", setup, Terms.of(setup.target, setup.contract, setup.known), seed=seed) as engine:
         spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
         if skipped := [path for path, file in own.items() if file.source or not admitting(spaces, file.case)]:
             engine.run.notes.append(
                 f"{len(skipped)} of --cases not run, {skipped[0]} first: `moehunt replay` says why"
             )
+        files = [*own.values(), *(fitted(spaces, load_case(file)) for file in case_files(SAVED_CASES))]
         with ProgressBar(engine, limits) as bar:
             if large:
                 tasks = share_of(shard, list(large_tasks(engine, spaces, seed)), "large cases")

@@ -9,9 +9,10 @@ from operator import itemgetter
 from typing import Any
 
 from hypothesis.internal.conjecture import data as conjecture
+from msgspec import structs
 
-from moehunt.cases.case import Case
-from moehunt.cases.dimensions import Values, flatten
+from moehunt.cases.case import SIZES, Case
+from moehunt.cases.dimensions import Values, active_options, flatten
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import BIAS_WISH, LONG_WISHES, RACE_WISHES, REAL_SIZE_WISHES
 from moehunt.cases.space import PLAIN_SIZES, Space
@@ -59,6 +60,16 @@ class Task:
 
 def admitting(spaces: Sequence[Space | None], case: Case) -> list[int]:
     return [entry for entry, space in enumerate(spaces) if space and space.objection(case) is None]
+
+
+def fitted(spaces: Sequence[Space | None], shipped: CaseFile) -> CaseFile:
+    """A shipped case was found on the built-in layer. It is handed over as this target takes it."""
+    case = shipped.case
+    if shipped.after or admitting(spaces, case):
+        return shipped
+    kept = [*SIZES, *active_options(case).keys() - {"routing", "family"}]
+    settled = (space.settle(flatten(case), kept) for space in spaces if space)
+    return structs.replace(shipped, case=next(filter(None, settled), case))
 
 
 def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> list[Space | None]:

@@ -10,15 +10,12 @@ from pathlib import Path
 from time import monotonic
 
 import pytest
-from msgspec.structs import replace
 
-from moehunt.cases.case import SIZES
-from moehunt.cases.dimensions import active_options, flatten
 from moehunt.harness.commands.hunt import search
 from moehunt.harness.commands.options import parse_duration, parse_only
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.investigation import FLAKY_TRIES
-from moehunt.harness.hunt.schedule import Task, admitting, narrowed
+from moehunt.harness.hunt.schedule import Task, admitting, fitted, narrowed
 from moehunt.harness.protocol import Verdict
 from moehunt.harness.testing.collecting import Plan, Trial
 from moehunt.harness.workers.pool import Pool
@@ -85,7 +82,7 @@ class Sitting:
         if not self._has_met_known:  # a failure may be one of theirs
             self._work(engine.known_tasks())
             self._has_met_known = True
-        saved = saved if is_own else self._fitted(saved)
+        saved = saved if is_own else fitted(self._spaces, saved)
         met = self._met(lambda: verdicts.extend(self._replay(saved)))
         _fail_on_new(met)
         if met:
@@ -101,15 +98,6 @@ class Sitting:
         if is_own and saved.failure:
             pytest.fail(f"this finding could not be judged, so it is not fixed; {why}", pytrace=False)
         pytest.skip(why)
-
-    def _fitted(self, saved: CaseFile) -> CaseFile:
-        """A shipped case was found on the built-in layer. It is handed over as this target takes it."""
-        case = saved.case
-        if saved.after or admitting(self._spaces, case):
-            return saved
-        kept = [*SIZES, *active_options(case).keys() - {"routing", "family"}]
-        fitted = (space.settle(flatten(case), kept) for space in self._spaces if space)
-        return replace(saved, case=next(filter(None, fitted), case))
 
     def _replay(self, saved: CaseFile) -> list[Verdict]:
         engine, description = self._engine, self.pool.description
