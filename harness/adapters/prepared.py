@@ -28,6 +28,11 @@ def once_per_weight(prepare: Callable[..., T]) -> Callable[..., T]:
     return prepared
 
 
+def interleaved(gate_then_up: Tensor) -> Tensor:
+    """Each expert's gate and up rows in turn."""
+    return torch.stack(gate_then_up.chunk(2, dim=1), dim=2).flatten(1, 2)
+
+
 def signed_codes(codes: Tensor) -> Tensor:
     """8-bit codes in two's complement, from offset binary."""
     return (codes ^ 0x80).view(torch.int8)

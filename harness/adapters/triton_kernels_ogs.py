@@ -2,12 +2,11 @@
 
 from contextvars import copy_context
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.harness.adapters.prepared import once_per_weight
+from moehunt.harness.adapters.prepared import interleaved, once_per_weight
 from moehunt.harness.adapters.triton_kernels_package import make_importable
 
 make_importable()
@@ -28,11 +27,7 @@ _SILU = FusedActivation(FnSpecs("silu_times_up", _silu_times_up, ()), (), 2)
 _SWIGLU = FnSpecs("swiglu", swiglu_fn, ("alpha", "limit"))
 
 
-def _interleaved(gate_then_up: Tensor) -> Tensor:
-    return torch.stack(gate_then_up.chunk(2, dim=1), dim=2).flatten(1, 2)
-
-
-_interleaved_weight = once_per_weight(_interleaved)
+_interleaved_weight = once_per_weight(interleaved)
 
 
 def ogs(
@@ -54,7 +49,7 @@ def ogs(
         activation = _SILU
     else:
         raise NotImplementedError("the package's SwiGLU always adds 1 to up")
-    first = _interleaved_weight(w1).mT, None if w1_bias is None else _interleaved(w1_bias).float()
+    first = _interleaved_weight(w1).mT, None if w1_bias is None else interleaved(w1_bias).float()
     second = w2.mT, None if w2_bias is None else w2_bias.float()
 
     def layer() -> Tensor:

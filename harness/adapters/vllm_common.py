@@ -1,16 +1,14 @@
 """What the functions of the `vllm` target share."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+from moehunt.harness.adapters.declaring import Function, require, supporting
 
-HALVES = ["bf16", "fp16"]
 _ACTIVATION_NAMES = {"relu2": "relu2_no_mul"}  # vLLM's "relu2" is gated
 _LIMITS: dict[str, Any] = {
     "contiguous": True,  # asserted
@@ -19,28 +17,9 @@ _LIMITS: dict[str, Any] = {
 }
 
 
-def supporting(**supports: Any) -> Callable[[Function], Function]:
-    def declare(function: Function) -> Function:
-        function.supports = _LIMITS | supports  # type: ignore[attr-defined]
-        return function
-
-    return declare
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise NotImplementedError(reason)
-
-
-@contextmanager
-def refusing(message: str, reason: str) -> Iterator[None]:
-    """For a limit that only a compiled kernel knows, and tells with this message."""
-    try:
-        yield
-    except RuntimeError as error:
-        if message in str(error):
-            raise NotImplementedError(reason) from error
-        raise
+def in_vllm(**supports: Any) -> Callable[[Function], Function]:
+    """`supporting`, within the limits that all of vLLM's functions have."""
+    return supporting(**_LIMITS | supports)
 
 
 def require_gpu(hidden_states: Tensor) -> None:

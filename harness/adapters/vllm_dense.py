@@ -1,14 +1,15 @@
 """vLLM's router, and `fused_experts` on unquantized weights."""
 
-import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import biased_moe_quant_config
 
-from moehunt.harness.adapters.vllm_common import options, require, run_experts, supporting
+from moehunt.harness.adapters.declaring import require
+from moehunt.harness.adapters.prepared import interleaved
+from moehunt.harness.adapters.vllm_common import in_vllm, options, run_experts
 from moehunt.harness.adapters.vllm_routing import route
 
 
-@supporting(scoring_func=["softmax", "sigmoid", "sqrtsoftplus"], topk_ids_dtype=["int32", "int64"])
+@in_vllm(scoring_func=["softmax", "sigmoid", "sqrtsoftplus"], topk_ids_dtype=["int32", "int64"])
 def unquantized(
     hidden_states: Tensor,
     w1: Tensor,
@@ -48,7 +49,7 @@ def unquantized(
     return run_experts(hidden_states, w1, w2, topk_weights, topk_ids, config=config, **keywords)
 
 
-@supporting(swiglu_limit=7.0, swiglu_alpha=1.702, swiglu_beta=1.0)
+@in_vllm(swiglu_limit=7.0, swiglu_alpha=1.702, swiglu_beta=1.0)
 def swigluoai(
     hidden_states: Tensor,
     w1: Tensor,
@@ -60,10 +61,6 @@ def swigluoai(
     expert_map: Tensor | None,
 ) -> Tensor:
     """gpt-oss's activation. Its constants are fixed in the kernel, which has gate and up alternate."""
-    config = biased_moe_quant_config(None if w1_bias is None else _interleaved(w1_bias), w2_bias)
+    config = biased_moe_quant_config(None if w1_bias is None else interleaved(w1_bias), w2_bias)
     keywords = options("swigluoai", False, expert_map)
-    return run_experts(hidden_states, _interleaved(w1), w2, topk_weights, topk_ids, config=config, **keywords)
-
-
-def _interleaved(gate_then_up: Tensor) -> Tensor:
-    return torch.stack(gate_then_up.chunk(2, dim=1), dim=2).flatten(1, 2)
+    return run_experts(hidden_states, interleaved(w1), w2, topk_weights, topk_ids, config=config, **keywords)

@@ -11,8 +11,9 @@ from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 from vllm.scalar_type import scalar_types
 
+from moehunt.harness.adapters.declaring import HALVES, refusing, require
 from moehunt.harness.adapters.prepared import once_per_weight
-from moehunt.harness.adapters.vllm_common import HALVES, options, refusing, require, require_gpu, supporting
+from moehunt.harness.adapters.vllm_common import in_vllm, options, require_gpu
 from moehunt.harness.adapters.vllm_routing import route
 
 # By bits, and whether there are zero points.
@@ -64,7 +65,7 @@ def _clamp(limit: float | None, alpha: float, beta: float) -> dict[str, Any]:
 
 
 # Blocks share out K by a slot's place in its expert's rows, and vLLM sorts the slots with atomics.
-@supporting(
+@in_vllm(
     atomics=True,
     dtype=HALVES,
     input_quant=None,

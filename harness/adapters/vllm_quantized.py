@@ -3,7 +3,6 @@
 from inspect import signature
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.config import (
     FusedMoEQuantConfig,
@@ -12,7 +11,9 @@ from vllm.model_executor.layers.fused_moe.config import (
 )
 from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts_impl
 
-from moehunt.harness.adapters.vllm_common import HALVES, options, require, run_experts, supporting
+from moehunt.harness.adapters.declaring import HALVES, require
+from moehunt.harness.adapters.prepared import paired_zeros, signed_codes
+from moehunt.harness.adapters.vllm_common import in_vllm, options, run_experts
 from moehunt.harness.adapters.vllm_routing import route
 
 # Older releases have one switch for per-token inputs and per-channel weights.
@@ -61,7 +62,7 @@ def _w8a8(name: str, **supports: Any) -> Any:
         return run_experts(hidden_states, w1, w2, *choices, config=config, **keywords)
 
     function.__name__ = name
-    return supporting(weight_bits=8, **supports)(function)
+    return in_vllm(weight_bits=8, **supports)(function)
 
 
 fp8 = _w8a8("fp8")
@@ -69,7 +70,7 @@ int8 = _w8a8("int8", format="int", input_quant=["int8_token", "int8_static"])
 
 
 # A block is also the kernel's tile: a power of two, and at least the 32 columns of an FP8 dot.
-@supporting(
+@in_vllm(
     weight_scales="block",
     input_quant="fp8_group",
     group_size=[32, 64, 128],
@@ -150,9 +151,9 @@ def _weight_only(name: str, **supports: Any) -> Any:
     ) -> Tensor:
         if group_size is None:
             require(w1_zp is None, "vLLM takes zero points only with group scales")
-            w1, w2 = _signed(w1), _signed(w2)
+            w1, w2 = signed_codes(w1), signed_codes(w2)
         if weight_bits == 4:
-            w1_zp, w2_zp = _paired(w1_zp), _paired(w2_zp)
+            w1_zp, w2_zp = paired_zeros(w1_zp), paired_zeros(w2_zp)
         make = int4_w4a16_moe_quant_config if weight_bits == 4 else int8_w8a16_moe_quant_config
         config = make(w1_scale, w2_scale, w1_zp, w2_zp, block_shape=group_size and [0, group_size])
         keywords = options(activation, apply_router_weight_on_input, expert_map)
@@ -160,19 +161,9 @@ def _weight_only(name: str, **supports: Any) -> Any:
         return run_experts(hidden_states, w1, w2, *choices, config=config, **keywords)
 
     function.__name__ = name
-    return supporting(dtype=HALVES, input_quant=None, **supports)(function)
+    return in_vllm(dtype=HALVES, input_quant=None, **supports)(function)
 
 
 # With few tokens an expert, int4 goes to a CUDA kernel that adds the slices of K atomically.
 int4_weights = _weight_only("int4_weights", weight_bits=4, weight_scales="group", atomics=True)
 int8_weights = _weight_only("int8_weights", weight_bits=8)
-
-
-def _signed(codes: Tensor) -> Tensor:
-    """The per-channel kernel reads two's complement; the grouped one reads offset binary."""
-    return (codes ^ 0x80).view(torch.int8)
-
-
-def _paired(zeros: Tensor | None) -> Tensor | None:
-    """Two rows' zero points to a byte, the even row's in the low half."""
-    return None if zeros is None else zeros[:, 0::2] | zeros[:, 1::2] << 4

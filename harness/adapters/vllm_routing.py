@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
 
-from moehunt.harness.adapters.vllm_common import refusing, require, require_gpu
+from moehunt.harness.adapters.declaring import refusing, require
+from moehunt.harness.adapters.vllm_common import require_gpu
 
 
 def route(

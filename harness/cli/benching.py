@@ -17,7 +17,7 @@ def bench(
     targets: Annotated[
         list[str] | None,
         Argument(
-            help="triton, vllm, marlin, triton_kernels, torch, transformers, or your own file.py:name. "
+            help="Names from `moehunt targets`, or your own file.py:name. "
             "The others are held against the first. [default: triton]"
         ),
     ] = None,

@@ -66,7 +66,7 @@ class ClaimTest:
 
 
 def broken_claim(claim: str, test: ClaimTest) -> Failure | None:
-    kind, check = _CLAIMS[claim]
+    kind, check = CLAIMS[claim]
     _ = test.outputs  # before a check changes the target's state
     summary = check(test)
     return (
@@ -248,7 +248,7 @@ def _bounded_compiles(test: ClaimTest) -> str | None:
     return f"{recompiled[0]} is compiled anew for every token count" if recompiled else None
 
 
-_CLAIMS: dict[str, tuple[str, Callable[[ClaimTest], str | None]]] = {
+CLAIMS: dict[str, tuple[str, Callable[[ClaimTest], str | None]]] = {
     "independent_tokens": ("leak between tokens", _independent_tokens),
     "token_order": ("leak between tokens", _token_order),
     "expert_order": ("routing", _expert_order),

@@ -111,7 +111,7 @@ def compare(
     )
     outputs = [output.to(problem.hidden_states.device) for output in outputs]
     best = None
-    for each in _accepted_conventions(problem, conventions):
+    for each in accepted_conventions(problem, conventions):
         comparison = _compare(problem, outputs, each, chunking)
         best = comparison if best is None or comparison.share < best.share else best
         if best.share <= 1:
@@ -126,7 +126,7 @@ def input_quants(problem: Problem) -> set[InputQuant | None]:
     return {projection.scheme.inputs for mlp in mlps for projection in mlp.projections.values()}
 
 
-def _accepted_conventions(problem: Problem, base: Conventions) -> Iterator[Conventions]:
+def accepted_conventions(problem: Problem, base: Conventions) -> Iterator[Conventions]:
     kinds = input_quants(problem) - {None}
     for before in (False, True) if kinds and problem.layer.spec.routing.weight_on_input else (False,):
         for divisor in (127.5, 127.0) if "int8_token" in kinds else (127.5,):

@@ -15,7 +15,7 @@ from moehunt.reports.text import contract_text
 
 # One contract clearly beats another that misses twice as many bits and 5% of all more: the measured gap
 # between the true contract and the runner-up is 16% and more up to hidden 512.
-_CLEAR_RATIO, _CLEAR_GAP = 2, 0.05
+CLEAR_RATIO, CLEAR_GAP = 2, 0.05
 # A rounding explains an error if emulating it leaves a quarter of the RMS. A wrong guess adds to it.
 _EXPLAINED = 1 / 16
 # A wrong guess does so by chance about once in 4^(n - 1) on n outputs, and the search makes hundreds.
@@ -48,7 +48,7 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
 
     def innocent(step: str, how: str) -> bool:
         accepted = question.accepted is None or (step, how) in question.accepted
-        return accepted or _offence(step, how, reader.problem) is None
+        return accepted or offence(step, how, reader.problem) is None
 
     best = reader.read(hints)
     if question.pinned is not None:
@@ -70,7 +70,7 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
         check="rounding",
         kind="cast",
         stage=stage_of(step),
-        summary=str(_offence(step, best[step], reader.problem)),
+        summary=str(offence(step, best[step], reader.problem)),
         evidence=f"{reader.share(best):.0%} of the outputs match when rounding {contract_text(best)}\n"
         f"at most {reader.share(rival):.0%} do without {step}",
         site="truncation"
@@ -147,10 +147,10 @@ def stage_of(step: str) -> str:
 
 
 def _clearly_beats(reader: Reader, one: Rounding, other: Rounding) -> bool:
-    return 1 - reader.share(other) >= _CLEAR_RATIO * (1 - reader.share(one)) + _CLEAR_GAP
+    return 1 - reader.share(other) >= CLEAR_RATIO * (1 - reader.share(one)) + CLEAR_GAP
 
 
-def _offence(step: str, how: str, problem: Problem) -> str | None:
+def offence(step: str, how: str, problem: Problem) -> str | None:
     """What the default policy has against a rounding."""
     name = how.partition(" ")[0]
     if "truncated" in how:

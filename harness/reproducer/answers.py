@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.problem import TORCH_DTYPES, Problem
-from moehunt.harness.judge.compare import _accepted_conventions, compare, input_quants
+from moehunt.harness.judge.compare import accepted_conventions, compare, input_quants
 from moehunt.harness.judge.fingerprint import OUTPUT, Reader
-from moehunt.harness.judge.policy import _offence
+from moehunt.harness.judge.policy import offence
 from moehunt.harness.judge.raised import Refused
 from moehunt.reference.decode import Decoder
 from moehunt.reference.emulation import NUMBER_FORMATS, Emulation
@@ -56,7 +56,7 @@ def emulations(
     if not reader.is_readable or (faulty is None and pinned is None):
         raise Refused("there is no rounding to compare: name the contract with --contract")
     faulty = reader.pruned(reader.read([pinned or {}])) if faulty is None else faulty
-    innocent = {step: how for step, how in faulty.items() if _offence(step, how, problem) is None}
+    innocent = {step: how for step, how in faulty.items() if offence(step, how, problem) is None}
     tokens, number = comparison.tokens.regular.nonzero()[:, 0], NUMBER_FORMATS[problem.out_dtype]
     table: dict[str, Any] = {"tokens": tokens, "pinned": pinned is not None}
     for name, rounding in (("faulty", faulty), ("sound", innocent if pinned is None else pinned)):
@@ -72,7 +72,7 @@ def _rows(problem: Problem) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     widest = max(spec.routing.top_k * max(spec.hidden, spec.intermediate), spec.shared_intermediate)
     coupled = "fp8_tensor" in input_quants(problem)  # one scale for all tokens
     step, decoder = max(1, count if coupled else _CHUNK_ELEMENTS // widest), Decoder(device)
-    for conventions in _accepted_conventions(problem, USUAL):
+    for conventions in accepted_conventions(problem, USUAL):
         for start in range(0, count, step):
             expectation = Expectation(problem.of_tokens(slice(start, start + step)), conventions, decoder)
             tokens, values, allowed = _with_ties(expectation, coupled, step)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moehunt.harness.judge.fingerprint import FITS
 from moehunt.harness.judge.poison import LARGE, NAN, Guarded, poisoned_allocations, same_bits
-from moehunt.harness.judge.policy import _CLEAR_GAP, _CLEAR_RATIO
+from moehunt.harness.judge.policy import CLEAR_GAP, CLEAR_RATIO
 from moehunt.harness.reproducer.runtime import Arguments, Defect, Rank, call, summed
 from moehunt.reference.estimate import SIGMAS
 
@@ -63,7 +63,7 @@ def check_rounding(
     shares = [1 - int((got != each).sum()) / max(1, int(got.count_nonzero())) for each in (faulty, sound)]
     print(f"{shares[0]:.1%} of the outputs have the bits that come from rounding {faulty_steps}")
     print(f"{shares[1]:.1%} have those from rounding {sound_steps}")
-    clearly = 1 - shares[1] >= _CLEAR_RATIO * (1 - shares[0]) + _CLEAR_GAP
+    clearly = 1 - shares[1] >= CLEAR_RATIO * (1 - shares[0]) + CLEAR_GAP
     if (shares[0] >= FITS and clearly) or (pinned and shares[1] < FITS):
         raise Defect(
             "it does not round as the second list says" if pinned else "it rounds as the first list says"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from moehunt.cases.problem import TORCH_DTYPES, Problem
-from moehunt.harness.judge.claims import _CLAIMS
+from moehunt.harness.judge.claims import CLAIMS
 from moehunt.harness.judge.compare import compare
 from moehunt.harness.judge.raised import Refused
 from moehunt.harness.protocol import Request, Script
@@ -66,7 +66,7 @@ def _plan(
         )
     if check == "claim":
         test = f"ClaimTest(layer, inputs(), right(), experts={request.case.experts}, atomics={atomics})"
-        name = _CLAIMS[str(request.case.claim)][1].__name__
+        name = CLAIMS[str(request.case.claim)][1].__name__
         imports = f"from moehunt.harness.judge.claims import {name}"
         return Plan([*called, f"check_claim({name}, {test})"], imports=imports)
     if check == "inputs":

@@ -29,6 +29,7 @@ from moehunt.harness.protocol import (
     Retiring,
     missing_gpu,
 )
+from moehunt.harness.targets.catalog import Package
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
@@ -39,7 +40,7 @@ from moehunt.kernels import interpreter
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
 _LARGEST_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
 _MOST_NEW_PAGES = 2**13  # 32 MiB, after which a worker gives back what it has freed
-_VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm")
+_VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel")
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ def tidy_device() -> bool:
 
 def environment_of(device: str) -> dict[str, str]:
     environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
-    environment |= {name: str(sys.modules[name].__version__) for name in _VERSIONED if name in sys.modules}
+    environment |= {name: _version(name) for name in _VERSIONED if name in sys.modules}
     environment |= {"platform": platform.platform(), "device": device}
     if device != "cpu":
         environment |= {
@@ -185,6 +186,11 @@ def environment_of(device: str) -> dict[str, str]:
         major, minor = torch.cuda.get_device_capability()
         environment["architecture"] = f"{'gfx' if torch.version.hip else 'sm_'}{major}{minor}"
     return environment
+
+
+def _version(module: str) -> str:
+    """The module's own word first: it has a build's suffix, and holds for a checkout."""
+    return str(getattr(sys.modules[module], "__version__", None) or Package(module, module).version())
 
 
 def memory_of(device: str) -> int:

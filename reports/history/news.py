@@ -9,7 +9,7 @@ from moehunt.reports.history.charts import Chart
 from moehunt.reports.history.nights import Night, Seen, Track
 
 Tone = Literal["bad", "watch", "good"]  # only the first makes a night red
-_PACKAGES = ("torch", "triton", "transformers", "vllm")
+_PACKAGES = ("torch", "triton", "transformers", "vllm", "sglang", "liger_kernel")
 _SOFTWARE = (*_PACKAGES, "cuda", "driver", "python", "moehunt")
 _LISTED = 5
 
