@@ -1,5 +1,6 @@
 """Writing a case's layer as the checkpoint that its family's and format's tools would write."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +62,17 @@ def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
     damage_files(case, folder)
 
 
+def joined(join: Callable[[list[Tensor], int], Tensor], tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """`torch.cat` or `torch.stack`, also of the 8-bit floats for which a GPU has neither."""
+    dtype = tensors[0].dtype
+    if dtype.itemsize > 1 or any(each.dtype != dtype for each in tensors):
+        return join(list(tensors), axis)
+    return join([each.view(torch.uint8) for each in tensors], axis).view(dtype)
+
+
 def _scrambled(tensor: Tensor) -> Tensor:
     """Other values that are still valid: vectors, which may be shapes or indices, stay as they are."""
-    return tensor if tensor.ndim < 2 else torch.cat([tensor[:, 1:], tensor[:, :1]], 1)
+    return tensor if tensor.ndim < 2 else joined(torch.cat, [tensor[:, 1:], tensor[:, :1]], 1)
 
 
 def _named(module: str, mlp: Mlp, family: Family) -> dict[str, Projection]:
@@ -86,7 +95,9 @@ def _as_saved(case: Case, projection: Projection) -> dict[str, Tensor]:
 def _fused(layer: StoredLayer, family: Family) -> dict[str, Tensor]:
     def gate_up(expert: Mlp, part: str) -> Tensor:
         halves = [each.parts[part] for each in (expert.gate, expert.up) if each]
-        return torch.stack(halves, 1).flatten(0, 1) if family.interleaved else torch.cat(halves)
+        return (
+            joined(torch.stack, halves, 1).flatten(0, 1) if family.interleaved else joined(torch.cat, halves)
+        )
 
     first, second = family.fused_names
     sample = layer.experts[0]
@@ -96,7 +107,7 @@ def _fused(layer: StoredLayer, family: Family) -> dict[str, Tensor]:
     }
     tensors = {}
     for (stem, part), each in stacks.items():
-        stack = torch.stack(each)
+        stack = joined(torch.stack, each)
         if part == "weight" and family.input_major:
             stack = stack.mT
         tensors[stem + _FUSED_SUFFIXES[part]] = (

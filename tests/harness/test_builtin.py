@@ -67,3 +67,12 @@ def test_a_full_size_deepseek_v3_fp8_layer_passes_the_judge():
     with Pool("triton", workers=1) as pool:
         verdict = pool.submit(Request(validate(case), LOADER)).result().verdict
     assert (verdict.outcome, verdict.failure) == ("passed", None)
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_with_e8m0_scales_and_other_layers_can_be_written_on_a_gpu():
+    wish = {"format": "fp8_deepseek", "scale_dtype": "e8m0", "other_layers": True}
+    sizes = {"tokens": 4, "experts": 2, "top_k": 1, "hidden": 511, "intermediate": 257}
+    with Pool("triton", workers=1) as pool:
+        case = pool.description.interfaces[LOADER].space().settle(wish | sizes, wish)
+        assert pool.submit(Request(case, LOADER)).result().verdict.outcome == "passed"
