@@ -34,7 +34,7 @@ def _reorder(
     COLUMNS: tl.constexpr,
 ) -> None:
     """out[place, k] = x[row of the place, orders[matrix of the place, k]]."""
-    await_inputs()
+    await_inputs(0)  # a GEMM that started beside these programs would crowd onto the few free processors
     columns, x_stride = columns // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
     place = tl.program_id(0) * PLACES + tl.arange(0, PLACES)[:, None]
     k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
