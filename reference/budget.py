@@ -97,14 +97,17 @@ class Budget:
         )
         size = gate.reach
         opened = opened.widened(bound=FUNCTION_ERROR * opened.value.abs())
+        # Near 0, act(g) = g / 2 + c g^2 with c > 0. Where g / 2 is subnormal, half of the stored gates make
+        # it a tie, and the square breaks every one upwards.
+        one_signed = (gate.value.abs() < 2 * self.dtype.smallest_normal) | alike
         if activation.kind != "silu":
-            return opened.widened(bound=_GELU_TAIL * size).rounded(self.dtype, alike)
+            return opened.widened(bound=_GELU_TAIL * size).rounded(self.dtype, one_signed)
         share, argument = activations.openness(gate.value, activation), size * activation.alpha
         argument_error = 2 * FP32.unit * argument  # exp scales its argument by log2(e) first
         if activation.alpha != 1:
             argument_error += self.dtype.half_step(argument)
         opened = opened.blurred(size * share * (1 - share) * argument_error, alike)
-        return opened.blurred(size * self.dtype.half_step(share), alike).rounded(self.dtype, alike)
+        return opened.blurred(size * self.dtype.half_step(share), alike).rounded(self.dtype, one_signed)
 
     def weighted_input(self, x: Estimate, weight: Estimate) -> Estimate:
         known = weight.value != 0

@@ -179,6 +179,40 @@ def test_vanishing_scores_raise_no_alarm(case):
     assert Judge(function("in_fp32"))(case).failure is None
 
 
+def test_marlins_bits_pass_where_subnormal_activations_add_up():
+    def like_marlin(
+        hidden_states,
+        w1,
+        w2,
+        router_logits,
+        top_k,
+        w1_scale,
+        w2_scale,
+        weight_bits,
+        w1_zp,
+        w2_zp,
+        swiglu_limit,
+        swiglu_beta,
+    ):
+        def project(x, codes, scale, zeros):
+            weight = torch.stack([codes[0] & 15, codes[0] >> 4], -1).flatten(1).float() - zeros[0]
+            return (x.float() @ weight.T).half() * scale[0].T
+
+        gate, up = project(hidden_states, w1, w1_scale, w1_zp).float().chunk(2, dim=1)
+        opened = torch.nn.functional.silu(gate.clamp(max=swiglu_limit)).half()
+        product = (opened * (up.clamp(-swiglu_limit, swiglu_limit) + swiglu_beta)).half()
+        outputs.append(project(product, w2, w2_scale, w2_zp))
+        return outputs[-1]
+
+    outputs, sizes = [], {"tokens": 2, "experts": 1, "top_k": 1, "hidden": 128, "intermediate": 256}
+    weights = {"format": "int", "weight_bits": 4, "weight_scales": "channel", "zero_points": True}
+    case = SMALL.replace(
+        **sizes, **weights, dtype="fp16", swiglu_limit=0.5, swiglu_beta=1.0, hidden_values="tiny_rows"
+    )
+    assert Judge(like_marlin)(case).outcome == "passed"
+    assert outputs[0][1, 114] == 492 * 2**-24  # as vLLM 0.26 on an H200; the exact value is 483.5 steps
+
+
 def test_either_side_of_a_tie_passes():
     last_wins = (
         "ids = ranks.topk(top_k).indices",
