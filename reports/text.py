@@ -28,6 +28,10 @@ def headline(finding: Finding) -> str:
     return f"{finding.id}  {finding.failure.kind}   {finding.failure.summary}"
 
 
+def no_longer_fails(known: str) -> str:
+    return f"known finding {known} no longer fails as recorded: remove it, unless it is for another device"
+
+
 def finding_text(finding: Finding) -> str:
     indent = "\n" + " " * 18
     return "\n".join(
@@ -111,11 +115,7 @@ def summary(run: Run) -> list[str]:
         lines.append(f"rounding unread on {unread} of {counted(len(run.roundings), 'code path')}")
     if run.sweep_finished is False:
         lines.append("the sweep was sampled; a longer --time finishes it")
-    return (
-        lines
-        + run.notes
-        + [f"known finding {name} no longer fails as recorded: remove it" for name in run.fixed]
-    )
+    return lines + run.notes + [no_longer_fails(name) for name in run.fixed]
 
 
 def contract_text(contract: Mapping[str, str] | None) -> str:

@@ -100,7 +100,8 @@ def fp8_block(
     apply_router_weight_on_input: bool,
     expert_map: Tensor | None,
 ) -> Tensor:
-    require(hidden_states.shape[1] % block_shape[1] == 0, "vLLM quantizes inputs in whole blocks only")
+    whole_blocks = all(weight.shape[2] % block_shape[1] == 0 for weight in (w1, w2))
+    require(whole_blocks, "vLLM quantizes inputs in whole blocks only")
     require(
         e_score_correction_bias is not None or (num_expert_group is None and routed_scaling_factor == 1),
         "with FP8 blocks, the adapter takes groups and a scaling factor only with a bias, as in DeepSeek-V3",

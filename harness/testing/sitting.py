@@ -74,7 +74,7 @@ class Sitting:
         _fail_on_new(self._met(partial(self._work, tasks)))
         if known.id in self._engine.triage.findings:
             pytest.xfail(f"{known.id} is known: {known.reason}")
-        warnings.warn(f"known finding {known.id} no longer fails as recorded: remove it", stacklevel=1)
+        warnings.warn(text.no_longer_fails(known.id), stacklevel=1)
         pytest.skip(f"{known.id} no longer fails as recorded")
 
     def _saved(self, saved: CaseFile, *, is_own: bool) -> None:

@@ -12,7 +12,7 @@ from moehunt.reports.history.roundings import rounding_changes
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.shards import shard_news
 from moehunt.reports.history.trends import error_news, speed_news
-from moehunt.reports.text import counted
+from moehunt.reports.text import counted, no_longer_fails
 from moehunt.reports.timings import CellName, Timing
 
 _Turn = tuple[Tone, str, str]
@@ -44,7 +44,7 @@ def _trouble(track: Track) -> Iterator[News]:
             title = f"the hunt missed {counted(len(missed), 'planted fault')}"
             yield News("watch", "missed", title, commands=[command])
     for name in dict.fromkeys(name for run in track.tonight.runs for name in run.fixed):
-        yield News("good", "fixed", f"known finding {name} no longer fails as recorded: remove it")
+        yield News("good", "fixed", no_longer_fails(name))
 
 
 def _findings(track: Track) -> Iterator[News]:

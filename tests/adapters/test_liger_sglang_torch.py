@@ -1,7 +1,7 @@
 """Each runs where its package is installed. Without a GPU, Triton kernels run on the interpreter."""
 
 import pytest
-from support import SMALL, Judge
+from support import DEVICE, SMALL, Judge
 
 from moehunt.harness.hunt.attempts import symptom_of
 from moehunt.harness.hunt.terms import Terms
@@ -53,5 +53,8 @@ def test_sglang_passes(function, wish):
 @needs("sglang")
 @pytest.mark.parametrize("known", Terms.of("sglang").known, ids=lambda each: each.id)
 def test_sglangs_known_findings_still_fail(known):
+    here = f"SGLang {OWN['sglang'].installed().version()}{' on a GPU' * (DEVICE == 'cuda')}:"
+    if not known.reason.startswith(here):
+        pytest.skip(f"it was found in {known.reason.partition(':')[0]}")
     judge = next(each for each in judges("sglang").values() if each.space.objection(known.case) is None)
     assert symptom_of(judge(known.case).failure) == symptom_of(known.failure)
