@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import metadata
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NoReturn
@@ -64,24 +65,24 @@ def check_values(
     worst, columns = excess.max(1)
     nearest = {int(tokens[row]): row for row in worst.argsort(descending=True).tolist()}
     rows = sorted(nearest.values(), key=lambda row: -float(worst[row]))
-    for row in rows[:4]:
+    wrong = [row for row in rows if worst[row] > 1]
+    for row in wrong[:4] or rows[:1]:
         at = row, int(columns[row])
         print(
             f"output[{tokens[row]}, {at[1]}] is {got[at]:.7g}; right is {values[at]:.7g} +- {allowed[at]:.2g}"
         )
-    if wrong := sum(bool(worst[row] > 1) for row in rows):
-        raise Defect(f"{wrong} of {len(rows)} tokens are wrong")
+    if wrong:
+        raise Defect(f"{len(wrong)} of {len(rows)} tokens are wrong")
+
+
+def version(library: str) -> str:
+    with suppress(metadata.PackageNotFoundError):
+        return getattr(sys.modules[library], "__version__", None) or metadata.version(library)
+    return "(no version)"
 
 
 def run(main: Callable[[], None], *libraries: str) -> NoReturn:
-    print(
-        *(
-            f"{name} {getattr(sys.modules[name], '__version__', '')}"
-            for name in libraries
-            if name in sys.modules
-        ),
-        sep=", ",
-    )
+    print(*(f"{name} {version(name)}" for name in libraries if name in sys.modules), sep=", ")
     try:
         with torch.no_grad():
             main()
