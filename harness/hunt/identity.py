@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from moehunt.cases.case import NEUTRAL, SIZES, Case
 from moehunt.cases.dimensions import active_options
 from moehunt.harness.hunt.attempts import VALUES, Symptom, symptom_of
-from moehunt.harness.hunt.needs import SOFT, Need
+from moehunt.harness.hunt.needs import SOFT, Need, can_be_varied
 from moehunt.reports.findings import Failure
 
 TOLD_BY_SITE = ("exception", "contract", "damage", "claim", "inputs")
@@ -45,8 +45,11 @@ class Shape:
             return False
         if failure.check == "hang" and not self.known:  # telling hangs apart would take minutes
             return True
-        here = not self.entries.isdisjoint(entries)
-        return failure.check in TOLD_BY_SITE or (here and all(need.is_met_by(case) for need in self.needs))
+        if failure.check in TOLD_BY_SITE:
+            return True
+        if can_be_varied(case) and not can_be_varied(self.case):  # all that is known of it is its size
+            return False
+        return not self.entries.isdisjoint(entries) and all(need.is_met_by(case) for need in self.needs)
 
     def may_also_lie_in(self, entry: int, failure: Failure, case: Case) -> bool:
         """Whether it would explain the failure, if another of the target's functions had this bug too."""
@@ -62,6 +65,8 @@ class Shape:
         apart = bool(self.entries and other.entries) and self.entries.isdisjoint(other.entries)
         if (mine.mistake and theirs.mistake) or (apart and (mine.mistake or theirs.mistake)):
             return mine.mistake == theirs.mistake
+        if self.known and not can_be_varied(self.case):  # it must not excuse a bug that shows when small
+            return self.explains(theirs, other.case, *other.entries)
         options, their_options = self._options(), other._options()
         if options and options.keys() == their_options.keys():
             alike = all(options[name] & their_options[name] for name in options)

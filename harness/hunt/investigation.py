@@ -7,7 +7,7 @@ from msgspec.structs import replace as changed
 
 from moehunt.harness.hunt.attempts import VALUES, Attempt, Prober
 from moehunt.harness.hunt.identity import kind_from_needs
-from moehunt.harness.hunt.needs import Need, find_needs
+from moehunt.harness.hunt.needs import Need, find_needs, held_to_smallest
 from moehunt.harness.hunt.shrink import Shrinker
 from moehunt.harness.protocol import Request
 from moehunt.reports.findings import Failure
@@ -43,6 +43,8 @@ class Investigation:
         roomy = self.smallest
         if not (roomy.after or roomy.request.source):
             self.needs, roomy = find_needs(self._prober, roomy, self.failure.check)
+            if roomy != self.smallest:
+                self.needs = held_to_smallest(self._prober, self.smallest, self.needs)
         if self._prober.symptom == VALUES:
             self._explain(roomy)
         kind = "stale state" if roomy.after else kind_from_needs(self.failure, self.needs)

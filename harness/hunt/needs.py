@@ -1,7 +1,7 @@
 """What a failure needs, found by varying its case one dimension at a time."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moehunt.cases.case import NEUTRAL, SIZES, Case
@@ -22,7 +22,7 @@ _LARGER = {
 _LARGEST_VARIED = 2**27  # bytes; a hundred variations of a larger case would take minutes
 _SMALLEST_EDGE = 16  # no tile is smaller, so a threshold below it is the bug's own logic
 _SHOWN = 4
-_CHOICES = ("format", "family")
+CHOICES = ("format", "family")  # each of their values brings other options with it
 SOFT = (*SIZES, *REGIMES, "dtype", "logits_dtype", "group_size", "shared_intermediate", "topk_group")
 
 
@@ -32,6 +32,7 @@ class Need:
     value: Any
     failing: tuple[Any, ...]  # other values that fail too
     passing: tuple[Any, ...]
+    only_when_larger: bool = False  # the smallest case still fails with a passing value
 
     @property
     def is_option(self) -> bool:
@@ -63,12 +64,17 @@ class Need:
         if isinstance(self.value, bool):
             return setting(self.name, self.value)
         failing, passing = _listed([self.value, *self.failing], " or "), _listed(self.passing, ", ")
-        return f"{self.name}={failing}; passes with {passing}"
+        where = ", but only in a larger case" * self.only_when_larger
+        return f"{self.name}={failing}; passes with {passing}{where}"
 
 
 def _listed(values: Iterable[Any], joint: str) -> str:
     names = [str(each) for each in values]
     return joint.join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+
+
+def can_be_varied(case: Case) -> bool:
+    return peak_bytes(case) <= _LARGEST_VARIED
 
 
 def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Need], Attempt]:
@@ -77,7 +83,7 @@ def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Ne
     roomy = smallest
     sizes_matter = check not in STATISTICAL_CHECKS  # a statistic needs many values, whatever the bug
     thorough = check != "hang"  # each hang costs a timeout, so only what shrinking left is varied
-    if peak_bytes(smallest.case) > _LARGEST_VARIED:
+    if not can_be_varied(smallest.case):
         return needs, roomy
     for name, larger in _LARGER.items():
         size = getattr(smallest.case, name)
@@ -97,13 +103,7 @@ def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Ne
             others = [space.simplest(name)] * (name in active)
         elif name not in active and name != "dtype":
             others = others[: 0 if name in (*REGIMES, "claim", "damage") else 1]
-        # The format and the family stay, and for an option that is not in use so do all the others.
-        keep = (
-            [name]
-            if name in _CHOICES
-            else [name, *(each for each in active if name not in active or each in _CHOICES)]
-        )
-        varied = {each: prober.varied(roomy, {name: each}, keep) for each in others}
+        varied = {each: prober.varied(roomy, {name: each}, _kept(name, active)) for each in others}
         variations[name] = {each: attempt for each, attempt in varied.items() if attempt}
     # All at once, since on a GPU each may have to compile.
     prober.verdicts([attempt for tried in variations.values() for attempt in tried.values()])
@@ -111,6 +111,25 @@ def find_needs(prober: Prober, smallest: Attempt, check: Check) -> tuple[list[Ne
         need = _need(prober, name, values.get(name), tried)
         needs += [need] * bool(need.passing)
     return sorted(needs, key=lambda each: (not each.is_option, each.name in SIZES)), roomy
+
+
+def held_to_smallest(prober: Prober, smallest: Attempt, needs: Sequence[Need]) -> list[Need]:
+    """Options were varied in a larger case. Where the smallest disagrees, a second bug may have a part."""
+    active = active_options(smallest.case)
+
+    def still_fails(need: Need) -> bool:
+        shown = () if need.name in SIZES or isinstance(need.value, bool) else need.passing[:_SHOWN]
+        varied = (prober.varied(smallest, {need.name: each}, _kept(need.name, active)) for each in shown)
+        return prober.first_failing(filter(None, varied)) is not None
+
+    return [replace(need, only_when_larger=still_fails(need)) for need in needs]
+
+
+def _kept(name: str, active: Collection[str]) -> list[str]:
+    """The format and the family stay, and for an option that is not in use so do all the others."""
+    if name in CHOICES:
+        return [name]
+    return [name, *(each for each in active if name not in active or each in CHOICES)]
 
 
 def _sizes(

@@ -12,12 +12,12 @@ from time import monotonic
 from moehunt.cases.case import SIZES
 from moehunt.cases.dimensions import active_options, flatten
 from moehunt.harness.hunt.attempts import Attempt, Prober
+from moehunt.harness.hunt.needs import CHOICES
 
 _SECONDS = 45  # after that, the smallest case so far is the answer
 _CHEAP = {"hidden": 32, "intermediate": 32, "experts": 8, "top_k": 2, "tokens": 16}
 _LADDER = (1, 2, 3, 4, 8, *(2**power + step for power in range(4, 21) for step in (0, 1)))
 _SEEDS = range(3)  # a value depends on its index, so a smaller case may need another seed to keep the bad one
-_CHOICES = ("format", "family")  # every value is tried: each brings other options with it
 
 
 class Shrinker:
@@ -100,7 +100,7 @@ class Shrinker:
             values = self._prober.spaces[self.best.request.entry].options.get(name, ())
             self._try(
                 self._prober.varied(self.best, {name: each}, [name])
-                for each in values[: None if name in _CHOICES else 2]
+                for each in values[: None if name in CHOICES else 2]
             )
 
     def _shrink_size(self, name: str) -> None:
