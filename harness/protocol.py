@@ -23,6 +23,9 @@ IGNORABLE_OPTIONS = frozenset(
         "zero_points act_order input_quant"
     ).split()
 )
+# A worker's environment has the version of each of these that is imported.
+LIBRARIES = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel")
+NO_SIGNAL = "the error budget exceeds the output"
 
 
 class HarnessFault(RuntimeError):

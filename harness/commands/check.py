@@ -1,5 +1,6 @@
 """`moehunt check`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from moehunt.cases.checkpoint import first_layer, locate, read_layer
@@ -11,6 +12,7 @@ from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.real_layers import case_of, tasks_for
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.judge.recorded import against_record
+from moehunt.harness.settings.table import find_settings
 from moehunt.reports.findings import Finding, Source
 
 
@@ -23,6 +25,8 @@ def check(setup: Setup, checkpoint: str, *, layer: int | None, expect: Path | No
     source = Source(str(folder.resolve()) if Path(checkpoint).is_dir() else checkpoint, layer)
     print(f"layer {layer} of {checkpoint}: {describe(case).partition(', ')[2]}")
     records = [] if expect is None else list(against_record(stored, expect))
+    # It has no --contract, but a rounding that is pinned is no finding here either.
+    setup = replace(setup, contract=setup.contract or find_settings(Path.cwd()).contract_of(setup.target))
     with running("check", setup, Terms.of(setup.target, setup.contract)) as engine:
         for index, (line, failure) in enumerate(records):
             print(line)

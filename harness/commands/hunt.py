@@ -11,6 +11,7 @@ from moehunt.cases.shapes import LARGE_WISHES, peak_bytes
 from moehunt.cases.space import Space
 from moehunt.harness.commands.options import Setup, choose_seed, parse_only
 from moehunt.harness.commands.running import ProgressBar, exit_code, running
+from moehunt.harness.commands.saved import lack_of_memory
 from moehunt.harness.hunt import quick
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.schedule import Schedule, Task, admitting, fitted, narrowed
@@ -34,11 +35,12 @@ def hunt(
     own = {file: load_case(file) for path in saved for file in case_files(path)}
     with running("hunt", setup, Terms.of(setup.target, setup.contract, setup.known), seed=seed) as engine:
         spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
-        if skipped := [path for path, file in own.items() if file.source or not admitting(spaces, file.case)]:
+        runnable = {path: file for path, file in own.items() if _can_run(file, engine, spaces)}
+        if skipped := [path for path in own if path not in runnable]:
             engine.run.notes.append(
                 f"{len(skipped)} of --cases not run, {skipped[0]} first: `moehunt replay` says why"
             )
-        files = [*own.values(), *(fitted(spaces, load_case(file)) for file in case_files(SAVED_CASES))]
+        files = [*runnable.values(), *(fitted(spaces, load_case(file)) for file in case_files(SAVED_CASES))]
         with ProgressBar(engine, limits) as bar:
             if large:
                 tasks = share_of(shard, list(large_tasks(engine, spaces, seed)), "large cases")
@@ -46,6 +48,11 @@ def hunt(
             else:
                 search(engine, spaces, limits, seed, [file for file in files if not file.source], bar.update)
     return exit_code(engine.run)
+
+
+def _can_run(saved: CaseFile, engine: Engine, spaces: Sequence[Space | None]) -> bool:
+    is_taken = not saved.source and bool(admitting(spaces, saved.case))
+    return is_taken and not lack_of_memory(saved, engine.pool.description)
 
 
 def search(

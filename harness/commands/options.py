@@ -32,6 +32,13 @@ class Setup:
     ray: str | None = None  # a cluster's address
     shard: Shard | None = None
 
+    @property
+    def replay_options(self) -> list[str]:
+        """What a finding's replay command must repeat, besides the target."""
+        device = None if self.device == "auto" else self.device
+        named = {"--device": device, "--contract": self.contract, "--python": self.python}
+        return [str(word) for flag, value in named.items() if value for word in (flag, value)]
+
 
 def parse_duration(option: str, text: str | None) -> float | None:
     if text is None:

@@ -27,9 +27,6 @@ def running(command: str, setup: Setup, terms: Terms, *, seed: int | None = None
     """On leaving, the run is written and summed up. Ctrl-C ends it early, and keeps what was found."""
     run = Run(command=command, target=setup.target, started=datetime.now(UTC), seed=seed, shard=setup.shard)
     folder, started = run_folder(setup.out, run.started), monotonic()
-    named = {"--device": setup.device != "auto" and setup.device, "--contract": setup.contract}
-    named["--python"] = setup.python
-    replay_options = [str(word) for flag, value in named.items() if value for word in (flag, value)]
     with Pool(
         setup.target,
         device=setup.device,
@@ -38,7 +35,7 @@ def running(command: str, setup: Setup, terms: Terms, *, seed: int | None = None
         python=setup.python,
         ray=setup.ray,
     ) as pool:
-        engine = Engine(pool, run, folder, terms, replay_options, _show)
+        engine = Engine(pool, run, folder, terms, setup.replay_options, _show)
         here = provenance(setup.target, on_gpu=pool.on_gpu)
         run.environment = run.environment | here | run.environment  # a node has described its own machine
         try:

@@ -11,6 +11,7 @@ from moehunt.cases.dimensions import REGIMES, describe
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.commands.options import Setup
 from moehunt.harness.commands.running import exit_code, running
+from moehunt.harness.commands.saved import outcome_text
 from moehunt.harness.dumps.reading import read_dump
 from moehunt.harness.hunt.engine import Engine
 from moehunt.harness.hunt.terms import Terms
@@ -22,16 +23,8 @@ from moehunt.reports.findings import CaseFile, Finding
 def replay_tensors(setup: Setup, path: Path, *, script: bool = False) -> int:
     dump = read_dump(path)
     print(f"{path}: {_described(dump.case)}")
-    named = {
-        "--tensors": path,
-        "--target": setup.target,
-        "--python": setup.python,
-        "--contract": setup.contract,
-    }
-    named["--device"] = None if setup.device == "auto" else setup.device
-    command = shlex.join(
-        ["moehunt", "replay", *(str(word) for pair in named.items() if pair[1] for word in pair)]
-    )
+    words = ["moehunt", "replay", "--tensors", str(path), "--target", setup.target, *setup.replay_options]
+    command = shlex.join(words)
     with running("replay", setup, replace(Terms.of(setup.target, setup.contract), known=())) as engine:
         requests = list(_requests(engine, dump.case, Captured(path.resolve())))
         if "output" in dump.tensors:
@@ -51,11 +44,7 @@ def replay_tensors(setup: Setup, path: Path, *, script: bool = False) -> int:
                     id=f"{path.stem}-{name}", failure=verdict.failure, case=request.case, replay=command
                 )
                 if script and not is_record:
-                    print(
-                        write_script(
-                            engine, finding.id, CaseFile(case=request.case), verdict, request, setup.timeout
-                        )
-                    )
+                    print(write_script(engine, finding.id, CaseFile(case=request.case), verdict, request))
                 engine.triage.keep(finding, replayable=False)
             called = called or (verdict.is_judged and not is_record)
         engine.run.notes += ["the target was not judged on these tensors"] * (not called)
@@ -94,9 +83,4 @@ def _requests(engine: Engine, case: Case, captured: Captured) -> Iterator[Reques
 
 
 def _outcome(verdict: Verdict) -> str:
-    return {
-        "failed": "fails",
-        "passed": f"passes, with {verdict.share:.0%} of the budget",
-        "refused": f"refused: {verdict.refusal}",
-        "without_signal": "not judged: the budget exceeds the signal",
-    }[verdict.outcome]
+    return outcome_text(verdict, failed="fails", passed=f"passes, with {verdict.share:.0%} of the budget")

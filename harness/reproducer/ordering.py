@@ -7,16 +7,9 @@ from moehunt.harness.hunt.engine import Engine
 from moehunt.harness.protocol import Request, Script, Verdict
 from moehunt.reports.findings import CaseFile
 
-_HANG_SECONDS = {False: 30.0, True: 180.0}  # by whether it is on a GPU, as in a hunt
-
 
 def write_script(
-    engine: Engine,
-    name: str,
-    saved: CaseFile,
-    verdict: Verdict,
-    request: Request | None,
-    timeout: float | None,
+    engine: Engine, name: str, saved: CaseFile, verdict: Verdict, request: Request | None
 ) -> str:
     """Of the failure that shows now, or else of the one that was saved. Returns a line for the user."""
     failure, description = verdict.failure or saved.failure, engine.pool.description
@@ -34,7 +27,7 @@ def write_script(
         flaky=saved.flaky,
         environment=description.environment,
         interpreted=description.interpreted,
-        seconds=timeout or _HANG_SECONDS[engine.pool.on_gpu],
+        seconds=engine.pool.timeout,
     )
     written = engine.pool.submit(replace(request, script=script)).result().verdict
     if written.outcome != "passed":

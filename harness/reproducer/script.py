@@ -1,7 +1,6 @@
 """A finding as one Python file. It is written in a worker, which has the target and may hold tensors."""
 
 import re
-import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from moehunt.cases.problem import Problem
 from moehunt.harness.judge.calls import check_output
 from moehunt.harness.judge.poison import poisoned_allocations
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.harness.protocol import Request, Script
+from moehunt.harness.protocol import LIBRARIES, Request, Script
 from moehunt.harness.reproducer.calls import call_source, reaching
 from moehunt.harness.reproducer.inlining import inlined
 from moehunt.harness.reproducer.literals import Literals, table
@@ -90,7 +89,7 @@ def write_script(
             f"with within({script.seconds * (1 + len(script.after)):g}):",
             *(f"    {step}" for step in steps),
         ]
-    libraries = ", ".join(f'"{name}"' for name in script.environment if _is_library(name))
+    libraries = ", ".join(f'"{name}"' for name in script.environment if name in LIBRARIES)
     parts += [
         "def main():\n" + textwrap.indent("\n".join(steps), "    "),
         _HELPERS + checks.imports,
@@ -111,10 +110,6 @@ def _on_zeroed_memory(
             check_output(output, problem)
         return outputs
     return None
-
-
-def _is_library(name: str) -> bool:
-    return name in sys.modules and name != "moehunt" and name not in sys.stdlib_module_names
 
 
 def _heading(request: Request, script: Script) -> str:

@@ -1,5 +1,6 @@
 """Settings as the defaults of one command line."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ _COMMANDS_OF = {
     "only": _HUNTING,
     "workers": (*_HUNTING, "faults"),
     "timeout": (*_HUNTING, "replay", "check"),
-    "python": (*_HUNTING, "replay", "check", "bench"),
 }
+_WITHOUT_PYTHON = ("bisect", "nightly", "bench")  # they run the target, but only in this environment
 
 
 def with_settings(settings: Settings, command: Any, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -27,6 +28,12 @@ def with_settings(settings: Settings, command: Any, words: Sequence[str]) -> tup
     names = {each.name for each in command.params}
     usual = settings.options.get("target")
     target = given.get("target") or next(iter(given.get("targets") or ()), None) or usual or "triton"
+    if command.name in _WITHOUT_PYTHON and "python" in settings.for_target(settings.options, target):
+        print(
+            f"moehunt: warning: {command.name} does not use the python of {settings.file}, "
+            "so the target runs in moehunt's own environment",
+            file=sys.stderr,
+        )
     shared = {
         name: value
         for name, value in settings.options.items()

@@ -8,13 +8,16 @@ from pathlib import Path
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.settings.known import entry_text
 from moehunt.harness.settings.places import is_same_target
-from moehunt.harness.settings.table import Settings, parse_settings, read_settings
+from moehunt.harness.settings.table import Settings, find_settings, parse_settings, read_settings
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports.known import KnownFinding
 
 
 def add_known(file: Path, finding: KnownFinding, target: str) -> None:
     settings = read_settings(file) if file.exists() else Settings()
+    above = None if settings.file else find_settings(file.absolute().parent).file
+    if above and file.name == above.name:
+        raise InvalidInput(f"a [tool.moehunt] in {file} would hide the settings above; use --known {above}")
     if any(each.id == finding.id for each in settings.known_findings(target)):
         raise InvalidInput(f"{finding.id} is already a known finding in {file}; edit its reason there")
     is_usual = "target" in settings.options and is_same_target(settings.options["target"], target)

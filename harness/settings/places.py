@@ -1,6 +1,7 @@
 """Paths and targets as a file spells them, made to hold from the current folder."""
 
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,12 @@ def upwards(folder: Path) -> Iterator[Path]:
         yield each
         if (each / ".git").exists():
             return
+
+
+def is_a_strangers(file: Path) -> bool:
+    """Settings choose code to run, and anyone may leave some in a folder such as /tmp."""
+    is_shared = bool(file.parent.stat().st_mode & stat.S_ISVTX)
+    return file.lstat().st_uid != os.getuid() and (is_shared or not os.access(file, os.R_OK))
 
 
 def path_from(folder: Path, written: str | Path) -> Path:

@@ -1,5 +1,6 @@
 """Finding and reading the table."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typer.main import get_group
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.cli import app
 from moehunt.harness.settings.known import KnownEntry, read_entry
-from moehunt.harness.settings.places import is_same_target, path_from, upwards
+from moehunt.harness.settings.places import is_a_strangers, is_same_target, path_from, upwards
 from moehunt.harness.settings.values import setting
 from moehunt.reports.known import KnownFinding
 
@@ -32,6 +33,8 @@ OPTIONS: dict[str, Any] = {
 }
 _OF_THE_TARGET = ("python", "contract", "known", "cases", "only")  # these say nothing of another target
 _LIMITS = {"examples", "time"}
+# The table by its whole name, or as a key of `[tool]` or of `tool = {...}`. A dependency on moehunt is not.
+_TABLE = re.compile(rb"""tool\W*moehunt|tool["'\s]*[]=].*moehunt""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Settings:
             if name not in _OF_THE_TARGET or self.is_about(target)
         }
 
+    def contract_of(self, target: str) -> Path | None:
+        return self.options.get("contract") if self.is_about(target) else None
+
     def known_findings(self, target: str) -> tuple[KnownFinding, ...]:
         return tuple(
             each.finding
@@ -68,11 +74,12 @@ def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, A
 
 
 def find_settings(folder: Path) -> Settings:
-    """Those of the nearest pyproject.toml that has the table. One that never names moehunt may be broken."""
+    """Those of the nearest pyproject.toml that has the table. One that does not name it may be broken."""
     for each in upwards(folder):
         file = path_from(each, "pyproject.toml")
-        is_meant = file.is_file() and b"moehunt" in _bytes(file).replace(b"\0", b"")
-        if is_meant and (settings := read_settings(file)).file:
+        if not file.is_file() or is_a_strangers(file):
+            continue
+        if _TABLE.search(_bytes(file).replace(b"\0", b"")) and (settings := read_settings(file)).file:
             return settings
     return Settings()
 

@@ -56,6 +56,13 @@ def import_target(name: str) -> list[Callable[..., Any]]:
     return functions
 
 
+def import_root(file: Path) -> Path:
+    """The folder that a file is imported from: its own, or the one above its package."""
+    return next(
+        each for each in file.parents if not ((each / "__init__.py").exists() and each.name.isidentifier())
+    )
+
+
 def _import_module(name: str) -> ModuleType:
     if not name.startswith("moehunt."):
         sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
@@ -65,11 +72,9 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     """Its neighbours can be imported, as from a script; inside a package, so can its relatives."""
     path = path.resolve()
-    root, parts = path.parent, [path.stem]
-    while (root / "__init__.py").exists() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
-    sys.path[:0] = dict.fromkeys([str(root), str(path.parent)] if len(parts) == 1 else [str(root)])
-    name = ".".join(parts)
+    root = import_root(path)
+    sys.path.insert(0, str(root))
+    name = ".".join(path.relative_to(root).with_suffix("").parts)
     if name in sys.modules and not _is_from(name, path):  # it is called like a module that is already in use
         name = f"moehunt_target_{path.stem}"
     if _is_from(name, path):  # a second run would register its custom ops twice

@@ -16,7 +16,7 @@ from moehunt.harness.hunt.attempts import VALUES, symptom_of
 from moehunt.harness.hunt.schedule import admitting
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.judge.trial import Trials
-from moehunt.harness.protocol import Description, Request, RoundingQuestion, Verdict
+from moehunt.harness.protocol import NO_SIGNAL, Description, Request, RoundingQuestion, Verdict
 from moehunt.harness.settings.table import find_settings
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.testing.local import (
@@ -29,7 +29,6 @@ from moehunt.harness.testing.local import (
 from moehunt.harness.testing.naming import Target, name_of
 from moehunt.reports.findings import Failure
 
-NO_SIGNAL = "the error budget exceeds the output"
 _COMPILED_WITHOUT_GPU = re.compile(r"active drivers|cannot be accessed from Triton")
 
 
@@ -66,10 +65,7 @@ def _questions(target: Target, entries: list[Entry], device: str) -> list[Roundi
     """A rounding that the target's contract pins is no finding."""
     settings = find_settings(Path.cwd())
     name = target if isinstance(target, str) else name_of(target, settings.options.get("target"))
-    terms = Terms()
-    if name is not None:
-        contract = settings.for_target(settings.options, name).get("contract")
-        terms = Terms.of(name, contract, settings=settings)
+    terms = Terms() if name is None else Terms.of(name, settings.contract_of(name), settings=settings)
     description = Description(tuple(entry.interface for entry in entries), device, {}, 0, False)
     return [RoundingQuestion(accepted=terms.accepted(description, entry)) for entry in range(len(entries))]
 

@@ -11,12 +11,13 @@ from time import monotonic
 
 import pytest
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.harness.commands.hunt import search
-from moehunt.harness.commands.options import parse_duration, parse_only
+from moehunt.harness.commands.options import Setup, parse_duration, parse_only
+from moehunt.harness.commands.saved import entries_for, lack_of_memory, still_lost, tries
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.investigation import FLAKY_TRIES
 from moehunt.harness.hunt.schedule import Task, admitting, fitted, narrowed
-from moehunt.harness.protocol import Verdict
+from moehunt.harness.protocol import NO_SIGNAL, HarnessFault, Verdict
 from moehunt.harness.testing.collecting import Plan, Trial
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports import text
@@ -26,6 +27,7 @@ from moehunt.reports.known import KnownFinding
 from moehunt.reports.run import Run
 
 _FOLDER = Path(".moehunt", "pytest")  # apart from the runs, which are the nightly's history
+_REPLAYED = ("target", "device", "contract", "python")
 _USUAL_LIMITS = Limits(examples=100)  # as Hypothesis
 
 
@@ -48,16 +50,22 @@ class Sitting:
         options, started = self.plan.options, datetime.now(UTC)
         run = Run(command="hunt", target=options["target"], started=started)
         folder = _FOLDER / f"{started:%Y%m%d-%H%M%S}-{os.getpid()}-{secrets.token_hex(2)}"
-        repeated = [name for name in ("device", "contract", "python") if name in options]
-        words = [word for name in repeated for word in (f"--{name}", str(options[name]))]
-        self._engine, self._has_met_known = Engine(self.pool, run, folder, self.plan.terms, words), False
+        setup = Setup(**{name: options[name] for name in _REPLAYED if name in options})
+        self._engine = Engine(self.pool, run, folder, self.plan.terms, setup.replay_options)
+        self._has_met_known = False
 
     def _hunt(self) -> None:
         self._begin()  # its counts start at nothing, also if the test is run again
         engine, run, options, started = self._engine, self._engine.run, self.plan.options, monotonic()
         limits = Limits(options.get("examples"), parse_duration("time", options.get("time")))
         seed = run.seed = options.get("seed", secrets.randbelow(2**31))
-        search(engine, self._spaces, _USUAL_LIMITS if limits == Limits() else limits, seed, (), lambda: None)
+        limits = _USUAL_LIMITS if limits == Limits() else limits
+        try:
+            search(engine, self._spaces, limits, seed, (), lambda: None)
+        except (InvalidInput, HarnessFault) as error:
+            for finding in run.new_findings:  # or nothing would tell of them
+                error.add_note(text.finding_text(finding))
+            raise
         run.seconds, self._has_met_known = monotonic() - started, True
         run.notes += self.pool.notes
         summary = "\n".join(text.summary(run))
@@ -94,21 +102,19 @@ class Sitting:
         if not verdicts and not is_own:
             pytest.skip("the target does not take this shipped case")
         refusal = verdicts[0].refusal if verdicts else engine.spaces[-1].objection(saved.case)
-        why = f"refused: {refusal}" if refusal else "the error budget exceeds the output"
+        why = f"refused: {refusal}" if refusal else NO_SIGNAL
         if is_own and saved.failure:
             pytest.fail(f"this finding could not be judged, so it is not fixed; {why}", pytrace=False)
         pytest.skip(why)
 
     def _replay(self, saved: CaseFile) -> list[Verdict]:
         engine, description = self._engine, self.pool.description
-        for lost, sample in engine.terms.losses(description):
-            if saved.failure and lost.site == saved.failure.site:
-                engine.triage.add_broken_contract(lost, sample.case)
-        entries = admitting(self._spaces, saved.case)
-        if saved.source and saved.case.family:  # a real layer may have values that no hunt draws
-            entries = [entry for entry, each in enumerate(description.interfaces) if each.is_loader]
-        tasks = [self._task(saved, entry) for entry in entries]
-        return self._work(tasks * (2 * FLAKY_TRIES if saved.flaky else 1))
+        if lost := still_lost(engine, saved):
+            engine.triage.add_broken_contract(lost, saved.case)
+        entries = entries_for(saved, description, self._spaces)
+        if entries and (lack := lack_of_memory(saved, description)):
+            return [Verdict("refused", refusal=lack)]
+        return self._work([self._task(saved, entry) for entry in entries] * tries(saved))
 
     def _task(self, saved: CaseFile, entry: int) -> Task:
         """As a probe, its rounding is read whatever ran before."""

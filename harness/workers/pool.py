@@ -109,6 +109,11 @@ class Pool:
     def on_gpu(self) -> bool:
         return self.description.device != "cpu"
 
+    @property
+    def timeout(self) -> float:
+        """After which a small case's call is a hang."""
+        return self._timeout or _TIMEOUTS[self.description.device.partition(":")[0]]
+
     def submit(
         self, request: Request, *, after: Sequence[Request] | None = None, urgent: bool = False
     ) -> Future[Result]:
@@ -156,7 +161,7 @@ class Pool:
             return Result(request, verdict, worker.history[:-1] if verdict.failure else [])
 
     def _seconds_for(self, case: Case) -> float:
-        timeout = self._timeout or _TIMEOUTS[self.description.device.partition(":")[0]]
+        timeout = self.timeout
         if self._has_hung and self._longest:
             timeout = min(timeout, max(_LEAST_SECONDS, _PATIENCE * self._longest))
         flops = (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate * 6

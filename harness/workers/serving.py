@@ -21,6 +21,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.judge.trial import Trials
 from moehunt.harness.protocol import (
+    LIBRARIES,
     Description,
     Entering,
     HarnessFault,
@@ -40,7 +41,6 @@ from moehunt.kernels import interpreter
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
 _LARGEST_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
 _MOST_NEW_PAGES = 2**13  # 32 MiB, after which a worker gives back what it has freed
-_VERSIONED = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel")
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ def tidy_device() -> bool:
 
 def environment_of(device: str) -> dict[str, str]:
     environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
-    environment |= {name: _version(name) for name in _VERSIONED if name in sys.modules}
+    environment |= {name: _version(name) for name in LIBRARIES if name in sys.modules}
     environment |= {"platform": platform.platform(), "device": device}
     if device != "cpu":
         environment |= {

@@ -8,7 +8,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.targets.resolve import split_name
+from moehunt.harness.targets.resolve import import_root, split_name
 
 # Sources, their settings and what was built from them. Checkpoints and logs stay at home.
 _CODE = frozenset(".py .json .toml .yaml .yml .jinja .c .cc .cpp .h .hpp .cu .cuh .ptx .cubin .so".split())
@@ -35,7 +35,7 @@ def pack(target: str) -> Shipment:
     place, attribute = split_name(target)
     if place.endswith(".py"):
         file = Path(place).resolve()
-        root = next(each for each in file.parents if not _is_package(each))
+        root = import_root(file)
         target = f"{file.relative_to(root)}:{attribute}"
     elif not place.startswith("moehunt.") and PathFinder.find_spec(place.split(".")[0], [str(Path.cwd())]):
         root = Path.cwd()
@@ -50,10 +50,6 @@ def pack(target: str) -> Shipment:
             )
         files[str(path.relative_to(root))] = path.read_bytes()
     return Shipment(target, str(root), files)
-
-
-def _is_package(folder: Path) -> bool:
-    return (folder / "__init__.py").exists() and folder.name.isidentifier()
 
 
 def _code_under(root: Path) -> Iterator[Path]:

@@ -70,7 +70,7 @@ class Bench:
             target=target,
             failure=failure,
             after=after,
-            environment={"moehunt": "1"},
+            environment={"moehunt": "1", "torch": "2", "cuda": "13"},
         )
         assert trials.run(replace(request, script=script)).outcome == "passed"
         return failure
@@ -231,8 +231,10 @@ def minimal("""
         ("triton", TINY, {"torch", "moehunt"}),
     ],
 )
-def test_an_adapters_script_runs(bench, adapter, case, libraries):
+def test_an_adapters_script_runs(bench, adapter, case, libraries, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda", sys)  # NVIDIA's bindings, which are not the CUDA version
     bench.write(adapter, case, WRONG)
+    assert bench.script.read_text().endswith('run(main, "torch")\n')
     assert imported(bench.script.read_text()) - sys.stdlib_module_names == libraries
     assert bench.run()[0] == 0
 

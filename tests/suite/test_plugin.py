@@ -7,11 +7,16 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from support import SMALL, edited
+from support import SMALL, edited, function
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.testing.collecting import collect
-from moehunt.reports.findings import Failure, Finding, load_case, save_finding
+from moehunt.harness.hunt.engine import Limits
+from moehunt.harness.hunt.terms import Terms
+from moehunt.harness.protocol import Description, HarnessFault
+from moehunt.harness.targets.interface import read_interface
+from moehunt.harness.testing import sitting
+from moehunt.harness.testing.collecting import Plan, Trial, collect
+from moehunt.reports.findings import CaseFile, Failure, Finding, load_case, save_finding
 
 TINY = SMALL.replace(tokens=1, experts=1, top_k=1, hidden=1, intermediate=1, routing="given")
 WRONG = Failure(check="budget", kind="wrong result", summary="the output is outside its error budget")
@@ -118,6 +123,27 @@ def test_under_xdist_every_kind_of_verdict_is_a_tests_outcome(tmp_path):
     command = shlex.split(told["test_crash[saved-F-one]"].partition("  replay  ")[2])
     assert command[3:5] == ["--target", "../kernel.py:crashes"]
     assert load_case(folder / command[2]).failure.check == "crash"
+
+
+def test_a_hunt_that_breaks_off_tells_its_findings_and_a_huge_case_is_not_tried(tmp_path, monkeypatch):
+    class Pool:
+        """A device of one byte, with no worker."""
+
+        target, size, on_gpu = "kernel.py:f", 1, False
+        description = Description((read_interface(function("minimal"), gpu=False),), "cpu", {}, 1, False)
+
+    def search(engine, *rest):
+        engine.triage.keep(Finding(id="F-1", failure=WRONG, case=TINY))
+        engine.work((), Limits())
+        raise HarnessFault("no worker is left")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sitting, "search", search)
+    plan = Plan({"target": Pool.target}, Terms(), tmp_path)
+    with pytest.raises(pytest.fail.Exception, match="not fixed; refused: it needs about"):
+        sitting.Sitting(plan, Pool()).run(Trial("", plan, CaseFile(case=TINY, failure=WRONG), is_own=True))
+    with pytest.raises(HarnessFault, match=r"moehunt replay .*F-1"):
+        sitting.Sitting(plan, Pool()).run(Trial("hunt", plan))
 
 
 def test_a_suite_that_does_not_use_it_imports_only_the_plugin(tmp_path):

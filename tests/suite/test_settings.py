@@ -1,5 +1,6 @@
 """`[tool.moehunt]`: what the commands get from it, however it was saved, and what a wrong one is told."""
 
+import os
 import random
 import re
 import shutil
@@ -7,11 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support import SMALL
 from typer import BadParameter
 from typer.main import get_group
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.generate import generate
 from moehunt.cases.space import Space
+from moehunt.cases.write import write_checkpoint
 from moehunt.harness import cli
 from moehunt.harness.commands.options import parse_only
 from moehunt.harness.hunt.terms import Terms, own_file
@@ -184,11 +188,57 @@ def test_any_value_in_any_place_is_read_or_refused():
     assert 0 < refused < 60
 
 
-def test_a_pyproject_without_the_table_is_passed_over():
-    Path("pyproject.toml").write_text("not even TOML")
+@pytest.mark.parametrize(
+    "content", [b"not even TOML", b'[tool.uv]\n<<<<<<< HEAD\ndependencies = ["moehunt"]', b"# \xe9 moehunt"]
+)
+def test_a_pyproject_without_the_table_is_passed_over(content):
+    Path("pyproject.toml").write_bytes(content)
     assert find_settings(Path.cwd()).file == FILE
     Path(".git").mkdir()
     assert find_settings(Path.cwd()).file is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['[ tool . "moehunt" ]\nseed = 5', "[tool]\na = 1\nmoehunt.seed = 5", "tool = {moehunt = {seed = 5}}"],
+)
+def test_the_table_is_found_however_it_is_spelt_and_a_broken_one_is_told(text):
+    FILE.write_text(text)
+    assert find_settings(Path.cwd()).options == {"seed": 5}
+    FILE.write_text(text + "\n<<<<<<< HEAD")
+    with pytest.raises(InvalidInput, match="not valid TOML"):
+        find_settings(Path.cwd())
+
+
+def test_a_strangers_settings_in_a_shared_folder_choose_no_target(received, monkeypatch):
+    FILE.parent.chmod(0o1777)
+    assert received("hunt")["target"] == TARGET
+    monkeypatch.setattr(os, "getuid", lambda: FILE.stat().st_uid + 1)
+    assert received("hunt")["target"] == "triton"
+    FILE.parent.chmod(0o777)  # a checkout that a container mounts
+    assert received("hunt")["target"] == TARGET
+
+
+def test_a_command_that_cannot_use_the_python_setting_says_so(received, capsys):
+    for words, warns in (["nightly"], True), (["nightly", "torch"], False), (["hunt"], False):
+        received(*words)
+        assert ("does not use the python of ../pyproject.toml" in capsys.readouterr().err) == warns
+
+
+def test_check_reads_the_settings_contract():
+    Path("../noyaux é/contract.json").write_text("{")
+    checkpoint = Path("model")
+    checkpoint.mkdir()
+    case = SMALL.replace(family="qwen3_moe", routing="router")
+    write_checkpoint(case, generate(case, "cpu").layer, checkpoint)
+    with pytest.raises(InvalidInput, match=r"contract\.json"):
+        cli.run(["check", "model"])
+
+
+def test_accept_starts_no_table_that_would_hide_the_settings():
+    with pytest.raises(InvalidInput, match=r"use --known \.\./pyproject\.toml"):
+        cli.run(["accept", str(FINDING), "--reason", "x", "--known", "pyproject.toml"])
+    assert find_settings(Path.cwd()).file == FILE
 
 
 def test_accept_adds_to_the_file_and_keeps_every_byte():
