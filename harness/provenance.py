@@ -16,12 +16,12 @@ _PATIENCE = 30  # seconds
 
 def provenance(target: str, *, on_gpu: bool) -> dict[str, str]:
     """For a run's environment. What cannot be known, as a commit outside a repository, is left out."""
-    facts = {
-        "processor": _processor(),
-        "driver": _driver() if on_gpu else "",
-        **_commit(_source(target)),
-        "night": os.environ.get(NIGHT_VARIABLE, ""),
-    }
+    facts = machine(on_gpu=on_gpu) | _commit(_source(target)) | {"night": os.environ.get(NIGHT_VARIABLE, "")}
+    return {name: value for name, value in facts.items() if value}
+
+
+def machine(*, on_gpu: bool) -> dict[str, str]:
+    facts = {"processor": _processor(), "driver": _driver() if on_gpu else ""}
     return {name: value for name, value in facts.items() if value}
 
 

@@ -9,6 +9,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.commands.options import parse_duration
 from moehunt.harness.protocol import check_device_name
 from moehunt.harness.settings.places import path_from, program_from, target_from
+from moehunt.harness.targets.interface import listed
 
 _WORDS = {bool: "true or false", int: "a whole number", str: "a string", Path: "a path in quotes"}
 _DURATIONS = ("time", "timeout")
@@ -36,10 +37,6 @@ def only_words(only: object) -> list[str]:
     if not all(isinstance(each, str) and "=" in each for each in listed(only)):
         raise InvalidInput(f'only must be a table, as in {{ dtype = ["bf16", "fp16"] }}, not {only!r}')
     return listed(only)
-
-
-def listed(value: object) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
 def _single(name: str, value: Any, kind: type, folder: Path) -> Any:

@@ -82,16 +82,16 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
         raise InvalidInput("it has no readable signature; wrap it in a plain function") from error
 
 
-def _listed(wanted: object) -> list[Any]:
+def listed(wanted: object) -> list[Any]:
     if isinstance(wanted, set | frozenset):
         return sorted(wanted, key=str)
     return list(wanted) if isinstance(wanted, list | tuple | range) else [wanted]
 
 
 def _values(name: str, wanted: object) -> tuple[Any, ...]:
-    if not _listed(wanted):
+    if not listed(wanted):
         raise InvalidInput(f"supports lists no value for {name}")
-    return tuple(dict.fromkeys(parse_value(name, value) for value in _listed(wanted)))
+    return tuple(dict.fromkeys(parse_value(name, value) for value in listed(wanted)))
 
 
 def _size_limit(name: str, wanted: object) -> Limit:
@@ -132,20 +132,20 @@ def _knobs(knobs: object) -> dict[str, Limit]:
     for name, values in knobs.items():
         if name in (*OPTIONS, *SIZES, "seed", "knobs", *FUNCTION_PARAMETERS, *LOADER_PARAMETERS):
             raise InvalidInput(f"the knob {name} has a name that moehunt uses")
-        if not _listed(values) or not all(
-            isinstance(value, str | int | float | None) for value in _listed(values)
+        if not listed(values) or not all(
+            isinstance(value, str | int | float | None) for value in listed(values)
         ):
             raise InvalidInput(f"the knob {name} needs a list of strings, numbers or None")
-    return {name: tuple(_listed(values)) for name, values in knobs.items()}
+    return {name: tuple(listed(values)) for name, values in knobs.items()}
 
 
 def _claims(claims: object, *, is_loader: bool, gpu: bool) -> dict[str, Limit]:
     known = [*OPTIONS["claim"][1:], *[_DAMAGE_CLAIM] * is_loader]
-    for claim in _listed(claims):
+    for claim in listed(claims):
         if claim not in known:
             raise InvalidInput(unknown("claim", claim, known))
     tested = [
-        claim for claim in _listed(claims) if claim != _DAMAGE_CLAIM and (gpu or claim not in _GPU_CLAIMS)
+        claim for claim in listed(claims) if claim != _DAMAGE_CLAIM and (gpu or claim not in _GPU_CLAIMS)
     ]
     limits: dict[str, Limit] = {"claim": (None, *tested)} if tested else {}
-    return limits | ({"damage": OPTIONS["damage"]} if _DAMAGE_CLAIM in _listed(claims) else {})
+    return limits | ({"damage": OPTIONS["damage"]} if _DAMAGE_CLAIM in listed(claims) else {})

@@ -11,12 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace as changed
 
 from moehunt.harness.protocol import Description, Request, Verdict
-from moehunt.harness.provenance import provenance
+from moehunt.harness.provenance import machine
 from moehunt.harness.workers.environment import find_environment, own_packages
 from moehunt.harness.workers.shipping import Shipment
 from moehunt.harness.workers.worker import Worker
-
-_OF_THE_MACHINE = ("processor", "driver")
 
 
 def release() -> str:
@@ -34,8 +32,7 @@ class Host:
         self._folder = Path(tempfile.mkdtemp(prefix="moehunt-node-")).resolve()
         os.chdir(self._folder)
         self._worker, self._root = Worker(device, 1, environment=environment), ""
-        facts = provenance("torch", on_gpu=device != "cpu")
-        self._machine = {name: facts[name] for name in _OF_THE_MACHINE if name in facts}
+        self._machine = machine(on_gpu=device != "cpu")
 
     def start(self, shipment: Shipment) -> Description:
         self._worker.stop()

@@ -15,9 +15,10 @@ from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.protocol import HarnessFault, Origin, Request, Verdict, check_device_name
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.cores import default_workers, usable_cores
+from moehunt.harness.workers.endings import was_killed
 from moehunt.harness.workers.environment import find_environment
 from moehunt.harness.workers.roster import Member, Roster
-from moehunt.harness.workers.worker import Worker, WorkerLost, was_killed
+from moehunt.harness.workers.worker import Worker, WorkerLost
 from moehunt.reports.text import counted
 
 _KILLS_TO_BLAME = 3  # in a row on one case; fewer may come from a person, a scheduler or a lack of memory

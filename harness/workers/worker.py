@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -12,7 +11,6 @@ import threading
 import time
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from moehunt.cases.dimensions import describe
@@ -27,6 +25,7 @@ from moehunt.harness.protocol import (
     Retiring,
     Verdict,
 )
+from moehunt.harness.workers.endings import MEMORY_SIGNALS, OUTSIDE_SIGNALS, ending, last_words
 from moehunt.harness.workers.environment import Environment, with_local_source
 from moehunt.harness.workers.nursery import NUMBER_BYTES
 from moehunt.reports.findings import Failure
@@ -34,9 +33,6 @@ from moehunt.reports.findings import Failure
 _IMPORT_SECONDS = 600
 _STACK_DUMP_SECONDS = 0.1
 _LONGEST_LIFE = 2000  # cases; it bounds a target's leaks, and the history that a finding may need
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
-_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # no bug raises these by itself
 
 
 class WorkerLost(HarnessFault):
@@ -107,9 +103,9 @@ class Worker:
         description = self._receive()
         if description is None:
             code = self.stop()
-            if -code in _OUTSIDE_SIGNALS and self._imported == (self.target, self.origin):
-                raise WorkerLost(f"a worker {_ending(code)} as it started")
-            raise InvalidInput(f"target {self.target} fails to import: its process {_ending(code)}")
+            if -code in OUTSIDE_SIGNALS and self._imported == (self.target, self.origin):
+                raise WorkerLost(f"a worker {ending(code)} as it started")
+            raise InvalidInput(f"target {self.target} fails to import: its process {ending(code)}")
         if isinstance(description, Preloaded):
             self.stop()
             if self._nursery_origin:
@@ -150,7 +146,9 @@ class Worker:
         summary = f"no answer in {timeout:.3g} s"
         return Verdict(
             "failed",
-            Failure(check="hang", kind="hang", stage=stage, summary=summary, evidence=self._last_words()),
+            Failure(
+                check="hang", kind="hang", stage=stage, summary=summary, evidence=last_words(self.printed())
+            ),
         )
 
     def stop(self) -> int:
@@ -204,16 +202,16 @@ class Worker:
     def _crashed(self, request: Request, stage: str | None, *, blameless: bool) -> Verdict:
         """A target that corrupts memory may bring the process down later, in the judge's code."""
         code = self.stop()
-        if -code in _OUTSIDE_SIGNALS and stage is None:
+        if -code in OUTSIDE_SIGNALS and stage is None:
             hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
-            raise WorkerLost(f"a worker {_ending(code)} outside the target's code{hint}")
+            raise WorkerLost(f"a worker {ending(code)} outside the target's code{hint}")
         if blameless:
             raise HarnessFault(
-                f"a worker {_ending(code)} outside the target's code, "
+                f"a worker {ending(code)} outside the target's code, "
                 f"on {describe(request.case)}; is memory short?"
             )
-        kind = "memory" if -code in _MEMORY_SIGNALS or stage is None else "crash"
-        summary = f"the process {_ending(code)}" + ("" if stage else " after the call")
+        kind = "memory" if -code in MEMORY_SIGNALS or stage is None else "crash"
+        summary = f"the process {ending(code)}" + ("" if stage else " after the call")
         return Verdict(
             "failed",
             Failure(
@@ -221,8 +219,8 @@ class Worker:
                 kind=kind,
                 stage=stage or "",
                 summary=summary,
-                evidence=self._last_words(),
-                site=_ending(code),
+                evidence=last_words(self.printed()),
+                site=ending(code),
             ),
         )
 
@@ -231,31 +229,10 @@ class Worker:
             if len(data := self._control.recv(NUMBER_BYTES, socket.MSG_WAITALL)) == NUMBER_BYTES:
                 return int.from_bytes(data, "little", signed=True)
         self._end_nursery()
-        words = self._last_words() or "it left no message"
+        words = last_words(self.printed()) or "it left no message"
         if self._environment and not self._imported:
             raise InvalidInput(
                 f"--python {self._environment.name}: no worker starts there ({words}); "
                 "it needs a torch that imports, best 2.11 or newer"
             )
         raise WorkerLost(f"the workers' parent process ended: {words}")
-
-    def _last_words(self) -> str:
-        """Where Python was, if it said so; else the last line printed."""
-        text = self.printed()
-        frames = _FRAME.findall(text.partition("most recent call first")[2])
-        own = [frame for frame in frames if not {"ctypes", "torch", "triton"} & set(Path(frame[0]).parts)]
-        if own:
-            return "at {}:{} in {}".format(*own[0])
-        return text.strip().rpartition("\n")[2]
-
-
-def was_killed(verdict: Verdict) -> bool:
-    """In the target's code, but by a signal that may have come from anywhere."""
-    endings = [_ending(-each) for each in _OUTSIDE_SIGNALS]
-    return (
-        verdict.failure is not None and verdict.failure.check == "crash" and verdict.failure.site in endings
-    )
-
-
-def _ending(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
