@@ -17,6 +17,7 @@ from moehunt.harness.protocol import Verdict
 from moehunt.harness.reproducer.ordering import write_script
 from moehunt.reports.findings import CaseFile, Finding, case_file_of, case_files
 from moehunt.reports.known import KNOWN_FORMAT, load_known
+from moehunt.reports.run import load_run
 from moehunt.reports.text import counted
 
 
@@ -67,6 +68,7 @@ def _chosen(target: str, terms: Terms, paths: Sequence[Path]) -> list[tuple[str,
         elif known and not path.exists() and re.fullmatch(r"F-\w+", str(path)):
             raise InvalidInput(unknown(f"finding of {target}", str(path), known))
         else:
+            _check_has_cases(path)
             for file in case_files(path):
                 content = read_object(file)
                 if content.get("format") == KNOWN_FORMAT:
@@ -82,6 +84,14 @@ def _chosen(target: str, terms: Terms, paths: Sequence[Path]) -> list[tuple[str,
         taken[name] += 1
         chosen.append((label, name if taken[name] == 1 else f"{name}-{taken[name]}", saved))
     return chosen
+
+
+def _check_has_cases(path: Path) -> None:
+    """A dump's finding has no case file, and its run is not to look like one that found nothing."""
+    if (path / "run.json").exists() and not case_files(path):
+        for finding in load_run(path).findings:
+            if finding.replay:
+                raise InvalidInput(f"{path} holds no case file of {finding.id}; run: {finding.replay}")
 
 
 def _outcome(saved: CaseFile, verdict: Verdict) -> str:

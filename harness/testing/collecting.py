@@ -11,7 +11,8 @@ from moehunt.harness.commands.hunt import SAVED_CASES
 from moehunt.harness.hunt.terms import Terms
 from moehunt.harness.settings.places import upwards
 from moehunt.harness.settings.table import OPTIONS, Settings, find_settings, overridden
-from moehunt.harness.settings.values import listed, setting
+from moehunt.harness.settings.values import setting
+from moehunt.harness.targets.interface import listed
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.testing.naming import name_of
 from moehunt.reports.findings import CaseFile, case_files, load_case
@@ -47,13 +48,21 @@ def collect(written: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, 
         usual = settings.for_target(overridden(settings.options, settings.commands.get("hunt", {})), target)
         options = overridden(usual, given)
         plan = Plan(options, Terms.of(target, options.get("contract"), options.get("known"), settings), cwd)
-        own = dict.fromkeys(file for path in options.get("cases", ()) for file in case_files(path))
+        own = dict.fromkeys(file for path in options.get("cases", ()) for file in _own_files(path))
         return [
             Trial("hunt", plan),
             *(Trial(f"known-{each.id}", plan, known=each) for each in plan.terms.known),
             *(Trial(f"saved-{file.stem}", plan, load_case(file), is_own=True) for file in own),
             *(Trial(f"shipped-{file.stem}", plan, load_case(file)) for file in case_files(SAVED_CASES)),
         ]
+
+
+def _own_files(path: Path) -> list[Path]:
+    """An empty folder is a project's first day. One whose cases lie deeper would pass with no test."""
+    files = case_files(path)
+    if not files and (deeper := min(path.glob("*/**/*.json"), default=None)):
+        raise InvalidInput(f"cases: the subfolders of {path} are not searched; name each, as {deeper.parent}")
+    return files
 
 
 def _read(given: Mapping[str, Any], folder: Path, settings: Settings) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from support import DEVICE, SMALL, Judge, function, moehunt, write_target
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.generate import generate
+from moehunt.harness.commands.options import Setup
+from moehunt.harness.commands.replay import replay
 from moehunt.harness.dumps.problem import problem_of
 from moehunt.harness.dumps.reading import read_dump
 from moehunt.harness.judge.poison import same_bits
@@ -126,3 +128,7 @@ def test_the_documented_capture_is_replayed(tmp_path, monkeypatch):
     summaries = [each.failure.summary for each in ran.run.findings]
     assert (ran.code, summaries[0], "swapped" in summaries[1]) == (1, "swiglu_limit has no effect", True), ran
     assert len(list(tmp_path.glob(".moehunt/runs/*/scripts/*.py"))) == 1
+    with pytest.raises(
+        InvalidInput, match="no case file of appel à 3 h-output; run: moehunt replay --tensors"
+    ):
+        replay(Setup(target="triton"), list(tmp_path.glob(".moehunt/runs/*")))

@@ -167,6 +167,15 @@ def test_flags_win_over_the_test_file_and_that_over_the_settings(tmp_path):
     assert (options["time"], options.get("examples")) == ("5m", None)
 
 
+def test_cases_that_lie_deeper_are_not_passed_over_in_silence(tmp_path):
+    written = {"target": "triton", "cases": "mine"}
+    (tmp_path / "mine" / "fp8").mkdir(parents=True)
+    assert collect(written, {}, tmp_path, tmp_path)[0].name == "hunt"
+    save_finding(Finding(id="", failure=WRONG, case=TINY), tmp_path / "mine" / "fp8" / "F-1.json")
+    with pytest.raises(InvalidInput, match="name each, as mine/fp8"):
+        collect(written, {}, tmp_path, tmp_path)
+
+
 def test_a_function_is_known_by_its_file(tmp_path):
     target = collect({"target": edited}, {}, tmp_path, tmp_path)[0].plan.options["target"]
     assert target == f"{os.path.relpath(edited.__code__.co_filename, tmp_path)}:edited"
