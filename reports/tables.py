@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from moehunt.reports.run import PathResult
 from moehunt.reports.speed import leads
-from moehunt.reports.text import contract_text
 from moehunt.reports.timings import Timing
 
 
@@ -62,13 +61,6 @@ def layers(timings: Sequence[Timing]) -> list[Layer]:
 
 def layer_name(shape: str, format: str, routing: str) -> str:
     return f"{shape}, {format}, {routing} routing"
-
-
-def paths_by_contract(roundings: Mapping[str, Mapping[str, str] | None]) -> dict[str, list[str]]:
-    paths = defaultdict(list)
-    for path, contract in roundings.items():
-        paths[contract_text(contract)].append(path)
-    return dict(paths)
 
 
 def mean_shares(nights: Iterable[Iterable[PathResult]]) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Findings and runs in plain words, for the terminal, JUnit and HTML alike."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from moehunt.cases.dimensions import describe
 from moehunt.reports.findings import Finding
@@ -65,15 +65,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def faults_caught(planted: Sequence[FaultResult]) -> str:
+    return f"{sum(not each.missed for each in planted)} of {counted(len(planted), 'planted fault')} caught"
+
+
 def verdict(run: Run) -> str:
     if run.judged_nothing:
         return "no case could be judged"
     if planted := [fault for fault in run.faults if fault.planted]:
-        caught, by_grid = (
-            sum(not each.missed for each in planted),
-            sum(each.caught_by_allclose for each in planted),
-        )
-        return f"{caught} of {counted(len(planted), 'planted fault')} caught, {by_grid} by the allclose grid"
+        by_grid = sum(each.caught_by_allclose for each in planted)
+        return f"{faults_caught(planted)}, {by_grid} by the allclose grid"
     if run.timings:
         outcomes = Counter[str](timing.outcome for timing in run.timings)
         outcomes["slower"] = sum(timing.slower for timing in run.timings)
@@ -124,11 +125,15 @@ def contract_text(contract: Mapping[str, str] | None) -> str:
     return ", ".join(f"{step} ({how})" for step, how in contract.items()) or "nothing"
 
 
-def roundings_text(roundings: Mapping[str, Mapping[str, str] | None]) -> str:
-    """Each contract once, with the paths that follow it."""
+def paths_by_contract(roundings: Mapping[str, Mapping[str, str] | None]) -> dict[str, list[str]]:
     paths: dict[str, list[str]] = {}
     for path, contract in roundings.items():
         paths.setdefault(contract_text(contract), []).append(path)
+    return paths
+
+
+def roundings_text(roundings: Mapping[str, Mapping[str, str] | None]) -> str:
+    """Each contract once, with the paths that follow it."""
     blocks = [
         "\n".join(
             [
@@ -136,7 +141,7 @@ def roundings_text(roundings: Mapping[str, Mapping[str, str] | None]) -> str:
                 *(f"    {name}" for name in names),
             ]
         )
-        for contract, names in paths.items()
+        for contract, names in paths_by_contract(roundings).items()
     ]
     return (
         "\n".join(["What each path rounds before its output:", *blocks])

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 from moehunt.cases.case import Case
 from moehunt.cases.dimensions import describe
-from moehunt.cases.space import Space
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Inconclusive, Look, at_end
 from moehunt.harness.commands.options import parse_only
-from moehunt.harness.hunt.paths import code_paths, plain_layers
+from moehunt.harness.hunt.paths import code_paths, plain_layer
 from moehunt.harness.hunt.schedule import narrowed
 from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
 from moehunt.harness.workers.pool import Pool
@@ -92,15 +91,8 @@ def _paths(pool: Pool, only: Sequence[str]) -> list[_Path]:
         _Path(interfaces[entry].name, case)
         for entry, space in enumerate(narrowed(spaces, parse_only(only, spaces)))
         if space
-        for case in code_paths(space, _plain_layer(pool, entry, space)).values()
+        for case in code_paths(space, plain_layer(pool, entry, space)).values()
     ]
-
-
-def _plain_layer(pool: Pool, entry: int, space: Space) -> Case | None:
-    layers = list(plain_layers(space))
-    verdicts = ((case, pool.submit(Request(case, entry)).result().verdict) for case in layers)
-    taken = next((case for case, verdict in verdicts if verdict.outcome != "refused"), None)
-    return taken if taken in layers[1:] else None
 
 
 def _read(pool: Pool, asked: Sequence[tuple[_Path, RoundingQuestion]]) -> list[Verdict]:

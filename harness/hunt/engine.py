@@ -14,7 +14,7 @@ from moehunt.cases.case import Case
 from moehunt.cases.space import Space
 from moehunt.harness.hunt.hints import Hints
 from moehunt.harness.hunt.identity import is_as_recorded
-from moehunt.harness.hunt.paths import code_paths, plain_layers
+from moehunt.harness.hunt.paths import code_paths, plain_layer
 from moehunt.harness.hunt.schedule import Task, admitting
 from moehunt.harness.hunt.steering import Steering
 from moehunt.harness.hunt.tally import Tally
@@ -94,20 +94,13 @@ class Engine:
                     self.run.notes.append(_PINS_SKIPPED)
             if space and (every_path or not pinned):
                 paths = (
-                    code_paths(space, self._plain_layer(entry, space))
+                    code_paths(space, plain_layer(self.pool, entry, space))
                     if every_path
                     else code_paths(space, only_dtypes=True)
                 )
                 yield from (
                     Task(entry, case, path=name) for name, case in paths.items() if name not in pinned
                 )
-
-    def _plain_layer(self, entry: int, space: Space) -> Case | None:
-        """None if the target takes the plainest, or none at all."""
-        for index, case in enumerate(plain_layers(space)):
-            if self.pool.submit(Request(case, entry), urgent=True).result().verdict.outcome != "refused":
-                return case if index else None
-        return None
 
     def work(
         self,

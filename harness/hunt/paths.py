@@ -9,6 +9,8 @@ from moehunt.cases.case import Case
 from moehunt.cases.dimensions import REGIMES, Values, flatten, setting
 from moehunt.cases.formats import FORMATS
 from moehunt.cases.space import Space
+from moehunt.harness.protocol import Request
+from moehunt.harness.workers.pool import Pool
 
 # Three slots, so that partial sums show; widths of two 32-column steps, so that an accumulator does.
 _PROBE = {"tokens": 16, "experts": 8, "top_k": 3, "hidden": 64, "intermediate": 64}
@@ -32,7 +34,15 @@ _NOT_BY_THEMSELVES = (
 )
 
 
-def plain_layers(space: Space) -> Iterator[Case]:
+def plain_layer(pool: Pool, entry: int, space: Space) -> Case | None:
+    """The first that the target does not refuse. None if it takes the plainest, or none at all."""
+    for index, case in enumerate(_plain_layers(space)):
+        if pool.submit(Request(case, entry), urgent=True).result().verdict.outcome != "refused":
+            return case if index else None
+    return None
+
+
+def _plain_layers(space: Space) -> Iterator[Case]:
     """Cases to branch from, the plainest first. A target without a `supports` may refuse many."""
     dtypes, options = _dtypes(space), space.options
     for family, format, width, dtype in product(options["family"], options["format"], _WIDTHS, dtypes[:2]):

@@ -99,7 +99,7 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
             and (settled.activation == "relu2") == (case.activation == "relu2")
             and not _adds_tensors(case, settled)
         ):
-            unused = _ROUTER_FIELDS if settled.routing == "given" else ("routing", "family", "dtype")
+            unused = _ROUTER_FIELDS if settled.routing == "given" else ("routing", "family")
             lost = [
                 setting(*each)
                 for each in active_options(case).items()

@@ -95,17 +95,14 @@ class Terms:
         }
         for name, function in self.contract.functions.items() if self.contract else ():
             sample = next((path for paths in function.paths.values() for path in paths.values()), None)
-            interface = present.get(id(function))
-            if sample and interface is None and description.architecture in function.paths:
+            if sample is None:
+                continue
+            if interface := present.get(id(function)):
+                for parameter in (each for each in function.parameters if each not in interface.parameters):
+                    summary = f"{parameter} is gone from the signature of {name}"
+                    yield _lost("dropped option", summary, parameter), sample
+            elif description.architecture in function.paths:
                 yield _lost("missing symbol", f"the target no longer has its function {name}", name), sample
-            for parameter in function.parameters if sample and interface else ():
-                if sample and interface and parameter not in interface.parameters:
-                    yield (
-                        _lost(
-                            "dropped option", f"{parameter} is gone from the signature of {name}", parameter
-                        ),
-                        sample,
-                    )
 
 
 def _lost(kind: str, summary: str, name: str) -> Failure:

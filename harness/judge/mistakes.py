@@ -34,7 +34,7 @@ def mistakes(case: Case, problem: Problem) -> Iterator[Mistake]:
     """Those that this case can show, the likeliest first."""
     yield from ignored_options(case, problem)
     if case.routing in ("logits", "router"):
-        yield from _routing_slips(case, problem)
+        yield from _routing_slips(problem)
     yield from _expert_slips(case, problem)
     if case.weight_bits:
         yield from _quantization_slips(case, problem)
@@ -108,7 +108,7 @@ def _edits_by_stage(case: Case, problem: Problem) -> dict[str, dict[str, Callabl
     }
 
 
-def _routing_slips(case: Case, problem: Problem) -> Iterator[Mistake]:
+def _routing_slips(problem: Problem) -> Iterator[Mistake]:
     spec, bias = problem.layer.spec.routing, problem.layer.selection_bias
     if not routing.normalizes(spec) and spec.score != "sparsemixer":
         yield Mistake(

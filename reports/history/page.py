@@ -18,7 +18,7 @@ from moehunt.reports.history.roundings import rounding_changes
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.verdict import news_of
 from moehunt.reports.html import render
-from moehunt.reports.text import counted
+from moehunt.reports.text import counted, faults_caught
 
 _CURRENT = timedelta(hours=36)  # a track whose last night is older than the newest by more is in the past
 
@@ -49,11 +49,9 @@ class Briefing:
         timings = (each for run in night.runs for each in run.timings)
         timed = {each.cell for each in timings if each.target == target and each.outcome == "timed"}
         planted = [each for run in night.runs for each in run.faults if each.planted]
-        caught = (
-            f", {sum(not each.missed for each in planted)} of {counted(len(planted), 'planted fault')} caught"
-        )
+        caught = f", {faults_caught(planted)}" if planted else ""
         judged = counted(sum(run.counts.judged for run in night.of("hunt")), "case")
-        return f"{judged} judged, {counted(len(timed), 'cell')} timed{caught if planted else ''}"
+        return f"{judged} judged, {counted(len(timed), 'cell')} timed{caught}"
 
     def last_with(self, part: str) -> Night | None:
         """The latest night with a run that has this field filled, since a night may leave a part out."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from moehunt.reports.history.news import News, some
 from moehunt.reports.history.nights import Night, Recorded
 from moehunt.reports.run import Run, Shard
-from moehunt.reports.text import counted
+from moehunt.reports.text import counted, faults_caught
 
 
 def whole_of(run: Run) -> tuple[object, ...]:
@@ -39,9 +39,7 @@ def shard_news(night: Night) -> Iterator[News]:
 
 def _totals(whole: Night) -> str:
     if planted := [fault for run in whole.runs for fault in run.faults if fault.planted]:
-        return (
-            f"{sum(not each.missed for each in planted)} of {counted(len(planted), 'planted fault')} caught"
-        )
+        return faults_caught(planted)
     judged, options = sum(run.counts.judged for run in whole.runs), whole.options
     return (
         f"{counted(judged, 'case')} judged, {counted(len(whole.findings), 'finding')}, "
