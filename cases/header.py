@@ -44,9 +44,8 @@ def _is_plausible(entry: Entry) -> bool:
     if not all(type(each) is int and each >= 0 for each in (*entry.shape, entry.start, entry.end)):
         return False
     elements = math.prod(entry.shape)
-    return (
-        elements <= MAX_ELEMENTS and elements // 2 <= entry.end - entry.start <= elements * 8
-    )  # 4 to 64 bits
+    # An element has 4 to 64 bits.
+    return elements <= MAX_ELEMENTS and elements // 2 <= entry.end - entry.start <= elements * 8
 
 
 def header_bytes(entries: Mapping[str, Entry]) -> bytes:

@@ -109,9 +109,8 @@ def in_format(space: Space, wish: Values, fixed: Values, choose: Callable[[Seque
     row = FORMATS[values.get("format", space.simplest("format"))]
     for name in (name for name in FORMAT_OPTIONS if name not in fixed):
         held = [value for value in getattr(row, name) if space.allows(name, value)]
-        held += [
-            value for value in held if value in ("group", "block")
-        ]  # they have the most ways to go wrong
+        # Groups and blocks have the most ways to go wrong.
+        held += [value for value in held if value in ("group", "block")]
         values |= {name: choose(held)} if held else {}
     if values.get("act_order") or values.get("input_quant") == "fp8_group":
         values["weight_scales"] = fixed.get("weight_scales", row.weight_scales[-1])

@@ -50,9 +50,8 @@ class Budget:
             x if x.gain is None else Estimate(x.value, x.variance, x.bound + x.gain * x.value.abs())
         )
         for quantizer, rows in quantizers(bank, x.value, self.conventions):
-            codes = gemm_budget.quantized(plain, quantizer).rounded(
-                self.dtype
-            )  # if dequantized before the GEMM
+            # Rounded, for a kernel may dequantize before the GEMM.
+            codes = gemm_budget.quantized(plain, quantizer).rounded(self.dtype)
             result = Estimate(
                 torch.where(rows, codes.value, result.value),
                 torch.where(rows, codes.variance, result.variance),

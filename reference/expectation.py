@@ -33,9 +33,8 @@ class Expectation:
         output = forward(self.problem, self.ids, self._router.weights(self.ids), self._budget)
         if self.problem.topk_ids is not None:
             return output
-        return output.widened(
-            bound=self._router.logits.allowed.amax(1, keepdim=True) * 0
-        )  # logits may overflow
+        # It adds 0, or NaN where the logits may overflow.
+        return output.widened(bound=self._router.logits.allowed.amax(1, keepdim=True) * 0)
 
     @cached_property
     def ties(self) -> Ties | None:

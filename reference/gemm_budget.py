@@ -48,9 +48,8 @@ def product(x: Estimate, bank: Bank, decode: Decoder, dtype: Float, *, tensor_co
         if tensor_cores and (dtype is not FP32 or quantized_inputs):
             relative_bound[rows] = -(-k // _TERMS_PER_TRUNCATION) * 2 * FP32.unit
             if quantized_inputs and "fp8" in quantized_inputs:
-                run = (
-                    projection.scheme.input_group if quantized_inputs == "fp8_group" else k
-                )  # under one scale
+                # The columns under one scale.
+                run = projection.scheme.input_group if quantized_inputs == "fp8_group" else k
                 relative_bound[rows] += _FP8_ERROR_AT_128 * max(1, run / 128) ** _FP8_ERROR_POWER
                 relative_variance[rows] += relative_bound[rows].square()
 

@@ -136,6 +136,5 @@ def case_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     folder = path / "findings" if (path / "run.json").exists() else path
-    return sorted(
-        folder.glob("[!.]*.[jJ][sS][oO][nN]")
-    )  # macOS leaves a ._NAME beside each file that it copies
+    # macOS leaves a ._NAME beside each file that it copies.
+    return sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))

@@ -58,9 +58,8 @@ class Commits(History):
             key, has_value, value = setting.partition("\n")
             self._git("config", "--add", key, value if has_value else "true")
         tags = git(repo, "for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags")
-        self._git(
-            "update-ref", "--stdin", feed=tags and f"{tags}\n"
-        )  # a build may take its version from them
+        # A build may take its version from the tags.
+        self._git("update-ref", "--stdin", feed=tags and f"{tags}\n")
         self._git("update-ref", "--no-deref", "HEAD", self.bad)
 
     def _git(self, *arguments: str | Path, feed: str = "") -> str:

@@ -27,9 +27,8 @@ from moehunt.harness.adapters.builtin import ENTRIES
 
 class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bug: str
-    edits: list[
-        tuple[str, str, str]
-    ]  # a file of kernels/, a text that occurs in it once, and what replaces it
+    # A file of kernels/, a text that occurs in it once, and what replaces it.
+    edits: list[tuple[str, str, str]]
     source: str | None = None  # the public report
     kind: str | None = None  # what the finding must be called
     # "size" is a GPU and a case too large to save; "large" is a GPU and `hunt --large`.

@@ -101,9 +101,8 @@ def powered(
     testable = {
         mistake.ignores: mistake for mistake in ignored_options(case, problem) if mistake.ignores in options
     }
-    ungated = (
-        {"activation"} if case.activation == "relu2" and case.tokens else set()
-    )  # its weights fit no other
+    # The weights of relu2 fit no other activation.
+    ungated = {"activation"} if case.activation == "relu2" and case.tokens else set()
     return frozenset(ungated).union(
         option
         for option, mistake in testable.items()

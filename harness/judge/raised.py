@@ -39,9 +39,8 @@ def failure_of(error: BaseException, stage: str) -> Failure:
     frames = [frame for each in chain for frame in traceback.extract_tb(each.__traceback__)]
     frame = next((frame for frame in reversed(frames) if not _LIBRARIES.search(frame.filename)), frames[-1])
     cause, line = chain[-1], (frame.line or "").strip()
-    telling = (
-        cause if type(error).__module__.startswith("triton.") else error
-    )  # Triton wraps a kernel's errors
+    # Triton wraps a kernel's errors.
+    telling = cause if type(error).__module__.startswith("triton.") else error
     name, message = type(telling).__name__, first_line(telling)
     check: Check
     if isinstance(error, OutOfBounds) or _BAD_ADDRESS.search(message):

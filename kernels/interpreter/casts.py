@@ -30,9 +30,8 @@ def _cast(_: Builder, source: Handle, target: DType) -> Handle:
 def _between_floats(
     stock: Callable[..., Handle], builder: Builder, source: Handle, target: DType, rounding: object
 ) -> Handle:
-    if (
-        source.dtype.is_fp8e4b15() or target.scalar.is_fp8e4b15()
-    ):  # Triton's own format: nothing to hold it to
+    # Triton's own format: nothing to hold it to.
+    if source.dtype.is_fp8e4b15() or target.scalar.is_fp8e4b15():
         return stock(builder, source, target, rounding)
     values = decode(source)
     result = encode(values, target.scalar)
