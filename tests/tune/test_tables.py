@@ -78,7 +78,7 @@ def test_adding_keeps_the_other_entries(tmp_path):
     [
         (lambda table: table.update(version=2), "upgrade"),
         (lambda table: table["entries"][0]["up"].update(slots=24), "slots"),
-        (lambda table: table["entries"][0]["up"].update(stagse=2), "field stagse - at"),
+        (lambda table: table["entries"][0]["up"].update(stagse=2), "'stagse'; did you mean 'stages'"),
         (lambda table: table["entries"][0]["up"].update(tma="w\n"), "tma"),
     ],
 )
