@@ -65,6 +65,8 @@ class Shape:
         apart = bool(self.entries and other.entries) and self.entries.isdisjoint(other.entries)
         if (mine.mistake and theirs.mistake) or (apart and (mine.mistake or theirs.mistake)):
             return mine.mistake == theirs.mistake
+        if self.known and self.symptom != other.symptom:  # accepting a wrong value does not accept a crash
+            return False
         if self.known and not can_be_varied(self.case):  # it must not excuse a bug that shows when small
             return self.explains(theirs, other.case, *other.entries)
         options, their_options = self._options(), other._options()

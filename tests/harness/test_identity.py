@@ -7,6 +7,8 @@ import pytest
 
 from moehunt.cases.case import NEUTRAL, Case
 from moehunt.cases.space import Space
+from moehunt.harness.hunt.identity import Shape
+from moehunt.harness.hunt.needs import Need
 from moehunt.harness.hunt.triage import Triage
 from moehunt.harness.protocol import Request, Verdict
 from moehunt.reports.findings import Failure
@@ -67,3 +69,10 @@ def test_a_known_finding_that_is_too_large_to_study_excuses_only_large_cases():
     assert [finding.occurrences for finding in triage.findings.values()] == [2]
     triage.add(pool.result(TINY))
     assert [finding.known for finding in triage.findings.values()] == ["r", None]
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_a_known_wrong_value_excuses_no_crash_that_needs_the_same_option(known):
+    needs, crash = [Need("renormalize", True, (), (False,))], Failure(check="crash", kind="crash", summary="")
+    earlier = Shape("F-1", WRONG, TINY, frozenset([0]), needs, known=known)
+    assert earlier.is_same_bug(Shape("", crash, TINY, frozenset([0]), needs)) is not known
