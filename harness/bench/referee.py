@@ -9,6 +9,7 @@ from moehunt.harness.judge.compare import Chunking, Comparison, compare
 from moehunt.harness.judge.explain import wrong_values
 from moehunt.harness.judge.poison import same_bits
 from moehunt.harness.judge.raised import Failed
+from moehunt.harness.protocol import NO_SIGNAL
 from moehunt.reference.decode import Decoder
 from moehunt.reference.expectation import Expectation
 from moehunt.reference.layer import Conventions
@@ -20,9 +21,7 @@ _BYTES_PER_ELEMENT = 32 * 8  # so many float64 activations are alive at once
 _FREE_MEMORY_SHARE = 1 / 3  # other processes may be judging too
 _REMEMBERED = 4  # outputs that passed
 
-_NO_SIGNAL = Failure(
-    check="budget", kind="no signal", summary="the error budget exceeds the output, so nothing can be checked"
-)
+_NO_SIGNAL = Failure(check="budget", kind="no signal", summary=f"{NO_SIGNAL}, so nothing can be checked")
 
 
 class Referee:

@@ -10,6 +10,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.likeness import is_same_failure, times_over_budget
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Look, at_end
+from moehunt.harness.commands.saved import entries_for
 from moehunt.harness.hunt.schedule import admitting
 from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
 from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
@@ -90,9 +91,7 @@ class FindingQuestion:
         spaces = [interface.space() for interface in description.interfaces]
         names = [interface.name for interface in description.interfaces]
         after = [Request(case, entry) for case in saved.after for entry in admitting(spaces, case)[:1]]
-        entries = admitting(spaces, saved.case)
-        if saved.source and saved.case.family:  # a real layer may have values that no hunt draws
-            entries = [entry for entry, each in enumerate(description.interfaces) if each.is_loader]
+        entries = entries_for(saved, description, spaces)
         lost = [each for each, _ in self._terms.losses(description) if self._is_same(each)]
         refusal = Verdict("refused", refusal=str(spaces[-1].objection(saved.case)))
         while True:
