@@ -3,6 +3,7 @@
 The defaults are the neutral values, and a stored case leaves them out, so a default never changes.
 """
 
+from sys import float_info
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
@@ -62,7 +63,7 @@ class Case(
     activation: ActivationKind = "silu"
     swiglu_limit: Positive | None = None
     swiglu_alpha: Positive | None = None
-    swiglu_beta: Annotated[float, Meta(ge=-1e6, le=1e6)] | None = None
+    swiglu_beta: Annotated[float, Meta(ge=-float_info.max, le=float_info.max)] | None = None
     w1_bias: bool = False
     w2_bias: bool = False
     shared_experts: Annotated[int, Meta(ge=0, le=16)] = 0
