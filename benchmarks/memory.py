@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from moehunt.harness.commands.hunt import search
-from moehunt.harness.commands.options import Setup
-from moehunt.harness.commands.running import running
+from moehunt.harness.cli.running import running
+from moehunt.harness.config.options import RunOptions
+from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.hunt.terms import Terms
+from moehunt.harness.hunt.session import search
 
 ALLOWED_GROWTH = 0.2
 STEPS = 10
@@ -40,8 +40,8 @@ def main() -> int:
     options = parser.parse_args()
     rows: list[tuple[float, float, float]] = []
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(target=options.target, workers=options.workers, out=Path(folder))
-        with running("hunt", setup, Terms.of(options.target), seed=options.seed) as engine:
+        setup = RunOptions(target=options.target, workers=options.workers, out=Path(folder))
+        with running("hunt", setup, Baseline.of(options.target), seed=options.seed) as engine:
 
             def measure() -> None:
                 judged = engine.run.counts.judged

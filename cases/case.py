@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
 
-from moehunt.cases.formats import FORMATS
+from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.scheme import DENSE, Granularity, InputQuant, Scheme
 from moehunt.cases.spec import (
     MAX_EXPERTS,
@@ -111,6 +111,7 @@ class Case(
         | None
     ) = None
     knobs: dict[str, Knob] = field(default_factory=dict)  # the target's own choices, such as its tile
+    op: Literal["layer", "router"] = "layer"  # what is computed; `moehunt.cases.ops` has a row for each
 
     def replace(self, **changes: Any) -> "Case":
         return structs.replace(self, **changes)
@@ -170,6 +171,6 @@ class Case(
 
 
 SIZES = ("tokens", "experts", "top_k", "hidden", "intermediate")
-NEUTRAL: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     each.name: each.default for each in structs.fields(Case) if each.name not in (*SIZES, "seed", "knobs")
 }

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-# Which tensors hold a weight [N, K]; `moehunt.cases.parts` has their names, dtypes and shapes.
+# Which tensors hold a weight [N, K]; `moehunt.cases.formats.parts` has their names, dtypes and shapes.
 Storage = Literal[
     "dense", "gptq", "gptq_v2", "awq", "packed_int", "int", "fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4_modelopt"
 ]

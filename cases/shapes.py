@@ -1,7 +1,7 @@
 """Sizes of real models' layers, and sizes that pass 2^31 elements."""
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import Values
+from moehunt.cases.fields import Values
 
 
 def _shape(experts: int, top_k: int, hidden: int, intermediate: int) -> Values:
@@ -28,23 +28,23 @@ MODEL_SHAPES = {
 }
 
 # Races show only at real sizes, and from about a thousand tokens.
-REAL_SIZE_WISHES = [
+REAL_SIZE_CASES = [
     REAL_SHAPES[name] | {"tokens": tokens, "dtype": "bf16"}
     for name, tokens in (("qwen3-30b", 2048), ("mixtral-tp2", 1024), ("deepseek-v3-tp8", 128))
 ]
 
 # A selection bias shows its precision only if it is large, the dtype is narrow, and many choices are close.
-BIAS_WISH = _shape(32, 4, 8, 8) | {"tokens": 32, "dtype": "bf16", "e_score_correction_bias": "large"}
+BIAS_CASE = _shape(32, 4, 8, 8) | {"tokens": 32, "dtype": "bf16", "e_score_correction_bias": "large"}
 
 # Weights that are dequantized in registers, in a pipeline that is long and full, are where races hide.
 _PIPELINED = _shape(4, 2, 2048, 1024) | {"dtype": "bf16", "weight_bits": 4, "weight_scales": "group"}
-RACE_WISHES = [
+RACE_CASES = [
     _PIPELINED | {"format": name, "group_size": group, "tokens": tokens}
     for name, group, tokens in (("int", 128, 4096), ("packed_int", 128, 4096), ("mxfp4", 32, 96))
 ]
 
 # Past the sizes at which kernels change their method, cut a batch into chunks or overflow a 16-bit count.
-LONG_WISHES = [
+LONG_SIZES = [
     _shape(*sizes) | {"tokens": tokens}
     for tokens, *sizes in (
         (2049, 4, 2, 8, 8),
@@ -61,7 +61,7 @@ LONG_WISHES = [
 ]
 
 # Each takes the named buffers past 2^31 elements, where a 32-bit offset wraps.
-LARGE_WISHES = {
+LARGE_SIZES = {
     "weights": _shape(544, 8, 4096, 1024) | {"tokens": 64, "dtype": "bf16"},
     "input, output and down results": _shape(4, 1, 4096, 32) | {"tokens": 2**19 + 64, "dtype": "bf16"},
     "gate and up results": _shape(8, 8, 32, 4096) | {"tokens": 2**16 + 64, "dtype": "bf16"},

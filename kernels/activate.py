@@ -5,9 +5,9 @@ import triton.language as tl
 
 from moehunt.cases.spec import Activation
 from moehunt.kernels.activation import Curve, curve_of, gated
-from moehunt.kernels.e4m3 import empty_codes, groups_of, to_e4m3
 from moehunt.kernels.hopper import await_inputs, hand_on_at_once
 from moehunt.kernels.launch import TRITON_DTYPES, alignment, kernel
+from moehunt.kernels.quantize.e4m3 import empty_codes, groups_of, to_e4m3
 from moehunt.kernels.rows import Rows
 from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import TRITON_DTYPES, alignment, kernel, or_empty
-from moehunt.kernels.plan import Choices
+from moehunt.kernels.routing.metadata import Choices
+from moehunt.kernels.routing.scores import sigmoid
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.scores import sigmoid
 from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.kernels.dispatch import device_kind
+from moehunt.kernels.api.dispatch import device_kind
 from moehunt.kernels.tiles import Card
 
 INTERPRETED: bool = triton.knobs.runtime.interpret

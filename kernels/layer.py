@@ -10,17 +10,17 @@ from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
 from moehunt.kernels.activate import activate
 from moehunt.kernels.combine import combine
-from moehunt.kernels.e4m3 import Job
 from moehunt.kernels.gemm.method import e4m3_span, loop_of
-from moehunt.kernels.logits import logits
-from moehunt.kernels.plan import Choices, Plan
-from moehunt.kernels.projection import project
-from moehunt.kernels.router import MOST_CHOICES_TO_COUNT, route
+from moehunt.kernels.gemm.projection import project
+from moehunt.kernels.quantize.e4m3 import Job
+from moehunt.kernels.routing.logits import logits
+from moehunt.kernels.routing.metadata import Choices, Plan
+from moehunt.kernels.routing.router import MOST_CHOICES_TO_COUNT, route
+from moehunt.kernels.routing.sort import sort
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.sort import sort
-from moehunt.kernels.tile_table import Key, tuned
 from moehunt.kernels.tiles import Card, Tiling
-from moehunt.kernels.weights import Experts, Stack
+from moehunt.kernels.tuning.tile_table import Key, tuned
+from moehunt.kernels.weights.stack import Experts, Stack
 
 _MOST_TOKENS_BESIDE_ROUTER = 256  # more are quantized faster by a launch with fewer registers
 

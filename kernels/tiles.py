@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.kernels.dispatch import DeviceKind
+from moehunt.kernels.api.dispatch import DeviceKind
 
 # What a GEMM's inner loop does, which decides how large a tile still fits the registers:
 #   16bit       tensor cores on fp16 or bf16, straight from memory

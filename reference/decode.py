@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.scheme import Storage
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 
 Parts = Mapping[str, Tensor]
 _CACHED_ELEMENTS = 2**22

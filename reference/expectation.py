@@ -4,13 +4,13 @@ from functools import cached_property
 
 from torch import Tensor
 
-from moehunt.cases.problem import Problem
-from moehunt.reference.budget import Budget
+from moehunt.cases.tensors.problem import Problem
+from moehunt.reference.arithmetic.budget import Budget
+from moehunt.reference.arithmetic.estimate import Estimate
 from moehunt.reference.decode import Decoder
-from moehunt.reference.estimate import Estimate
 from moehunt.reference.layer import USUAL, Conventions, forward
-from moehunt.reference.routing_budget import RouterBudget
-from moehunt.reference.ties import Ties
+from moehunt.reference.stages.routing_budget import RouterBudget
+from moehunt.reference.stages.routing_ties import Ties
 
 
 class Expectation:

@@ -8,11 +8,11 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from moehunt.cases.problem import Problem
 from moehunt.cases.scheme import DENSE, InputQuant
 from moehunt.cases.spec import Activation
-from moehunt.cases.stored import Mlp, Projection
-from moehunt.reference.slots import Bank, Slots
+from moehunt.cases.tensors.problem import Problem
+from moehunt.cases.tensors.stored_layer import Mlp, Projection
+from moehunt.reference.stages.permute import GroupedWeights, Slots
 
 N = TypeVar("N")
 
@@ -40,8 +40,8 @@ class Arithmetic(Protocol[N]):
     def joined(self, terms: Sequence[N]) -> N:
         """Concatenate along axis 1."""
 
-    def quantized(self, x: N, bank: Bank) -> N: ...
-    def linear(self, x: N, bank: Bank) -> N: ...
+    def quantized(self, x: N, bank: GroupedWeights) -> N: ...
+    def linear(self, x: N, bank: GroupedWeights) -> N: ...
     def activated(self, gate: N | None, up: N, activation: Activation) -> N: ...
     def weighted_input(self, x: N, weight: N) -> N: ...
     def before_down(self, h: N, weight: N) -> N:
@@ -68,7 +68,7 @@ def router_logits(problem: Problem, a: Arithmetic[N]) -> N:
     if layer.router_input_scale is not None:
         rms = (x.square().mean(1, keepdim=True) + (layer.spec.router_norm_eps or 0)).sqrt()
         inputs = a.normed(x / rms * layer.router_input_scale.to(x) / layer.spec.hidden**0.5)
-    return a.linear(inputs, Bank.single("router", _dense(layer.router, layer.router_bias), len(x)))
+    return a.linear(inputs, GroupedWeights.single("router", _dense(layer.router, layer.router_bias), len(x)))
 
 
 def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
@@ -83,7 +83,8 @@ def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
         shared = a.combined(a.joined([a.moved(part, lambda y: y[:, None]) for part in parts]), ids[:, :1])
         if layer.shared_gate is not None:
             shared = a.gated(
-                shared, a.linear(x, Bank.single("shared_gate", _dense(layer.shared_gate[None]), tokens))
+                shared,
+                a.linear(x, GroupedWeights.single("shared_gate", _dense(layer.shared_gate[None]), tokens)),
             )
         out = a.added(out, shared)
     return a.output(out)
@@ -113,9 +114,11 @@ def _mlp(
     spec = problem.layer.spec
     on_input = weight if spec.routing.weight_on_input else None
 
-    def bank(role: str) -> Bank:
+    def bank(role: str) -> GroupedWeights:
         projections = [expert.projections[role] for expert in experts]
-        return Bank("down" if role == "down" else "gate_up", projections, counts, like.projections[role].rows)
+        return GroupedWeights(
+            "down" if role == "down" else "gate_up", projections, counts, like.projections[role].rows
+        )
 
     gate = _project(x, bank("gate"), a, on_input) if spec.activation.gated else None
     h = a.activated(gate, _project(x, bank("up"), a, on_input), spec.activation)
@@ -133,7 +136,7 @@ def _mlp(
     ]
 
 
-def _project(x: N, bank: Bank, a: Arithmetic[N], weight: N | None = None) -> N:
+def _project(x: N, bank: GroupedWeights, a: Arithmetic[N], weight: N | None = None) -> N:
     if weight is None:
         return a.linear(a.quantized(x, bank), bank)
     if a.conventions.quantize_before_weighting:
@@ -142,7 +145,7 @@ def _project(x: N, bank: Bank, a: Arithmetic[N], weight: N | None = None) -> N:
 
 
 def _latent(x: N, projection: Projection | None, tokens: int, a: Arithmetic[N]) -> N:
-    return x if projection is None else _project(x, Bank.single("latent", projection, tokens), a)
+    return x if projection is None else _project(x, GroupedWeights.single("latent", projection, tokens), a)
 
 
 def _slice_of(rank: int, size: int, h: Tensor) -> Tensor:

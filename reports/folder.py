@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.jsonfile import write_atomically
-from moehunt.reports.html import run_html
-from moehunt.reports.junit import junit_xml
-from moehunt.reports.run import Run, save_run
+from moehunt.cases.files import write_atomically
+from moehunt.reports.records.run import Run, save_run
+from moehunt.reports.render.html import run_html
+from moehunt.reports.render.junit import junit_xml
 
 RUNS = Path(".moehunt", "runs")
 

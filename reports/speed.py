@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from moehunt.reports.timings import CellName, Timing
+from moehunt.reports.records.timings import CellName, Timing
 
 # Runs differ by more than one run's intervals say, so a smaller change is no slowdown, however sure it looks.
 LEAST_CHANGE = 0.03

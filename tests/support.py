@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 
 from moehunt.cases.case import Case
-from moehunt.cases.strategies import draw_wishes
-from moehunt.cases.sweep import Sweep
-from moehunt.harness.judge.trial import Trials
-from moehunt.harness.protocol import Request, RoundingQuestion
+from moehunt.cases.search.strategies import draw_partial_cases
+from moehunt.cases.search.sweep import Sweep
+from moehunt.harness.execute.check import CaseRunner
+from moehunt.harness.jobs import CheckJob, RoundingQuery
 from moehunt.harness.targets.entry import Entry
-from moehunt.harness.targets.interface import read_interface
-from moehunt.reports.run import load_run
+from moehunt.harness.targets.signature import read_signature
+from moehunt.reports.records.run import load_run
 
 TARGETS = Path(__file__).parent / "targets"
 COMMAND = [sys.executable, "-m", "moehunt.harness"]
@@ -69,21 +69,19 @@ def function(name, *edits, file="correct.py"):
 
 class Judge:
     def __init__(self, target):
-        entry = Entry(target, read_interface(target, gpu=DEVICE == "cuda"))
-        self.space, self._trials = entry.interface.space(), Trials([entry], DEVICE)
+        entry = Entry(target, read_signature(target, gpu=DEVICE == "cuda"))
+        self.space, self._trials = entry.signature.space(), CaseRunner([entry], DEVICE)
 
     def __call__(self, case, **options):
-        return self._trials.run(
-            Request(case, 0, **{"explain": True, "rounding": RoundingQuestion()} | options)
-        )
+        return self._trials.run(CheckJob(case, 0, **{"explain": True, "rounding": RoundingQuery()} | options))
 
     def cases(self, count, seed=0):
         """The sweep, then random cases, as a hunt draws them."""
-        wishes = draw_wishes(self.space, seed)
+        wishes = draw_partial_cases(self.space, seed)
 
         def stream():
             yield from Sweep(self.space, wishes, seed).round()
-            yield from filter(None, map(self.space.settle, wishes))
+            yield from filter(None, map(self.space.nearest_valid, wishes))
 
         return islice(stream(), count)
 

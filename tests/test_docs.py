@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
-from moehunt.cases.case import NEUTRAL
-from moehunt.cases.families import FAMILIES
-from moehunt.cases.formats import FORMATS
+from moehunt.cases.case import DEFAULTS
+from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.formats.table import FORMATS
 from moehunt.harness import testing
+from moehunt.harness.config.table import OPTIONS
 from moehunt.harness.faults.planting import catalog, unplantable
-from moehunt.harness.settings.table import OPTIONS
 from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
-from moehunt.kernels.dispatch import INPUTS
+from moehunt.kernels.api.dispatch import INPUTS
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,7 +50,7 @@ def test_every_public_name_is_documented():
     for names, text in (
         (FAMILIES, page("formats.md")),
         ((*FUNCTION_PARAMETERS, *LOADER_PARAMETERS), page("targets.md")),
-        (NEUTRAL, page("targets.md") + page("hunting.md")),
+        (DEFAULTS, page("targets.md") + page("hunting.md")),
         ((*OPTIONS, *testing.__all__), page("testing.md").replace("(", "`")),
         ((*catalog(), *unplantable()), page("faults.md")),
     ):

@@ -10,14 +10,14 @@ import pytest
 from support import SMALL, Judge
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.hunt.terms import SHIPPED
-from moehunt.kernels.tile_table import read_table
-from moehunt.reports.contracts import load_contract
-from moehunt.reports.findings import case_files, load_case
-from moehunt.reports.html import run_html
-from moehunt.reports.junit import junit_xml
-from moehunt.reports.known import load_known
-from moehunt.reports.run import load_run
+from moehunt.harness.hunt.baseline import SHIPPED
+from moehunt.kernels.tuning.tile_table import read_table
+from moehunt.reports.records.contracts import load_contract
+from moehunt.reports.records.findings import case_files, load_case
+from moehunt.reports.records.known import load_known
+from moehunt.reports.records.run import load_run
+from moehunt.reports.render.html import run_html
+from moehunt.reports.render.junit import junit_xml
 
 STORED = Path(__file__).parent / "stored"
 READERS = {
@@ -50,7 +50,7 @@ def test_a_released_file_opens_whole(path):
     assert holds(READERS[path.stem](path), stored)
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHIPPED.values()), ids=lambda path: path.stem)
 def test_a_shipped_file_opens(path):
     assert READERS[path.stem.partition(".")[2]](path)
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import product
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import Values, parse_value
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.rules import validate
+from moehunt.cases.fields import Values, parse_value
+from moehunt.cases.search.constraints import validate
 from moehunt.harness.bench.shapes import Shape, find_shape
-from moehunt.reports.timings import CellName
+from moehunt.reports.records.timings import CellName
 
 DEFAULT_SHAPES = ("qwen3-30b", "mixtral-tp2", "deepseek-v3-tp8")
 DEFAULT_FORMATS = ("bf16",)
@@ -48,7 +48,7 @@ ROUTINGS: dict[str, Values] = {
 
 
 @dataclass(frozen=True)
-class Cell:
+class BenchConfig:
     name: CellName
     case: Case  # as a loader gets it: written as a checkpoint, and called with logits
 
@@ -80,14 +80,14 @@ def cells(
     tokens: Sequence[int | str] = DEFAULT_TOKENS,
     routings: Sequence[str] = DEFAULT_ROUTINGS,
     tp_size: int = 1,
-) -> list[Cell]:
+) -> list[BenchConfig]:
     """Every combination once, by format, shape, routing and then tokens."""
     found = [find_shape(each, tp_size) for each in shapes]
     counts = sorted(parse_value("tokens", each) for each in tokens)
     return list(dict.fromkeys(_cell(*each) for each in product(formats, found, routings, counts)))
 
 
-def parse_cell(text: str) -> Cell:
+def parse_cell(text: str) -> BenchConfig:
     """The inverse of `str(cell.name)`."""
     if text.count(":") < 3:
         raise InvalidInput(f"{text!r} is no cell; write it like qwen3-30b:bf16:16:even")
@@ -95,7 +95,7 @@ def parse_cell(text: str) -> Cell:
     return cells([shape], [format], [tokens], [routing])[0]
 
 
-def _cell(format: str, shape: Shape, routing: str, tokens: int) -> Cell:
+def _cell(format: str, shape: Shape, routing: str, tokens: int) -> BenchConfig:
     for what, value, known in (("format", format, FORMATS), ("routing", routing, ROUTINGS)):
         if value not in known:
             raise InvalidInput(unknown(what, value, known))
@@ -107,4 +107,4 @@ def _cell(format: str, shape: Shape, routing: str, tokens: int) -> Cell:
         validate(case.replace(family=None))
     except InvalidInput as error:
         raise InvalidInput(f"{name} is {error}") from error
-    return Cell(name, case)
+    return BenchConfig(name, case)

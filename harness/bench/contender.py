@@ -9,14 +9,14 @@ import torch
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.space import Space
-from moehunt.harness.bench.cells import Cell
+from moehunt.cases.search.space import Space
+from moehunt.harness.bench.cells import BenchConfig
+from moehunt.harness.jobs import check_device_name, missing_gpu
 from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
-from moehunt.harness.protocol import check_device_name, missing_gpu
 from moehunt.harness.targets.entry import Entry
-from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
+from moehunt.harness.targets.signature import read_signature
 from moehunt.kernels import interpreter
 
 INTERPRETED = "its Triton kernels would run on the interpreter, whose time says nothing of their speed"
@@ -48,20 +48,20 @@ class Contender:
         functions = import_target(name)
         self._defaults = TargetDefaults()
         try:
-            self._entries = [Entry(each, read_interface(each, gpu=device != "cpu")) for each in functions]
+            self._entries = [Entry(each, read_signature(each, gpu=device != "cpu")) for each in functions]
         except InvalidInput as error:
             raise InvalidInput(f"target {name}: {error}") from error
-        self._spaces = [entry.interface.space() for entry in self._entries]
+        self._spaces = [entry.signature.space() for entry in self._entries]
 
-    def entry_for(self, cell: Cell) -> tuple[Entry, Case]:
+    def entry_for(self, cell: BenchConfig) -> tuple[Entry, Case]:
         """One that takes logits if there is one, and of those a loader, which may lay its weights out."""
         ways = [
             (entry, case, space)
             for entry, space in zip(self._entries, self._spaces, strict=True)
-            for case in cell.forms(loader=entry.interface.is_loader)
+            for case in cell.forms(loader=entry.signature.is_loader)
         ]
         ways.sort(key=_preference)
-        objections = [space.objection(case) for _, case, space in ways]
+        objections = [space.why_unsupported(case) for _, case, space in ways]
         if None not in objections:
             raise Refused(objections[0])
         return ways[objections.index(None)][:2]
@@ -89,7 +89,7 @@ def _preference(way: tuple[Entry, Case, Space]) -> tuple[bool, bool, int, bool]:
         not space.allows("routing", case.routing),
         not space.allows("format", case.format),
         _FAIREST_FIRST.index(case.routing),
-        not entry.interface.is_loader,
+        not entry.signature.is_loader,
     )
 
 

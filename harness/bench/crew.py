@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from moehunt.harness.bench.worker import Worker
-from moehunt.reports.timings import Timing
+from moehunt.reports.records.timings import Timing
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.cases.problem import Problem
-from moehunt.harness.bench.cells import Cell
+from moehunt.cases.tensors.problem import Problem
+from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.bench.clock import Loop, Replay, call_count, clock_for
 from moehunt.harness.bench.contender import Contender
 from moehunt.harness.bench.referee import Referee
@@ -19,7 +19,7 @@ from moehunt.harness.judge.poison import same_bits
 from moehunt.harness.judge.raised import Failed
 from moehunt.harness.targets.arguments import PER_TOKEN
 from moehunt.reference.expectation import Expectation
-from moehunt.reports.findings import Check, Failure
+from moehunt.reports.records.findings import Check, Failure
 
 CAPTURE = "capture"
 
@@ -63,7 +63,7 @@ class Runner:
 class Heat:
     """Targets that route alike share their inputs and one reference. A `Runner` keeps only the inputs."""
 
-    def __init__(self, rig: Rig, cell: Cell) -> None:
+    def __init__(self, rig: Rig, cell: BenchConfig) -> None:
         self._rig, self._cell = rig, cell
         self._problems: dict[str, list[Problem]] = {}
         self._referees: dict[str, Referee] = {}
@@ -90,7 +90,7 @@ class Heat:
         loaded.kept_bytes = 0 if loaded.kept_bytes is None else loaded.kept_bytes + grown
         for name, original in inputs.items():
             _require(same_bits(copies[name], original), "inputs", "changed input", f"it changed {name}")
-        return Entrant(contender, case, loaded, entry.interface.atomics, output)
+        return Entrant(contender, case, loaded, entry.signature.atomics, output)
 
     def qualify(self, entrant: Entrant) -> Runner:
         """Raises `Failed` unless the eager output passes, and the clock's own outputs too."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moehunt.harness.bench.cells import Cell
+from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.bench.crew import Crew
 from moehunt.harness.bench.protocol import Ceilings, Lineup, Machine
 from moehunt.harness.bench.sheet import Sheet, resident_bytes, weight_bytes
 from moehunt.harness.bench.worker import Lost, Worker
 from moehunt.harness.workers.cores import default_workers
-from moehunt.reports.timings import Timing
+from moehunt.reports.records.timings import Timing
 
 _OWN_FAULT = "a fault of moehunt's own"
 _MEMORY_SHARE = 0.8  # the rest is for the references
@@ -113,7 +113,7 @@ class Meet:
         if on_gpu and self._settings.profile:
             self._profile(turns)
 
-    def _profile(self, turns: Iterable[tuple[Worker, Cell]]) -> None:
+    def _profile(self, turns: Iterable[tuple[Worker, BenchConfig]]) -> None:
         self._say("profiling")
         missing = "some kernels' times are missing"
         self._crew.at_once(lambda worker: self._try(worker, missing, "start_profiler"), self._layers)
@@ -149,7 +149,7 @@ class Meet:
                 self._blame(lost, self._layers.get(worker, ()))
             return None
 
-    def _blame(self, lost: Lost, cells: Iterable[Cell]) -> None:
+    def _blame(self, lost: Lost, cells: Iterable[BenchConfig]) -> None:
         target, culprit = lost.during.target, lost.during.cell
         if target is None:
             self._say(lost.trace or str(lost))

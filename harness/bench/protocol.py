@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from moehunt.harness.bench.cells import Cell
-from moehunt.reports.timings import CellName, Timing
+from moehunt.harness.bench.cells import BenchConfig
+from moehunt.reports.records.timings import CellName, Timing
 
-Lineup = dict[Cell, list[str]]  # the targets to time on each cell
+Lineup = dict[BenchConfig, list[str]]  # the targets to time on each cell
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,5 @@ class Answer:
     value: object
 
 
-def untimed(target: str, cell: Cell, outcome: Literal["refused", "failed"], reason: str) -> Timing:
+def untimed(target: str, cell: BenchConfig, outcome: Literal["refused", "failed"], reason: str) -> Timing:
     return Timing(target=target, **cell.name._asdict(), case=cell.case, outcome=outcome, reason=reason)

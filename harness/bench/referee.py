@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from moehunt.cases.problem import Problem
+from moehunt.cases.tensors.problem import Problem
+from moehunt.harness.jobs import INCONCLUSIVE_REASON
 from moehunt.harness.judge.calls import check_output
 from moehunt.harness.judge.compare import Chunking, Comparison, compare
 from moehunt.harness.judge.explain import wrong_values
 from moehunt.harness.judge.poison import same_bits
 from moehunt.harness.judge.raised import Failed
-from moehunt.harness.protocol import NO_SIGNAL
 from moehunt.reference.decode import Decoder
 from moehunt.reference.expectation import Expectation
 from moehunt.reference.layer import Conventions
-from moehunt.reports.findings import Failure
+from moehunt.reports.records.findings import Failure
 
 # Each chunk of tokens decodes every expert again, so chunks are as large as memory allows.
 _FEWEST_ELEMENTS, _CPU_ELEMENTS, _MOST_ELEMENTS = 2**21, 2**23, 2**26
@@ -21,7 +21,9 @@ _BYTES_PER_ELEMENT = 32 * 8  # so many float64 activations are alive at once
 _FREE_MEMORY_SHARE = 1 / 3  # other processes may be judging too
 _REMEMBERED = 4  # outputs that passed
 
-_NO_SIGNAL = Failure(check="budget", kind="no signal", summary=f"{NO_SIGNAL}, so nothing can be checked")
+_NO_SIGNAL = Failure(
+    check="budget", kind="no signal", summary=f"{INCONCLUSIVE_REASON}, so nothing can be checked"
+)
 
 
 class Referee:
@@ -47,8 +49,8 @@ class Referee:
         comparison = self._compare(output)
         failure = wrong_values(comparison) or (None if comparison.has_signal else _NO_SIGNAL)
         if failure is None:
-            self._passed = [(output.clone(), comparison.share), *self._passed][:_REMEMBERED]
-        return failure, comparison.share
+            self._passed = [(output.clone(), comparison.error_ratio), *self._passed][:_REMEMBERED]
+        return failure, comparison.error_ratio
 
     def _compare(self, output: Tensor) -> Comparison:
         self._elements = self._elements or _elements_for(self._problem.hidden_states.device)

@@ -10,12 +10,12 @@ from pathlib import Path
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.cases.generate import generate
-from moehunt.cases.noise import Noise
-from moehunt.cases.problem import Problem
-from moehunt.cases.stored import StoredLayer
-from moehunt.cases.weights import generate_layer
-from moehunt.cases.write import LAYER, write_checkpoint
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
+from moehunt.cases.tensors.generate import generate
+from moehunt.cases.tensors.problem import Problem
+from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.stored_layer import StoredLayer
+from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.bench.contender import INTERPRETED, Contender, is_interpreting
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.targets.arguments import call_arguments
@@ -69,7 +69,7 @@ class Rig:
         if case.format != self._case.format:  # the same numbers, in the bytes that a function is given
             problem = replace(problem, layer=self._drawn(case))
         with tempfile.TemporaryDirectory(prefix="moehunt-", dir=self._scratch) as folder:
-            if entry.interface.is_loader:
+            if entry.signature.is_loader:
                 write_checkpoint(case, problem.layer, Path(folder))
             with entry.ready(case, problem, contender.watch, (Path(folder), LAYER)) as ready:
                 return Loaded(ready)
@@ -78,7 +78,7 @@ class Rig:
         """A miniature shows it at once, where a real layer would take minutes to draw on a CPU."""
         case = case.replace(**_MINIATURE)
         rig = Rig(self._case.replace(**_MINIATURE), self.device, self._scratch)
-        if entry.interface.space().objection(case) is not None:
+        if entry.signature.space().why_unsupported(case) is not None:
             return
         try:
             with suppress(Failed):  # whatever else is wrong, the real sizes will show or not

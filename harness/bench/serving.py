@@ -7,7 +7,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
-from moehunt.harness.workers import nursery
+from moehunt.harness.workers import forkserver as nursery
 
 
 def main(descriptor: str) -> None:
@@ -18,7 +18,7 @@ def main(descriptor: str) -> None:
     from moehunt.cases.errors import InvalidInput
     from moehunt.harness.bench.protocol import Answer
     from moehunt.harness.bench.station import Spoilt, Station
-    from moehunt.harness.protocol import HarnessFault
+    from moehunt.harness.jobs import InternalError
 
     station = Station(connection.send)
     try:
@@ -30,7 +30,7 @@ def main(descriptor: str) -> None:
     except InvalidInput as error:
         connection.send(error)
     except Exception as error:  # noqa: BLE001 (reported to the benchmark, which goes on without this layer)
-        fault = HarnessFault(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        fault = InternalError(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         fault.add_note(traceback.format_exc())
         connection.send(fault)
     os._exit(1)

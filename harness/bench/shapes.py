@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moehunt.cases.case import SIZES
-from moehunt.cases.dimensions import Values, parse_value
+from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.model_config import parse_config
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.families import FAMILIES
-from moehunt.cases.jsonfile import read_object
-from moehunt.cases.model_config import parse_config
+from moehunt.cases.fields import Values, parse_value
+from moehunt.cases.files import read_object
 from moehunt.cases.shapes import MODEL_SHAPES
 
 _FIELDS = SIZES[1:]

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from moehunt.harness.bench.cells import Cell
+from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.bench.protocol import Lineup, untimed
-from moehunt.reports.timings import CellName, Timing
+from moehunt.reports.records.timings import CellName, Timing
 
 _WORKER_BYTES = 2**30  # a CUDA context, and the libraries' own buffers
 
@@ -13,20 +13,20 @@ _WORKER_BYTES = 2**30  # a CUDA context, and the libraries' own buffers
 class Sheet:
     """Each target gets one result on each cell: the first that is entered."""
 
-    def __init__(self, targets: Sequence[str], cells: Sequence[Cell]) -> None:
+    def __init__(self, targets: Sequence[str], cells: Sequence[BenchConfig]) -> None:
         self.targets, self.cells = targets, cells
         self.results: dict[tuple[CellName, str], Timing] = {}
 
     @property
     def timings(self) -> list[Timing]:
-        """Cell by cell, each in the targets' order."""
+        """BenchConfig by cell, each in the targets' order."""
         keys = ((cell.name, target) for cell in self.cells for target in self.targets)
         return [self.results[key] for key in keys if key in self.results]
 
     def enter(self, timing: Timing) -> None:
         self.results.setdefault((timing.cell, timing.target), timing)
 
-    def lineup(self, cells: Iterable[Cell] | None = None) -> Lineup:
+    def lineup(self, cells: Iterable[BenchConfig] | None = None) -> Lineup:
         """Of these cells, or of all, what has no result."""
         waiting = {
             cell: [target for target in self.targets if (cell.name, target) not in self.results]
@@ -44,7 +44,7 @@ class Sheet:
 
     def close(
         self,
-        cells: Iterable[Cell],
+        cells: Iterable[BenchConfig],
         outcome: Literal["refused", "failed"],
         reason: str,
         only: str | None = None,

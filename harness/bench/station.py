@@ -10,7 +10,7 @@ from time import monotonic
 import torch
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench.cells import Cell
+from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.bench.contender import Contender, use_device
 from moehunt.harness.bench.heat import CAPTURE, Entrant, Heat, Runner
 from moehunt.harness.bench.interval import median_interval
@@ -19,9 +19,9 @@ from moehunt.harness.bench.protocol import Ceilings, Lineup, Machine, Running, u
 from moehunt.harness.bench.race import eager_time, rounds
 from moehunt.harness.bench.rig import Rig
 from moehunt.harness.bench.turns import turn_at_reference
+from moehunt.harness.execute import loop as serving
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.harness.workers import serving
-from moehunt.reports.timings import Timing
+from moehunt.reports.records.timings import Timing
 
 _GPU_THREADS = 2  # the host only repacks weights, beside many other workers
 
@@ -36,8 +36,8 @@ class Station:
     def __init__(self, send: Callable[[Running | Timing | str], None]) -> None:
         self._send, self._device = send, "cpu"
         self._contenders: dict[str, Contender] = {}
-        self._runners: dict[Cell, dict[str, Runner]] = defaultdict(dict)
-        self._cell: Cell | None = None
+        self._runners: dict[BenchConfig, dict[str, Runner]] = defaultdict(dict)
+        self._cell: BenchConfig | None = None
 
     def open(self, device: str) -> None:
         self._device = use_device(device)
@@ -79,7 +79,7 @@ class Station:
         gc.freeze()  # a collection of everything that was imported would land in some eager time
         self._release_memory()
 
-    def _prepare_cell(self, heat: Heat, cell: Cell, targets: Sequence[str], scratch: Path) -> None:
+    def _prepare_cell(self, heat: Heat, cell: BenchConfig, targets: Sequence[str], scratch: Path) -> None:
         entrants: dict[str, Entrant] = {}
         spent = []
         for name in targets:
@@ -96,7 +96,7 @@ class Station:
             self._release_memory()
         self._send(f"{cell.name} prepared: {', '.join(spent)}, judging {monotonic() - started:.1f} s")
 
-    def time(self, cell: Cell) -> None:
+    def time(self, cell: BenchConfig) -> None:
         runners = self._runners[cell]
         samples: dict[str, list[float]] = defaultdict(list)
         for runner, counts in rounds(list(runners.values())):
@@ -135,7 +135,7 @@ class Station:
         """Its first run takes seconds, which all workers can spend at once."""
         kernel_times([lambda: torch.ones(1, device=self._device)])
 
-    def profile(self, cell: Cell) -> dict[str, dict[str, float]]:
+    def profile(self, cell: BenchConfig) -> dict[str, dict[str, float]]:
         self._cell, times = cell, {}
         for name, runner in self._runners.pop(cell, {}).items():
             with runner.contender.watch("profiling"):
@@ -147,7 +147,7 @@ class Station:
         self._send(Running(target, self._cell.name if self._cell else None))
 
     @contextmanager
-    def _guard(self, target: str, cell: Cell) -> Iterator[None]:
+    def _guard(self, target: str, cell: BenchConfig) -> Iterator[None]:
         """A target that refuses or fails is reported and leaves this cell. The others go on."""
         self._cell = cell
         try:

@@ -1,6 +1,6 @@
 """One target on one cell, in this process."""
 
-from moehunt.harness.bench.cells import Cell
+from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.bench.contender import Contender, use_device
 from moehunt.harness.bench.heat import Heat
 from moehunt.harness.bench.rig import Rig
@@ -16,7 +16,7 @@ class Stopwatch:
     raises or fails the judge, and `InvalidInput` if it cannot be imported or there is no such device.
     """
 
-    def __init__(self, target: str, cell: Cell, device: str) -> None:
+    def __init__(self, target: str, cell: BenchConfig, device: str) -> None:
         self.device = use_device(device)
         heat = Heat(Rig(cell.layer, self.device), cell)
         self._runner = heat.qualify(heat.enter(Contender(target, self.device)))

@@ -12,8 +12,8 @@ from typing import Any
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.protocol import Answer, Running
-from moehunt.harness.protocol import HarnessFault
-from moehunt.reports.timings import Timing
+from moehunt.harness.jobs import InternalError
+from moehunt.reports.records.timings import Timing
 
 _EXIT_SECONDS = 5
 
@@ -61,7 +61,7 @@ class Worker:
                         pass
                     case InvalidInput() as error:
                         raise error
-                    case HarnessFault() as fault:
+                    case InternalError() as fault:
                         self.kill()
                         raise Lost(str(fault), Running(), "".join(fault.__notes__))
                     case report:

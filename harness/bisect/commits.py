@@ -11,7 +11,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.history import History, Mark
 from moehunt.harness.bisect.layout import Layout
 from moehunt.harness.bisect.programs import git, try_git
-from moehunt.harness.protocol import Origin
+from moehunt.harness.jobs import Revision
 
 _FETCHING = r"^(remote|submodule|lfs|filter|url|http|credential)\."  # for partial clones, LFS and submodules
 _STAT = "--stat=100,60,20"  # columns, columns for a name, files
@@ -92,7 +92,7 @@ class Commits(History):
     def folder(self, home: Path) -> Path:
         return home / "tree" / self._repo.name  # the repository may itself be a package
 
-    def fetch(self, revision: str, home: Path) -> tuple[str, Origin]:
+    def fetch(self, revision: str, home: Path) -> tuple[str, Revision]:
         self._git("worktree", "add", "--quiet", "--force", "--detach", self.folder(home), revision)
         return self._layout.placed(home, self.folder(home))
 

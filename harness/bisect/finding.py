@@ -5,17 +5,17 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from moehunt.cases.dimensions import describe
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.fields import describe
 from moehunt.harness.bisect.likeness import is_same_failure, times_over_budget
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Look, at_end
-from moehunt.harness.commands.saved import entries_for
-from moehunt.harness.hunt.schedule import admitting
-from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
-from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
+from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
+from moehunt.harness.hunt.replay import entries_for
+from moehunt.harness.hunt.tasks import supporting_functions
+from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool
-from moehunt.reports.findings import CaseFile, Failure
+from moehunt.reports.records.findings import CaseFile, Failure
 
 _STEADY = 3  # failures in a row, after which one pass is trusted until the last step
 _ENOUGH_FAILURES, _MOST_TRIES = 8, 100  # to learn how often a flaky case fails
@@ -25,12 +25,12 @@ _LUCKY_PASS = 0.005  # the chance that a bad revision passes every try
 
 class FindingQuestion:
     def __init__(
-        self, rig: Rig, saved: CaseFile, terms: Terms, pool: Pool, baseline: Pool | None = None
+        self, rig: Rig, saved: CaseFile, terms: Baseline, pool: Pool, baseline: Pool | None = None
     ) -> None:
         """`baseline` runs the good end, if `pool` is to stay at the bad one."""
         self._rig, self._saved, self._terms, self._pool = rig, saved, terms, pool
         # The saved diagnosis came from a larger case, so this one's is taken from the bad end.
-        self._failure = saved.failure and replace(saved.failure, mistake="")
+        self._failure = saved.failure and replace(saved.failure, mistake="", code=saved.failure.check)
         self._size: float | None = None
         self._function: str | None = None  # of several, the one that fails
         with at_end(rig, rig.history.bad):
@@ -83,17 +83,19 @@ class FindingQuestion:
             if self._failure and _is_of_rounding(self._failure) and verdict.rounding is None:
                 return Look("skip", "has a rounding that cannot be read")
         summary = f"passes {most} of {most} tries" if most > 1 else "passes"
-        return Look("good", summary, f"{verdict.share:.0%} of the error budget used")
+        return Look("good", summary, f"{verdict.error_ratio:.0%} of the error budget used")
 
     def _tries_on(self, pool: Pool) -> Iterator[tuple[str | None, Verdict]]:
         """Without end, each in a fresh process. Of the target's functions, the one that looks worst."""
-        description, saved = pool.description, self._saved
-        spaces = [interface.space() for interface in description.interfaces]
-        names = [interface.name for interface in description.interfaces]
-        after = [Request(case, entry) for case in saved.after for entry in admitting(spaces, case)[:1]]
+        description, saved = pool.info, self._saved
+        spaces = [interface.space() for interface in description.signatures]
+        names = [interface.name for interface in description.signatures]
+        after = [
+            CheckJob(case, entry) for case in saved.after for entry in supporting_functions(spaces, case)[:1]
+        ]
         entries = entries_for(saved, description, spaces)
         lost = [each for each, _ in self._terms.losses(description) if self._is_same(each)]
-        refusal = Verdict("refused", refusal=str(spaces[-1].objection(saved.case)))
+        refusal = Verdict("refused", refusal=str(spaces[-1].why_unsupported(saved.case)))
         while True:
             if lost and self._failure:
                 yield None, Verdict("failed", lost[0])
@@ -109,17 +111,17 @@ class FindingQuestion:
                 key=lambda each: (self._shows(each[1]), each[1].failure is not None, each[1].is_judged),
             )
 
-    def _request(self, pool: Pool, entry: int) -> Request:
+    def _request(self, pool: Pool, entry: int) -> CheckJob:
         saved, failure, question = self._saved, self._failure, None
         if failure is None or _is_of_rounding(failure):
-            paths = self._terms.paths(pool.description, entry).values()
-            question = RoundingQuestion(
+            paths = self._terms.paths(pool.info, entry).values()
+            question = RoundingQuery(
                 (failure.rounds,) if failure and failure.rounds else (),
-                self._terms.accepted(pool.description, entry),
+                self._terms.accepted(pool.info, entry),
                 next((path.rounds for path in paths if path.case == saved.case), None),
             )
-        suspect = saved.failure.mistake if saved.failure else ""
-        return Request(saved.case, entry, saved.source, explain=True, suspect=suspect, rounding=question)
+        suspect = saved.failure.mistake_code if saved.failure else ""
+        return CheckJob(saved.case, entry, saved.source, explain=True, suspect=suspect, rounding=question)
 
     def _as_finding(self, verdict: Verdict) -> Verdict:
         """A refusal is the failure, where a pinned path's is followed."""

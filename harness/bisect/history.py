@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from moehunt.harness.protocol import Origin
+from moehunt.harness.jobs import Revision
 
 Mark = Literal["good", "bad", "skip"]
 
@@ -30,7 +30,7 @@ class History(ABC):
         """What it was made from."""
 
     @abstractmethod
-    def fetch(self, revision: str, home: Path) -> tuple[str, Origin]:
+    def fetch(self, revision: str, home: Path) -> tuple[str, Revision]:
         """Put its code under `home`. Returns the target's name there, and how to import it."""
 
     @abstractmethod

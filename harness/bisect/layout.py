@@ -7,7 +7,7 @@ from pathlib import Path
 import moehunt.kernels
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.programs import try_git
-from moehunt.harness.protocol import Origin
+from moehunt.harness.jobs import Revision
 from moehunt.harness.targets.resolve import ADAPTERS, split_name
 
 _BUILT_IN = Path("kernels", "moe.py")
@@ -70,7 +70,7 @@ class Layout:
             is_own = file.is_relative_to(repo) and is_committed(file.relative_to(repo))
             self._caller = None if is_own else file
 
-    def placed(self, home: Path, checkout: Path) -> tuple[str, Origin]:
+    def placed(self, home: Path, checkout: Path) -> tuple[str, Revision]:
         def moved(folder: Path) -> Path:
             return checkout / folder.relative_to(self._repo) if folder.is_relative_to(self._repo) else folder
 
@@ -79,7 +79,7 @@ class Layout:
         if self._caller and self._caller.is_relative_to(self._repo):
             roots.insert(0, moved(self._caller.parent))
         kernels = checkout / _BUILT_IN.parent
-        origin = Origin(
+        origin = Revision(
             home=home,
             site=home / "site",
             cwd=cwd if cwd.is_dir() else checkout,

@@ -3,8 +3,8 @@
 import math
 import re
 
-from moehunt.harness.hunt.attempts import VALUES, symptom_of
-from moehunt.reports.findings import Failure
+from moehunt.harness.hunt.triage.attempts import VALUES, symptom_of
+from moehunt.reports.records.findings import Failure
 
 _OVER_BUDGET = re.compile(r"([\d,.e+]+)x over budget")
 
@@ -16,8 +16,8 @@ def is_same_failure(followed: Failure, failure: Failure, size: float | None = No
         return followed.site == failure.site or message == other
     if symptom_of(followed) != symptom_of(failure):
         return False
-    if symptom_of(followed) != VALUES or followed.mistake:
-        return followed.mistake == failure.mistake
+    if symptom_of(followed) != VALUES or followed.mistake_code:
+        return followed.mistake_code == failure.mistake_code
     # Only its size tells one unexplained error from another. Other roundings move it by two budgets at most.
     return size is None or math.isclose(times_over_budget(failure) or math.inf, size, rel_tol=0.1, abs_tol=2)
 

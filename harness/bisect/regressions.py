@@ -12,17 +12,17 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.finding import FindingQuestion
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import at_end
-from moehunt.harness.commands.hunt import SAVED_CASES, search
-from moehunt.harness.commands.options import parse_only
-from moehunt.harness.commands.running import ProgressBar
+from moehunt.harness.cli.running import ProgressBar
+from moehunt.harness.config.options import parse_only
+from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.schedule import admitting, narrowed
-from moehunt.harness.hunt.terms import Terms
-from moehunt.harness.hunt.triage import Triage
-from moehunt.harness.protocol import Request
+from moehunt.harness.hunt.session import SAVED_CASES, search
+from moehunt.harness.hunt.tasks import narrowed, supporting_functions
+from moehunt.harness.hunt.triage.triage import Triage
+from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool, Result
-from moehunt.reports.findings import CaseFile, Finding, case_files, load_case
-from moehunt.reports.run import Run
+from moehunt.reports.records.findings import CaseFile, Finding, case_files, load_case
+from moehunt.reports.records.run import Run
 
 
 class _Found(Exception):
@@ -32,13 +32,13 @@ class _Found(Exception):
 class RegressionHunt(Triage):
     """A failure is shrunk only if its case passes at the good end, so that old bugs cost little time."""
 
-    def __init__(self, rig: Rig, pool: Pool, baseline: Pool, terms: Terms) -> None:
+    def __init__(self, rig: Rig, pool: Pool, baseline: Pool, terms: Baseline) -> None:
         with at_end(rig, rig.history.good):
             self._baseline = rig.start(baseline, rig.history.good)
         with at_end(rig, rig.history.bad):
             rig.start(pool, rig.history.bad)
-        self._rig, self._terms = rig, Terms(known=terms.known)  # a pinned contract is of neither end
-        self._good_spaces = [interface.space() for interface in baseline.description.interfaces]
+        self._rig, self._terms = rig, Baseline(known=terms.known)  # a pinned contract is of neither end
+        self._good_spaces = [interface.space() for interface in baseline.info.signatures]
         self.record = Run(command="bisect", target=pool.target, started=datetime.now(UTC))
         self._engine = Engine(pool, self.record, Path(), self._terms)
         super().__init__(pool, self._engine.spaces, self.record.counts, lambda each: each, lambda each: None)
@@ -53,7 +53,7 @@ class RegressionHunt(Triage):
             search(engine, spaces, limits, seed, saved, bar.update)
         return self._found
 
-    def add(self, result: Result) -> Case | None:
+    def add(self, result: Result[CheckJob]) -> Case | None:
         if not self._passes_at_good(result):
             return None
         before = set(self.findings)
@@ -61,7 +61,7 @@ class RegressionHunt(Triage):
         for name in self.findings.keys() - before:
             small = self.findings[name]
             # Shrinking may have run into a bug that the good end has too.
-            whole = replace(small, case=result.request.case, failure=result.verdict.failure, needs=())
+            whole = replace(small, case=result.job.case, failure=result.verdict.failure, needs=())
             for finding in (small, whole):
                 with suppress(InvalidInput):  # the ends do not differ on it
                     self._found = finding, self._question(finding)
@@ -72,11 +72,11 @@ class RegressionHunt(Triage):
         saved = CaseFile(case=finding.case, after=finding.after, failure=finding.failure, flaky=finding.flaky)
         return FindingQuestion(self._rig, saved, self._terms, self._pool, self._baseline)
 
-    def _passes_at_good(self, result: Result) -> bool:
-        request, failure = result.request, result.verdict.failure
-        rounding = request.rounding if failure and failure.check == "rounding" else None
+    def _passes_at_good(self, result: Result[CheckJob]) -> bool:
+        job, failure = result.job, result.verdict.failure
+        rounding = job.rounding if failure and failure.check == "rounding" else None
         runs = [
-            self._baseline.submit(Request(request.case, entry, rounding=rounding))
-            for entry in admitting(self._good_spaces, request.case)
+            self._baseline.submit(CheckJob(job.case, entry, rounding=rounding))
+            for entry in supporting_functions(self._good_spaces, job.case)
         ]
         return any(run.result().verdict.outcome == "passed" for run in runs)

@@ -11,7 +11,7 @@ from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.bisect.history import History, Mark
 from moehunt.harness.bisect.layout import target_file
 from moehunt.harness.bisect.programs import run
-from moehunt.harness.protocol import Origin
+from moehunt.harness.jobs import Revision
 from moehunt.harness.targets.resolve import split_name
 
 
@@ -73,7 +73,7 @@ class Releases(History):
     def folder(self, home: Path) -> Path:
         return home / "site"
 
-    def fetch(self, revision: str, home: Path) -> tuple[str, Origin]:
+    def fetch(self, revision: str, home: Path) -> tuple[str, Revision]:
         """Only what the environment lacks comes with it, so that as little as possible varies."""
         pin, report = f"{self._package}=={revision}", home / "plan.json"
         self._pip("install it", "install", "--dry-run", "--report", report, pin)
@@ -84,7 +84,7 @@ class Releases(History):
         site = self.folder(home)
         self._pip("install it", "install", "--no-deps", "--no-compile", "--target", site, pin, *companions)
         # The target may import the package only when it is called.
-        return self._target, Origin(home=home, site=site, cwd=Path.cwd(), caller=target_file(self._target))
+        return self._target, Revision(home=home, site=site, cwd=Path.cwd(), caller=target_file(self._target))
 
     def title(self, revision: str) -> str:
         return f"{self._package} {revision}"

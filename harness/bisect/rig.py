@@ -7,7 +7,7 @@ from pathlib import Path
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.history import History
 from moehunt.harness.bisect.programs import run
-from moehunt.harness.protocol import HarnessFault, Origin
+from moehunt.harness.jobs import InternalError, Revision
 from moehunt.harness.workers.pool import Pool
 
 
@@ -16,7 +16,7 @@ class Rig:
 
     def __init__(self, history: History, scratch: Path, setup: str | None = None) -> None:
         self.history, self._homes, self._setup = history, scratch / "revisions", setup
-        self._built: dict[str, tuple[str, Origin]] = {}
+        self._built: dict[str, tuple[str, Revision]] = {}
 
     def start(self, pool: Pool, revision: str, *, fresh: bool = False) -> Pool:
         """The pool with this revision as its target. InvalidInput if it does not build or import."""
@@ -24,11 +24,11 @@ class Rig:
         if fresh or pool.origin != origin:
             try:
                 pool.switch_to(target, origin)
-            except HarnessFault as error:  # as with a Triton or a torch that is too old for moehunt
+            except InternalError as error:  # as with a Triton or a torch that is too old for moehunt
                 raise InvalidInput(f"no worker starts: {error}") from error
         return pool
 
-    def build(self, revision: str) -> tuple[str, Origin]:
+    def build(self, revision: str) -> tuple[str, Revision]:
         if revision not in self._built:
             home = self._homes / revision
             shutil.rmtree(home, ignore_errors=True)

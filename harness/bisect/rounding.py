@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import describe
+from moehunt.cases.fields import describe
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Inconclusive, Look, at_end
-from moehunt.harness.commands.options import parse_only
+from moehunt.harness.config.options import parse_only
 from moehunt.harness.hunt.paths import code_paths, plain_layer
-from moehunt.harness.hunt.schedule import narrowed
-from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
+from moehunt.harness.hunt.tasks import narrowed
+from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool
-from moehunt.reports.contracts import Rounding
-from moehunt.reports.text import contract_text, counted
+from moehunt.reports.records.contracts import Rounding
+from moehunt.reports.render.text import contract_text, counted
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class RoundingChange:
             baseline = rig.start(baseline or pool, rig.history.good)
         paths = _paths(baseline, only)
         with at_end(rig, rig.history.good):
-            verdicts = _read(baseline, [(path, RoundingQuestion(accepted=None)) for path in paths])
+            verdicts = _read(baseline, [(path, RoundingQuery(accepted=None)) for path in paths])
         read = [
             (path, each.rounding)
             for path, each in zip(paths, verdicts, strict=True)
             if each.rounding is not None
         ]
         with at_end(rig, rig.history.bad):
-            asked = [(path, RoundingQuestion(pinned=rounding)) for path, rounding in read]
+            asked = [(path, RoundingQuery(pinned=rounding)) for path, rounding in read]
             verdicts = _read(rig.start(pool, rig.history.bad), asked)
         changed = [(*each, now) for each, now in zip(read, verdicts, strict=True) if _has_changed(now)]
         if not changed:
@@ -58,7 +58,7 @@ class RoundingChange:
         self.subject = f"changed rounding: {change}\non {describe(self._path.case)}\n{extent}"
 
     def look(self, revision: str) -> Look:
-        question = RoundingQuestion(() if self._after is None else (self._after,), pinned=self._before)
+        question = RoundingQuery(() if self._after is None else (self._after,), pinned=self._before)
         return self._as_look(*_read(self._rig.start(self._pool, revision), [(self._path, question)]))
 
     def confirm(self, before: str, culprit: str, seen: Look) -> tuple[Look, Look]:
@@ -85,7 +85,7 @@ class RoundingChange:
 
 def _paths(pool: Pool, only: Sequence[str]) -> list[_Path]:
     """Those that `moehunt fingerprint` reads."""
-    interfaces = pool.description.interfaces
+    interfaces = pool.info.signatures
     spaces = [interface.space() for interface in interfaces]
     return [
         _Path(interfaces[entry].name, case)
@@ -95,19 +95,21 @@ def _paths(pool: Pool, only: Sequence[str]) -> list[_Path]:
     ]
 
 
-def _read(pool: Pool, asked: Sequence[tuple[_Path, RoundingQuestion]]) -> list[Verdict]:
+def _read(pool: Pool, asked: Sequence[tuple[_Path, RoundingQuery]]) -> list[Verdict]:
     """A target's only function may be renamed; one of several is known by its name."""
-    interfaces = pool.description.interfaces
+    interfaces = pool.info.signatures
     entries = {interface.name: entry for entry, interface in enumerate(interfaces)}
     spaces = [interface.space() for interface in interfaces]
     futures, verdicts = {}, {}
     for at, (path, question) in enumerate(asked):
         entry = entries.get(path.function, 0 if len(interfaces) == 1 else None)
-        objection = f"it has no {path.function}" if entry is None else spaces[entry].objection(path.case)
+        objection = (
+            f"it has no {path.function}" if entry is None else spaces[entry].why_unsupported(path.case)
+        )
         if objection or entry is None:
             verdicts[at] = Verdict("refused", refusal=str(objection))
         else:
-            futures[at] = pool.submit(Request(path.case, entry, rounding=question))
+            futures[at] = pool.submit(CheckJob(path.case, entry, rounding=question))
     return [futures[at].result().verdict if at in futures else verdicts[at] for at in range(len(asked))]
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.history import Mark
 from moehunt.harness.bisect.rig import Rig
-from moehunt.harness.protocol import HarnessFault
+from moehunt.harness.jobs import InternalError
 
 _MOST_SKIPS = 25  # in a row; git would go on through every commit that is left
 _MOST_UNDECIDED = 3
@@ -79,7 +79,7 @@ class Search:
     def _confirm(self, before: str, culprit: str) -> tuple[Look, Look]:
         try:
             return self._question.confirm(before, culprit, self.looks[culprit])
-        except (InvalidInput, HarnessFault) as error:
+        except (InvalidInput, InternalError) as error:
             return self._skipped(error), self.looks[culprit]
 
     def _narrow(self) -> str:
@@ -87,7 +87,7 @@ class Search:
         while revision := self._history.next(self._marks):
             try:
                 look = self._question.look(revision)
-            except (InvalidInput, HarnessFault) as error:
+            except (InvalidInput, InternalError) as error:
                 look = self._skipped(error)
             self._note(revision, look)
             skips, undecided = skips + 1 if look.mark == "skip" else 0, undecided + look.undecided

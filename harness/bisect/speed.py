@@ -3,11 +3,11 @@
 from typing import Protocol
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench.cells import Cell, parse_cell
+from moehunt.harness.bench.cells import BenchConfig, parse_cell
 from moehunt.harness.bisect.ratio import Ratio, Sampler, measure
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Inconclusive, Look, at_end
-from moehunt.harness.protocol import Request
+from moehunt.harness.jobs import TimeJob
 from moehunt.harness.workers.pool import Pool
 
 # Two processes with the same code can differ a little for as long as they live, which no interval shows.
@@ -18,7 +18,7 @@ _DEFAULT_CELLS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:
 class Clocks(Protocol):
     """Two revisions can be timed at once. Each raises InvalidInput if its revision cannot be."""
 
-    cell: Cell | None
+    cell: BenchConfig | None
 
     def baseline(self, revision: str, *, fresh: bool = False) -> Sampler: ...
 
@@ -98,7 +98,7 @@ def _against(ratio: Ratio, what: str) -> str:
 class WorkerClocks:
     """Each revision in a worker, which judges its output before it times it."""
 
-    def __init__(self, rig: Rig, pool: Pool, baseline: Pool, cell: Cell | None) -> None:
+    def __init__(self, rig: Rig, pool: Pool, baseline: Pool, cell: BenchConfig | None) -> None:
         self._rig, self._pool, self._baseline, self.cell = rig, pool, baseline, cell
 
     def baseline(self, revision: str, *, fresh: bool = False) -> Sampler:
@@ -111,7 +111,7 @@ class WorkerClocks:
         cell = self.cell = self.cell or parse_cell(_DEFAULT_CELLS["cuda" if pool.on_gpu else "cpu"])
 
         def sample() -> float:
-            verdict = pool.submit(Request(cell.case, 0, timed=cell)).result().verdict
+            verdict = pool.submit(TimeJob(cell.case, 0, cell)).result().verdict
             if verdict.outcome != "passed":
                 reason = verdict.failure.summary if verdict.failure else verdict.refusal
                 raise InvalidInput(f"{cell.name} is not timed: {reason}")

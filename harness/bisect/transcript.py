@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from moehunt.harness.bisect.history import History
 from moehunt.harness.bisect.search import Look
-from moehunt.reports.text import counted
+from moehunt.reports.render.text import counted
 
 _TITLE_COLUMNS, _LISTED = 48, 12
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a commit's subject may hold any

@@ -2,18 +2,54 @@
 
 import signal
 import sys
+from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.main import get_group
-
-from moehunt.harness.cli import benching, bisecting, hunting, listing, replaying, reporting, tuning
+from typer.core import TyperCommand, TyperGroup
+from typer.main import get_command, get_group
 
 _HELP = ["-h", "--help"]
 
+# Each is a module of this package, which is imported only when the command is used.
+COMMANDS = {
+    "hunt": "Generate cases, judge them, and shrink and save what fails.",
+    "check": "Put one layer of a real checkpoint through the target and the reference.",
+    "fingerprint": "Read from its outputs where the target rounds, on each code path.",
+    "accept": "Add a finding to the known ones, which are shown but do not fail a run.",
+    "faults": "Plant known bugs in a copy of the built-in kernels, and show which the hunt catches.",
+    "replay": "Rerun saved cases: fixed, or still failing.",
+    "bench": "Judge targets on real model shapes, then time them side by side.",
+    "tune": "Search the built-in kernels' tiles on this GPU, and write the table that the layer reads.",
+    "bisect": "Find the commit or release that brought a finding, a changed rounding or a slowdown.",
+    "report": "Write one offline page from the stored runs: the last night's verdict, and the history.",
+    "nightly": "Hunt, time the target and plant the faults, then add all to the history and write its page.",
+    "targets": "List the adapters and the targets that packages add, with what is installed here.",
+}
+
+
+def load_command(name: str) -> Any:
+    """The click command of this name, with its options."""
+    return get_command(import_module(f"{__name__}.{name}").app)
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: Any, name: str) -> Any:
+        return TyperCommand(name, short_help=COMMANDS[name]) if name in COMMANDS else None
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        self.commands = {name: self.get_command(ctx, name) for name in COMMANDS}  # for "did you mean"
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, load_command(str(name)), rest
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="A differential tester and regression hunter for fused Mixture-of-Experts layers.\n\n"
     "Start with `moehunt hunt kernel.py:my_moe`. Defaults may live in [tool.moehunt] of pyproject.toml.\n\n"
     "Exit 0: nothing found. 1: findings. 2: wrong usage, bad input or a fault of moehunt's own.",
@@ -22,10 +58,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": _HELP},
 )
-for _commands in (hunting, replaying, benching, tuning, bisecting, reporting, listing):
-    app.add_typer(_commands.app)
-    for _command in _commands.app.registered_commands:  # whole, where click would cut it short
-        _command.short_help = (_command.callback.__doc__ or "").partition("\n")[0]
 
 
 def _show_version(asked: bool) -> None:
@@ -61,13 +93,13 @@ def main() -> NoReturn:
 def run(words: list[str]) -> Any:
     """The command's exit code. What the words leave open comes from `[tool.moehunt]`."""
     group, (name, *rest) = get_group(app), words
-    if name not in group.commands or set(_HELP) & set(rest):
+    if name not in COMMANDS or set(_HELP) & set(rest):
         return group.main(words, prog_name="moehunt", standalone_mode=False)
-    from moehunt.harness.settings.defaults import with_settings
-    from moehunt.harness.settings.table import find_settings
+    from moehunt.harness.config.defaults import with_settings
+    from moehunt.harness.config.table import find_settings
 
     settings = find_settings(Path.cwd())
-    rest, defaults = with_settings(settings, group.commands[name], rest) if settings.file else (rest, {})
+    rest, defaults = with_settings(settings, load_command(name), rest) if settings.file else (rest, {})
     try:
         return group.main([name, *rest], "moehunt", standalone_mode=False, default_map={name: defaults})
     except typer.BadParameter as error:

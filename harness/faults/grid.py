@@ -1,7 +1,7 @@
 """The usual test, for comparison: a fixed grid of round sizes, `randn` in bf16, and `allclose`."""
 
 from moehunt.cases.case import Case
-from moehunt.harness.protocol import Request
+from moehunt.harness.jobs import AllcloseJob
 from moehunt.harness.workers.pool import Pool
 
 ATOL = 2e-2  # vLLM's
@@ -22,5 +22,8 @@ GRID = [layer.replace(tokens=tokens) for layer in _LAYERS for tokens in (1, 32)]
 
 def grid_fails(pool: Pool) -> bool:
     """For a copy of the built-in target, whose first function is plain and whose second is the loader."""
-    futures = [pool.submit(Request(case, entry=int(case.family is not None), atol=ATOL)) for case in GRID]
+    futures = [
+        pool.submit(AllcloseJob(case, function_index=int(case.family is not None), atol=ATOL))
+        for case in GRID
+    ]
     return any([future.result().verdict.outcome != "passed" for future in futures])  # noqa: C419 (wait for all)

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 import moehunt.kernels
-from moehunt.harness.protocol import HarnessFault
+from moehunt.harness.jobs import InternalError
 
 COPY = "patched_kernels"
 _HERE = Path(__file__).parent
@@ -21,7 +21,7 @@ import moehunt.kernels
 assert "moehunt.kernels.launch" not in sys.modules, "the real kernels are already in use"
 moehunt.kernels.__path__ = [__file__.removesuffix("planted.py") + "{COPY}"]
 
-from moehunt.harness.adapters.builtin import ENTRIES
+from moehunt.harness.adapters.builtin.layer import ENTRIES
 """
 
 
@@ -55,7 +55,7 @@ def plant(fault: Fault, folder: Path) -> str:
     for file, old, new in fault.edits:
         text = (copy / file).read_text(encoding="utf-8")
         if text.count(old) != 1:
-            raise HarnessFault(
+            raise InternalError(
                 f"the patch no longer applies: kernels/{file} has {old!r} {text.count(old)} times"
             )
         (copy / file).write_text(text.replace(old, new), encoding="utf-8")

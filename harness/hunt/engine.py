@@ -11,20 +11,20 @@ from time import monotonic
 import msgspec
 
 from moehunt.cases.case import Case
-from moehunt.cases.space import Space
+from moehunt.cases.search.space import Space
+from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
+from moehunt.harness.hunt.coverage import Coverage
 from moehunt.harness.hunt.hints import Hints
-from moehunt.harness.hunt.identity import is_as_recorded
 from moehunt.harness.hunt.paths import code_paths, plain_layer
-from moehunt.harness.hunt.schedule import Task, admitting
 from moehunt.harness.hunt.steering import Steering
-from moehunt.harness.hunt.tally import Tally
-from moehunt.harness.hunt.terms import Terms, refusal_of_pinned_path
-from moehunt.harness.hunt.triage import Triage
-from moehunt.harness.protocol import Request, RoundingQuestion, Verdict
+from moehunt.harness.hunt.tasks import Task, supporting_functions
+from moehunt.harness.hunt.triage.dedupe import is_as_recorded
+from moehunt.harness.hunt.triage.triage import Triage
+from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool, Result
-from moehunt.reports.findings import Finding, save_finding
 from moehunt.reports.folder import finding_path
-from moehunt.reports.run import Run
+from moehunt.reports.records.findings import Finding, save_finding
+from moehunt.reports.records.run import Run
 
 # Tasks in flight for each worker, so that one slow case does not idle the others. A GPU's may compile.
 _WINDOW, _GPU_WINDOW = 8, 64
@@ -48,30 +48,30 @@ class Engine:
         pool: Pool,
         run: Run,
         folder: Path,
-        terms: Terms,
+        terms: Baseline,
         replay_options: Sequence[str] = (),
         on_finding: Callable[[Finding], None] = lambda finding: None,
     ) -> None:
-        self.pool, self.run, self.terms = pool, run, terms
-        self.spaces = [interface.space() for interface in pool.description.interfaces]
-        self.tally = Tally(run, ())
+        self.pool, self.run, self.baseline = pool, run, terms
+        self.spaces = [interface.space() for interface in pool.info.signatures]
+        self.tally = Coverage(run, ())
         self.triage = Triage(pool, self.spaces, run.counts, self._save, on_finding)
         self.folder, self._replay_options = folder, replay_options
-        self._accepted = [terms.accepted(pool.description, entry) for entry in range(len(self.spaces))]
+        self._accepted = [terms.accepted(pool.info, entry) for entry in range(len(self.spaces))]
         self._hints = Hints()
         self._following: deque[Task] = deque()
         self._steering: dict[int, Steering] = {}
-        run.environment = pool.description.environment
+        run.environment = pool.info.environment
 
     def explore(self, wanted: Sequence[Space | None]) -> None:
         """Count coverage, shrink and steer within these parts of the target's spaces."""
-        self.tally = Tally(self.run, list(filter(None, wanted)))
+        self.tally = Coverage(self.run, list(filter(None, wanted)))
         self.triage.wanted = [part or whole for part, whole in zip(wanted, self.spaces, strict=True)]
         self._steering = {entry: Steering(space) for entry, space in enumerate(wanted) if space}
 
     def known_tasks(self) -> Iterator[Task]:
-        for known in self.terms.known:
-            entries = admitting(self.spaces, known.case)
+        for known in self.baseline.known:
+            entries = supporting_functions(self.spaces, known.case)
             self.run.fixed += [known.id] * (not entries)
             yield from (
                 Task(entry, known.case, after=known.after, counted=False, known=known) for entry in entries
@@ -79,16 +79,16 @@ class Engine:
 
     def probes(self, wanted: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
         """The pinned paths; then the others, or for a hunt without a contract only the plain layer."""
-        description = self.pool.description
-        losses = list(self.terms.losses(description))
+        description = self.pool.info
+        losses = list(self.baseline.losses(description))
         for failure, sample in losses:
             self.triage.add_broken_contract(failure, sample.case)
         for entry, (whole, space) in enumerate(zip(self.spaces, wanted, strict=True)):
-            pinned = self.terms.paths(description, entry)
+            pinned = self.baseline.paths(description, entry)
             for name, path in pinned.items():
-                if (objection := whole.objection(path.case)) and not losses:
+                if (objection := whole.why_unsupported(path.case)) and not losses:
                     self.triage.add_broken_contract(refusal_of_pinned_path(objection), path.case, name)
-                elif space and not space.objection(path.case):
+                elif space and not space.why_unsupported(path.case):
                     yield Task(entry, path.case, path=name, pinned=path)
                 elif not objection and _PINS_SKIPPED not in self.run.notes:
                     self.run.notes.append(_PINS_SKIPPED)
@@ -106,10 +106,10 @@ class Engine:
         self,
         tasks: Iterable[Task],
         limits: Limits,
-        on_result: Callable[[Task, Result], object] = lambda task, result: None,
+        on_result: Callable[[Task, Result[CheckJob]], object] = lambda task, result: None,
     ) -> None:
         waiting, started, unjudged = iter(tasks), monotonic(), 0
-        flying: deque[tuple[Task, Future[Result]]] = deque()
+        flying: deque[tuple[Task, Future[Result[CheckJob]]]] = deque()
         try:
             while not self._is_over(limits, monotonic() - started, unjudged):
                 room = self._room(limits)
@@ -152,27 +152,31 @@ class Engine:
             run.stopped_by = "refusals"
         return run.stopped_by != "done"
 
-    def _submit(self, task: Task) -> Future[Result]:
-        request = Request(task.case, task.entry, task.source, power_of=self.tally.unproven(task.case))
+    def _submit(self, task: Task) -> Future[Result[CheckJob]]:
+        job = CheckJob(
+            task.case, task.function_index, task.source, options_to_prove=self.tally.unproven(task.case)
+        )
         # A probe is read without hints, so that its reading does not depend on what ran before.
-        hints = () if task.path else self._hints.for_request(request)
+        hints = () if task.path else self._hints.for_request(job)
         if task.known and task.known.failure.rounds is not None:
             hints = (task.known.failure.rounds,)
         if hints is not None:
-            question = RoundingQuestion(
-                hints, self._accepted[task.entry], task.pinned.rounds if task.pinned else None
+            question = RoundingQuery(
+                hints, self._accepted[task.function_index], task.pinned.rounds if task.pinned else None
             )
-            request = replace(request, rounding=question)
-        if task.known and task.known.failure.mistake:
-            request = replace(request, explain=True, suspect=task.known.failure.mistake)
-        return self.pool.submit(request, after=self.earlier_calls(task.after))
+            job = replace(job, rounding=question)
+        if task.known and task.known.failure.mistake_code:
+            job = replace(job, explain=True, suspect=task.known.failure.mistake_code)
+        return self.pool.submit(job, after=self.earlier_calls(task.after))
 
-    def earlier_calls(self, cases: Sequence[Case]) -> list[Request] | None:
-        return [Request(case, entry) for case in cases for entry in admitting(self.spaces, case)[:1]] or None
+    def earlier_calls(self, cases: Sequence[Case]) -> list[CheckJob] | None:
+        return [
+            CheckJob(case, entry) for case in cases for entry in supporting_functions(self.spaces, case)[:1]
+        ] or None
 
-    def _absorb(self, task: Task, result: Result) -> None:
+    def _absorb(self, task: Task, result: Result[CheckJob]) -> None:
         verdict, failure = result.verdict, result.verdict.failure
-        self._hints.learn(result.request, verdict)
+        self._hints.learn(result.job, verdict)
         self._steer(task, verdict)
         if task.path is None and task.counted:
             self.tally.add(task.case, verdict)
@@ -196,7 +200,7 @@ class Engine:
             self._follow(task, self.triage.add(result))
 
     def _steer(self, task: Task, verdict: Verdict) -> None:
-        steering = self._steering.get(task.entry)
+        steering = self._steering.get(task.function_index)
         if steering and verdict.outcome == "refused" and task.follows is not None:
             self._follow(task, steering.nearer(task.case, task.follows + 1))
         elif steering and verdict.outcome != "refused" and not task.case.damage:
@@ -204,11 +208,13 @@ class Engine:
 
     def _follow(self, task: Task, case: Case | None) -> None:
         if case and case != task.case and task.follows is not None and task.follows < _MOST_FOLLOWING:
-            self._following.append(Task(task.entry, case, follows=task.follows + 1))
+            self._following.append(Task(task.function_index, case, follows=task.follows + 1))
 
     def path_name(self, task: Task) -> str:
-        interfaces = self.pool.description.interfaces
-        return f"{interfaces[task.entry].name}: {task.path}" if len(interfaces) > 1 else str(task.path)
+        interfaces = self.pool.info.signatures
+        return (
+            f"{interfaces[task.function_index].name}: {task.path}" if len(interfaces) > 1 else str(task.path)
+        )
 
     def _save(self, finding: Finding) -> Finding:
         path = finding_path(self.folder, finding.id)

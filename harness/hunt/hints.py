@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from moehunt.harness.protocol import Request, Verdict
-from moehunt.reports.contracts import Rounding
+from moehunt.harness.jobs import CheckJob, Verdict
+from moehunt.reports.records.contracts import Rounding
 
 _KEPT = 4
 _GIVE_UP_AFTER = 6  # searches in a row that read nothing, on one format
@@ -14,9 +14,9 @@ class Hints:
         self._recent: dict[tuple[object, ...], list[Rounding]] = defaultdict(list)
         self._unread: Counter[tuple[object, ...]] = Counter()
 
-    def for_request(self, request: Request) -> tuple[Rounding, ...] | None:
+    def for_request(self, job: CheckJob) -> tuple[Rounding, ...] | None:
         """None: this format has never been readable, so searching again would only cost time."""
-        narrow, wide = _keys(request)
+        narrow, wide = _keys(job)
         if self._unread[narrow] >= _GIVE_UP_AFTER and not self._recent[narrow]:
             return None
         return (
@@ -24,14 +24,14 @@ class Hints:
             *(each for each in self._recent[wide] if each not in self._recent[narrow]),
         )
 
-    def learn(self, request: Request, verdict: Verdict) -> None:
-        keys = _keys(request)
+    def learn(self, job: CheckJob, verdict: Verdict) -> None:
+        keys = _keys(job)
         self._unread[keys[0]] += verdict.unread
         for key in keys if verdict.hint is not None else ():
             others = [each for each in self._recent[key] if each != verdict.hint]
             self._recent[key] = [verdict.hint or {}, *others][:_KEPT]
 
 
-def _keys(request: Request) -> tuple[tuple[object, ...], tuple[object, ...]]:
-    case = request.case
-    return (request.entry, case.dtype, case.format, case.input_quant), (request.entry, case.dtype)
+def _keys(job: CheckJob) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    case = job.case
+    return (job.function_index, case.dtype, case.format, case.input_quant), (job.function_index, case.dtype)

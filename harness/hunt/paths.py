@@ -6,10 +6,10 @@ from itertools import product
 import msgspec
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import REGIMES, Values, flatten, setting
-from moehunt.cases.formats import FORMATS
-from moehunt.cases.space import Space
-from moehunt.harness.protocol import Request
+from moehunt.cases.fields import DISTRIBUTIONS, Values, flatten, setting
+from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.search.space import Space
+from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool
 
 # Three slots, so that partial sums show; widths of two 32-column steps, so that an accumulator does.
@@ -22,7 +22,7 @@ _SIZE_BRANCHES = (
     {"intermediate": 320, "experts": 4},
 )
 _NOT_BY_THEMSELVES = (
-    *REGIMES,
+    *DISTRIBUTIONS,
     "dtype",
     "format",
     "input_quant",
@@ -37,7 +37,7 @@ _NOT_BY_THEMSELVES = (
 def plain_layer(pool: Pool, entry: int, space: Space) -> Case | None:
     """The first that the target does not refuse. None if it takes the plainest, or none at all."""
     for index, case in enumerate(_plain_layers(space)):
-        if pool.submit(Request(case, entry), urgent=True).result().verdict.outcome != "refused":
+        if pool.submit(CheckJob(case, entry), urgent=True).result().verdict.outcome != "refused":
             return case if index else None
     return None
 
@@ -47,7 +47,7 @@ def _plain_layers(space: Space) -> Iterator[Case]:
     dtypes, options = _dtypes(space), space.options
     for family, format, width, dtype in product(options["family"], options["format"], _WIDTHS, dtypes[:2]):
         wish = {"family": family, "format": format, "dtype": dtype}
-        if case := space.settle(_PROBE | {"hidden": width, "intermediate": width} | wish, wish):
+        if case := space.nearest_valid(_PROBE | {"hidden": width, "intermediate": width} | wish, wish):
             yield case
 
 
@@ -60,7 +60,7 @@ def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = F
     paths: dict[bytes, tuple[str, Case]] = {}
     for wish in wishes:
         keep = {name: value for name, value in wish.items() if name != "experts"}
-        if case := space.settle(base | wish, keep):
+        if case := space.nearest_valid(base | wish, keep):
             name = ", ".join(
                 value if name == "dtype" else setting(name, value) for name, value in keep.items()
             )

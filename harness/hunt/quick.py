@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from moehunt.harness.hunt.schedule import Task
+from moehunt.harness.hunt.tasks import Task
 
 NOTE = "on the interpreter, the default minute samples pinned paths and skips slow cases; --time does not"
 _MOST_PROBES = 40

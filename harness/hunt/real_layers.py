@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moehunt.cases.case import SIZES, Case
-from moehunt.cases.dimensions import Values, active_options, flatten, setting
+from moehunt.cases.checkpoints.folder import CONFIG
+from moehunt.cases.checkpoints.model_config import parse_config
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.folder import CONFIG
-from moehunt.cases.formats import FORMATS
-from moehunt.cases.jsonfile import read_object
-from moehunt.cases.model_config import parse_config
-from moehunt.cases.space import Space
-from moehunt.cases.stored import StoredLayer
-from moehunt.harness.hunt.schedule import Task
-from moehunt.harness.protocol import Description
-from moehunt.reports.findings import Source
+from moehunt.cases.fields import Values, active_options, flatten, setting
+from moehunt.cases.files import read_object
+from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.search.space import Space
+from moehunt.cases.tensors.stored_layer import StoredLayer
+from moehunt.harness.hunt.tasks import Task
+from moehunt.harness.jobs import TargetInfo
+from moehunt.reports.records.findings import Source
 
 _CALLS: tuple[Values, ...] = ({"tokens": 1}, {"tokens": 17}, {"tokens": 6, "hidden_values": "uneven_rows"})
 _GPU_CALLS = ({"tokens": 1024},)
@@ -62,10 +62,10 @@ def case_of(folder: Path, layer: StoredLayer) -> Case:
 
 
 def tasks_for(
-    case: Case, source: Source, description: Description, spaces: Sequence[Space]
+    case: Case, source: Source, description: TargetInfo, spaces: Sequence[Space]
 ) -> tuple[list[Task], list[str]]:
     """In the model's dtype and in fp32, whose budget is far tighter. Also what the user should know."""
-    loaders = [entry for entry, each in enumerate(description.interfaces) if each.is_loader]
+    loaders = [entry for entry, each in enumerate(description.signatures) if each.is_loader]
     notes: list[str] = []
     if loaders:
         entry = loaders[0]
@@ -93,7 +93,7 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
         wish |= {"shared_experts": 0, "shared_intermediate": None, "shared_gate": False}
     keep = [*SIZES[1:], *_WEIGHT_FIELDS, *["activation"] * (case.activation == "relu2")]
     for entry, space in enumerate(spaces):
-        settled = space.settle(wish, keep)
+        settled = space.nearest_valid(wish, keep)
         if (
             settled
             and (settled.activation == "relu2") == (case.activation == "relu2")

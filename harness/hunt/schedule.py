@@ -2,27 +2,22 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, cycle, islice, product, zip_longest
 from operator import itemgetter
-from typing import Any
 
 from hypothesis.internal.conjecture import data as conjecture
-from msgspec import structs
 
-from moehunt.cases.case import SIZES, Case
-from moehunt.cases.dimensions import Values, active_options, flatten
-from moehunt.cases.errors import InvalidInput
-from moehunt.cases.shapes import BIAS_WISH, LONG_WISHES, RACE_WISHES, REAL_SIZE_WISHES
-from moehunt.cases.space import PLAIN_SIZES, Space
-from moehunt.cases.strategies import draw_wishes
-from moehunt.cases.sweep import Sweep
-from moehunt.harness.hunt.shards import WHOLE, DealtSweep, dealt, own_case, own_seed
-from moehunt.reports.contracts import PinnedPath
-from moehunt.reports.findings import CaseFile, Source
-from moehunt.reports.known import KnownFinding
-from moehunt.reports.run import Shard
+from moehunt.cases.fields import Values, flatten
+from moehunt.cases.search.space import Space
+from moehunt.cases.search.strategies import draw_partial_cases
+from moehunt.cases.search.sweep import Sweep
+from moehunt.cases.shapes import BIAS_CASE, LONG_SIZES, RACE_CASES, REAL_SIZE_CASES
+from moehunt.harness.hunt.shards import WHOLE, DealtSweep, own_case, own_seed, sharded
+from moehunt.harness.hunt.tasks import Task, supporting_functions
+from moehunt.reports.records.findings import CaseFile
+from moehunt.reports.records.run import Shard
 
 _SWEEP_ROUNDS = 3  # a goal whose case was refused or had no signal is tried again, in other company
 _MOST_UNSETTLED = 200
@@ -45,46 +40,6 @@ _PLAIN_WHEN_BIG = {
 }
 
 
-@dataclass(frozen=True)
-class Task:
-    entry: int
-    case: Case
-    source: Source | None = None
-    after: tuple[Case, ...] = ()  # calls that come first, in a fresh process
-    path: str | None = None  # set for a probe, which reads this code path's rounding
-    pinned: PinnedPath | None = None
-    counted: bool = True  # towards --examples
-    known: KnownFinding | None = None
-    follows: int | None = None  # how many failed or refused cases led to this one; None: none may follow it
-
-
-def admitting(spaces: Sequence[Space | None], case: Case) -> list[int]:
-    return [entry for entry, space in enumerate(spaces) if space and space.objection(case) is None]
-
-
-def fitted(spaces: Sequence[Space | None], shipped: CaseFile) -> CaseFile:
-    """A shipped case was found on the built-in layer. It is handed over as this target takes it."""
-    case = shipped.case
-    if shipped.after or admitting(spaces, case):
-        return shipped
-    kept = [*SIZES, *active_options(case).keys() - {"routing", "family"}]
-    settled = (space.settle(flatten(case), kept) for space in spaces if space)
-    return structs.replace(shipped, case=next(filter(None, settled), case))
-
-
-def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> list[Space | None]:
-    kept = [space.narrowed(only) for space in spaces]
-    kept = [space if space and space.settle(PLAIN_SIZES) else None for space in kept]
-    if not any(kept):
-        asked = " and ".join(f"{name}={','.join(map(str, values))}" for name, values in only.items())
-        raise InvalidInput(
-            f"the target takes no case with {asked}"
-            if only
-            else "the target's `supports` admits no valid case"
-        )
-    return kept
-
-
 class Schedule:
     def __init__(
         self, spaces: Sequence[Space | None], seed: int, *, gpu: bool, interpreted: bool, shard: Shard = WHOLE
@@ -92,25 +47,26 @@ class Schedule:
         self.sweep_finished = False
         self._spaces = {entry: space for entry, space in enumerate(spaces) if space}
         self._wishes = {
-            entry: draw_wishes(space, own_seed(shard, seed), gpu=gpu) for entry, space in self._spaces.items()
+            entry: draw_partial_cases(space, own_seed(shard, seed), gpu=gpu)
+            for entry, space in self._spaces.items()
         }
         self._sweeps = {
             entry: Sweep(space, self._wishes[entry], seed)
             if shard == WHOLE
-            else DealtSweep(space, draw_wishes(space, seed, gpu=gpu), seed, shard)
+            else DealtSweep(space, draw_partial_cases(space, seed, gpu=gpu), seed, shard)
             for entry, space in self._spaces.items()
         }
         self._goals = {entry: sweep.open_goals for entry, sweep in self._sweeps.items()}
         self._gpu, self._seed, self._shard = gpu, seed, shard
-        big = zip_longest([] if interpreted else LONG_WISHES, REAL_SIZE_WISHES if gpu else [])
+        big = zip_longest([] if interpreted else LONG_SIZES, REAL_SIZE_CASES if gpu else [])
         self._big_shapes = cycle(shape for pair in big for shape in pair if shape)
 
     def judged(self, task: Task) -> None:
-        if task.entry in self._sweeps:
-            self._sweeps[task.entry].judged(task.case)
+        if task.function_index in self._sweeps:
+            self._sweeps[task.function_index].judged(task.case)
 
     def tasks(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
-        yield from dealt(self._shard, self._fixed(saved))
+        yield from sharded(self._shard, self._fixed(saved))
         drawn = chain(self._sweep(), self._shared(self._random))
         for task in self._with_big_cases(self._with_siblings(drawn) if self._gpu else drawn):
             # Hypothesis 6.177 never frees this weak cache, whose values hold their keys: 0.6 kB a case.
@@ -122,10 +78,10 @@ class Schedule:
         yield from (
             Task(entry, each.case, after=each.after, counted=False)
             for each in saved
-            for entry in admitting(spaces, each.case)
+            for entry in supporting_functions(spaces, each.case)
         )
-        for wish, entry in product([BIAS_WISH, *RACE_WISHES * self._gpu], self._spaces):
-            if case := self._spaces[entry].settle(wish | {"seed": self._seed}, wish.keys() & _POINTS):
+        for wish, entry in product([BIAS_CASE, *RACE_CASES * self._gpu], self._spaces):
+            if case := self._spaces[entry].nearest_valid(wish | {"seed": self._seed}, wish.keys() & _POINTS):
                 yield Task(entry, case)
 
     def _shared(self, stream: Callable[[int], Iterator[Task]]) -> Iterator[Task]:
@@ -145,7 +101,7 @@ class Schedule:
         return (Task(entry, case, follows=0) for case in self._sweeps[entry].round())
 
     def _random(self, entry: int) -> Iterator[Task]:
-        settled = map(self._spaces[entry].settle, self._wishes[entry])
+        settled = map(self._spaces[entry].nearest_valid, self._wishes[entry])
         while case := next(filter(None, islice(settled, _MOST_UNSETTLED)), None):
             yield Task(entry, case, follows=0)
 
@@ -154,7 +110,7 @@ class Schedule:
         for count, task in enumerate(tasks, 1):
             yield task
             if count % _BIG_EVERY == 0 and (shape := next(self._big_shapes, None)):
-                yield from self._settled(task.entry, flatten(task.case) | _PLAIN_WHEN_BIG | shape)
+                yield from self._settled(task.function_index, flatten(task.case) | _PLAIN_WHEN_BIG | shape)
 
     def _with_siblings(self, tasks: Iterator[Task]) -> Iterator[Task]:
         waiting: deque[Task] = deque()
@@ -167,10 +123,10 @@ class Schedule:
     def _siblings(self, task: Task) -> Iterator[Task]:
         values = flatten(task.case)
         compiled = {name: values[name] for name in (*_COMPILED, *task.case.knobs)}
-        for wish in islice(self._wishes[task.entry], _SIBLINGS):
+        for wish in islice(self._wishes[task.function_index], _SIBLINGS):
             fewer = {"tokens": min(wish["tokens"], max(task.case.tokens, 16))}
-            yield from self._settled(task.entry, wish | compiled | fewer)
+            yield from self._settled(task.function_index, wish | compiled | fewer)
 
     def _settled(self, entry: int, wish: Values) -> Iterator[Task]:
-        if case := self._spaces[entry].settle(wish):
+        if case := self._spaces[entry].nearest_valid(wish):
             yield Task(entry, case, follows=0)

@@ -5,21 +5,21 @@ from itertools import islice
 from typing import TypeVar
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import Values
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.space import Space
-from moehunt.cases.sweep import Sweep
-from moehunt.reports.run import Shard
+from moehunt.cases.fields import Values
+from moehunt.cases.search.space import Space
+from moehunt.cases.search.sweep import Sweep
+from moehunt.reports.records.run import Shard
 
 WHOLE = Shard(1, 1)
 T = TypeVar("T")
 
 
-def dealt(shard: Shard, work: Iterable[T]) -> Iterator[T]:
+def sharded(shard: Shard, work: Iterable[T]) -> Iterator[T]:
     return islice(work, shard.index - 1, None, shard.count)
 
 
-def share_of(shard: Shard, work: Sequence[T], what: str) -> Sequence[T]:
+def shard_of(shard: Shard, work: Sequence[T], what: str) -> Sequence[T]:
     """Of work that must leave no shard idle, since a run that judges nothing fails."""
     if len(work) < shard.count:
         raise InvalidInput(f"--shard {shard}: there are more shards than {what} ({len(work)}); use fewer")
@@ -27,7 +27,7 @@ def share_of(shard: Shard, work: Sequence[T], what: str) -> Sequence[T]:
 
 
 def own_seed(shard: Shard, seed: int) -> int:
-    """Random search is not dealt out, which would cost N draws a case: each shard has its own stream."""
+    """Random search is not sharded out, which would cost N draws a case: each shard has its own stream."""
     return seed if shard == WHOLE else (seed + 1) * shard.count + shard.index - 1
 
 

@@ -5,10 +5,10 @@ import random
 from collections import Counter, deque
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import Values, flatten
-from moehunt.cases.formats import FORMAT_OPTIONS
-from moehunt.cases.space import Space
-from moehunt.cases.strategies import in_format
+from moehunt.cases.fields import Values, flatten
+from moehunt.cases.formats.table import FORMAT_OPTIONS
+from moehunt.cases.search.space import Space
+from moehunt.cases.search.strategies import in_format
 
 _WEIGHTS = ("format", "group_size", *FORMAT_OPTIONS)  # they make sense together
 _ROUND = {"tokens": 16, "experts": 8, "top_k": 2, "hidden": 128, "intermediate": 128}
@@ -33,7 +33,9 @@ class Steering:
         values, chance = flatten(refused), self._chance
         if not self._donors:
             kept = (*_WEIGHTS, "family") if refusals == 1 else ("format",) if refusals == 2 else ()
-            return self._space.settle(_ROUND | {name: values[name] for name in (*kept, "dtype", "seed")})
+            return self._space.nearest_valid(
+                _ROUND | {name: values[name] for name in (*kept, "dtype", "seed")}
+            )
         doubtful = [name for name, value in values.items() if _trait(name, value) not in self._taken]
         tries = {name: self._tried[_trait(name, values[name])] for name in doubtful}
         blamed = next((name for name in ("family", "format") if name in doubtful), None)  # the usual reasons
@@ -57,7 +59,7 @@ class Steering:
         wish = values | {name: donor.get(name) for name in replaced}
         if "format" in replaced and refusals == 1:
             wish = in_format(self._space, wish, {}, chance.choice)
-        return self._space.settle(wish)
+        return self._space.nearest_valid(wish)
 
 
 def _trait(name: str, value: object) -> tuple[str, object]:

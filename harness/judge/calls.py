@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.cases.problem import TORCH_DTYPES, Problem
+from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.harness.judge.poison import LARGE, NAN, Guarded, poisoned_allocations, same_bits
 from moehunt.harness.judge.raised import Failed
 from moehunt.harness.targets.entry import Ready, Watch
-from moehunt.reports.findings import Check, Failure
+from moehunt.reports.records.findings import Check, Failure
 
 _PADDED = ("hidden_states", "router_logits")
 STAGE = "forward"

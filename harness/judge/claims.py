@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moehunt.cases.problem import Problem
+from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.judge.calls import all_same
 from moehunt.harness.judge.compare import compare
 from moehunt.harness.judge.poison import LARGE
 from moehunt.harness.targets.arguments import PER_TOKEN, Arguments
 from moehunt.harness.targets.entry import Call, Ready, Watch
-from moehunt.reports.findings import Failure
+from moehunt.reports.records.findings import Failure
 
 _PER_EXPERT = ("w1", "w2", "w1_bias", "w2_bias", "w1_scale", "w2_scale", "w1_zp", "w2_zp")
 _TOKEN_COUNTS = range(17, 25)  # within one power of two, so that bucketing by size passes
@@ -56,13 +56,15 @@ class ClaimTest:
         """Whether these are the plain call's rows: to the bit, unless the target declares atomics."""
         if self.atomics:
             return (
-                compare(self.problem.of_tokens(tokens.to(self.problem.hidden_states.device)), outputs).share
+                compare(
+                    self.problem.of_tokens(tokens.to(self.problem.hidden_states.device)), outputs
+                ).error_ratio
                 <= 1
             )
         return all_same(outputs, [output[tokens] for output in self.outputs])
 
     def is_right(self, outputs: list[Tensor]) -> bool:
-        return compare(self.problem, outputs).share <= 1
+        return compare(self.problem, outputs).error_ratio <= 1
 
 
 def broken_claim(claim: str, test: ClaimTest) -> Failure | None:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from moehunt.cases.problem import Problem, dtype_of
 from moehunt.cases.scheme import InputQuant
+from moehunt.cases.tensors.problem import Problem, dtype_of
+from moehunt.reference.arithmetic.estimate import SIGMAS, Estimate
+from moehunt.reference.arithmetic.floats import FLOATS
 from moehunt.reference.decode import Decoder
-from moehunt.reference.estimate import SIGMAS, Estimate
 from moehunt.reference.expectation import Expectation
 from moehunt.reference.layer import USUAL, Conventions
-from moehunt.reference.numbers import FLOATS
-from moehunt.reference.ties import Routings
+from moehunt.reference.stages.routing_ties import Routings
 
 _CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**24}  # of one float64 activation; some thirty are alive at once
 _FEWEST_TOKENS = 16  # for a statistic: below it, their spread says too little about the next one
@@ -33,7 +33,7 @@ class Chunking:
 class Tokens:
     """How each token's output compares. Every field is [T]."""
 
-    share: Tensor  # of the budget, by the worst element; 0 where excused
+    error_ratio: Tensor  # of the budget, by the worst element; 0 where excused
     column: Tensor  # of that element
     got: Tensor
     expected: Tensor
@@ -65,14 +65,14 @@ class Comparison:
     undecidable: bool = False  # tied routings change a scale that all tokens share
 
     @property
-    def share(self) -> float:
-        return float(self.tokens.share.max()) if len(self.ids) else 0.0
+    def error_ratio(self) -> float:
+        return float(self.tokens.error_ratio.max()) if len(self.ids) else 0.0
 
     @property
     def has_signal(self) -> bool:
         return not self.undecidable and (not len(self.ids) or bool(self.tokens.has_signal.any()))
 
-    def rms_share(self) -> float:
+    def rms_error_ratio(self) -> float:
         """Of its limit. A token's errors may be fully correlated, so each token is one draw."""
         square = self._distinct().square
         if len(square) < _FEWEST_TOKENS:
@@ -80,7 +80,7 @@ class Comparison:
         tail = SIGMAS**2 / 2 / len(square)  # Laurent and Massart's chi-square bound, at the odds of SIGMAS
         return math.sqrt(float(square.mean()) / (1 + 2 * math.sqrt(tail) + 2 * tail))
 
-    def mean_share(self) -> float:
+    def mean_error_ratio(self) -> float:
         """Of its limit, with its sign: negative if the output leans towards zero."""
         tokens = self._distinct()
         if (count := len(tokens.drift)) < _FEWEST_TOKENS:
@@ -113,8 +113,8 @@ def compare(
     best = None
     for each in accepted_conventions(problem, conventions):
         comparison = _compare(problem, outputs, each, chunking)
-        best = comparison if best is None or comparison.share < best.share else best
-        if best.share <= 1:
+        best = comparison if best is None or comparison.error_ratio < best.error_ratio else best
+        if best.error_ratio <= 1:
             break
     assert best is not None
     return best
@@ -163,10 +163,10 @@ def _compare(
             tokens.regular &= ~contested
             if not coupled:
                 _try_other_routings(expectation, tokens, ids, got, slack, rows)
-            elif contested.any() and (tokens.share > 1).any() and tokens.finite.all():
+            elif contested.any() and (tokens.error_ratio > 1).any() and tokens.finite.all():
                 undecidable = True
-                tokens.share.zero_()
-        bad_columns |= bad[tokens.share > 1].any(0)
+                tokens.error_ratio.zero_()
+        bad_columns |= bad[tokens.error_ratio > 1].any(0)
         chunks.append(tokens)
         routings.append(ids)
     whole = Tokens(*(torch.cat([getattr(chunk, each.name) for chunk in chunks]) for each in fields(Tokens)))
@@ -196,7 +196,7 @@ def _measure(expected: Estimate, got: Tensor, slack: Tensor) -> tuple[Tokens, Te
         return values.gather(1, column[:, None])[:, 0]
 
     tokens = Tokens(
-        share=share.masked_fill(overflows, 0),
+        error_ratio=share.masked_fill(overflows, 0),
         column=column,
         got=worst(got),
         expected=worst(value),
@@ -220,12 +220,12 @@ def _try_other_routings(
     """A contested token that fails gets the best of its valid routings, until one has none that fits."""
     ties = expectation.ties
     assert ties is not None
-    failing = tokens.share > 1
+    failing = tokens.error_ratio > 1
     waiting = (failing & ties.contested).nonzero()[:, 0].tolist()
     batch_size = _FIRST_BATCH
     while waiting:
-        if (tokens.share > 1).sum() > len(waiting):  # some token is wrong whatever these are
-            tokens.share[waiting], tokens.has_signal[waiting] = 0, False
+        if (tokens.error_ratio > 1).sum() > len(waiting):  # some token is wrong whatever these are
+            tokens.error_ratio[waiting], tokens.has_signal[waiting] = 0, False
             return
         batch: dict[int, Routings] = {}
         while waiting and len(batch) < batch_size and sum(len(each.ids) for each in batch.values()) < rows:
@@ -238,15 +238,16 @@ def _try_other_routings(
         tried.regular.zero_()
         ends = torch.tensor([len(routings.ids) for routings in batch.values()]).cumsum(0).tolist()
         best = [
-            start + int(tried.share[start:end].argmin()) for start, end in zip([0, *ends], ends, strict=False)
+            start + int(tried.error_ratio[start:end].argmin())
+            for start, end in zip([0, *ends], ends, strict=False)
         ]
         chosen = tried[ids.new_tensor(best)]
         chosen.too_tied = (
-            (chosen.share > 1)
+            (chosen.error_ratio > 1)
             & chosen.finite
             & chosen.finite.new_tensor([not each.complete for each in batch.values()])
         )
-        chosen.share.masked_fill_(chosen.too_tied, 0)
+        chosen.error_ratio.masked_fill_(chosen.too_tied, 0)
         chosen.has_signal &= ~chosen.too_tied
         tokens[ids.new_tensor(list(batch))] = chosen
         ids[list(batch)] = others[best]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.cases.problem import LazyExperts, Problem
-from moehunt.cases.stored import Mlp, Projection
+from moehunt.cases.tensors.problem import LazyExperts, Problem
+from moehunt.cases.tensors.stored_layer import Mlp, Projection
 
 EVERY_ROLE = "gate up down"
 Parts = dict[str, Tensor]

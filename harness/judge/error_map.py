@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moehunt.cases.problem import Problem
+from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.judge.compare import Comparison, input_quants
 from moehunt.reference.decode import Decoder
 from moehunt.reference.expectation import Expectation
-from moehunt.reports.findings import ERROR_LEVELS, ErrorMap
+from moehunt.reports.records.findings import ERROR_LEVELS, ErrorMap
 
 _MOST_ROWS, _MOST_COLUMNS = 32, 64
 
@@ -18,7 +18,7 @@ def error_map(
     comparison: Comparison, problem: Problem, outputs: Sequence[Tensor], decoder: Decoder
 ) -> ErrorMap:
     """A row is the worst token of its band of tokens, and a cell the worst element of its columns."""
-    judged = comparison.tokens.share
+    judged = comparison.tokens.error_ratio
     bands = torch.arange(len(judged), device=judged.device).tensor_split(min(len(judged), _MOST_ROWS))
     shown = torch.stack([band[judged[band].argmax()] for band in bands])
     # A scale that all tokens share needs them all. Otherwise the reference runs on those shown alone.

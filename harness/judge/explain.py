@@ -6,13 +6,13 @@ import msgspec
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.cases.problem import Problem
+from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.judge.compare import Comparison, compare
-from moehunt.harness.judge.fingerprint import Reader
+from moehunt.harness.judge.fingerprint import RoundingSearch
 from moehunt.harness.judge.mistakes import ignored_options, mistakes
 from moehunt.harness.judge.policy import narrow_cast, stage_of
 from moehunt.reference.decode import Decoder
-from moehunt.reports.findings import Failure
+from moehunt.reports.records.findings import Failure
 
 _LISTED = 6  # runs of indices
 
@@ -20,8 +20,8 @@ _LISTED = 6  # runs of indices
 def wrong_values(comparison: Comparison) -> Failure | None:
     """Check 4's verdict on a comparison, with where the error sits."""
     tokens = comparison.tokens
-    if comparison.share > 1:
-        token = int(tokens.share.argmax())
+    if comparison.error_ratio > 1:
+        token = int(tokens.error_ratio.argmax())
         worst = tokens[token]
         right = f"{worst.expected:.6g} +- {worst.allowed:.2g}"
         element = f"token {token}, column {worst.column} is {worst.got:.6g}, not {right}"
@@ -33,14 +33,14 @@ def wrong_values(comparison: Comparison) -> Failure | None:
                 summary=f"the output has {worst.got} where the reference is finite",
                 evidence=evidence,
             )
-        over = f"{_times(comparison.share)} over budget: " if worst.allowed > 0 else ""
+        over = f"{_times(comparison.error_ratio)} over budget: " if worst.allowed > 0 else ""
         return Failure(
             check="budget",
             kind="wrong result",
             summary="the output is outside its error budget",
             evidence=over + evidence,
         )
-    if (share := comparison.rms_share()) > 1:
+    if (share := comparison.rms_error_ratio()) > 1:
         evidence = f"each element passes, but their RMS is {_times(share)} its limit"
         return Failure(
             check="rms",
@@ -48,7 +48,7 @@ def wrong_values(comparison: Comparison) -> Failure | None:
             summary="the output is noisier than its roundings explain",
             evidence=evidence,
         )
-    if abs(share := comparison.mean_share()) > 1:
+    if abs(share := comparison.mean_error_ratio()) > 1:
         evidence = f"each element passes, but their mean signed error is {_times(abs(share))} its limit"
         return Failure(
             check="mean",
@@ -69,25 +69,28 @@ def explained(
     suspect: str = "",
 ) -> Failure:
     """The failure under the name of the first mistake that brings the output within budget."""
-    for mistake in sorted(mistakes(case, problem), key=lambda each: each.summary != suspect):
+    for mistake in sorted(mistakes(case, problem), key=lambda each: each.code != suspect):
         comparison = compare(mistake.problem, outputs, mistake.conventions, decoder)
         judged = comparison.tokens.has_signal | (comparison.tokens.expected == 0)
         if comparison.has_signal and judged.all() and wrong_values(comparison) is None:
-            match = f"{_times(comparison.share)} the budget against the reference where {mistake.summary}"
+            match = (
+                f"{_times(comparison.error_ratio)} the budget against the reference where {mistake.summary}"
+            )
             evidence = f"{failure.evidence}\n{match}"
             return msgspec.structs.replace(
                 failure,
+                code=mistake.code,
                 kind=mistake.kind,
                 stage=mistake.stage,
                 summary=mistake.summary,
                 mistake=mistake.summary,
                 evidence=evidence,
             )
-    suspects = wrong.tokens.regular & ((wrong.tokens.share > 1) | (wrong.share <= 1))
+    suspects = wrong.tokens.regular & ((wrong.tokens.error_ratio > 1) | (wrong.error_ratio <= 1))
     if (
         len(outputs) == 1
         and suspects.any()
-        and (cast := narrow_cast(Reader(problem, outputs[0], wrong, decoder, suspects)))
+        and (cast := narrow_cast(RoundingSearch(problem, outputs[0], wrong, decoder, suspects)))
     ):
         summary = "{} is held in {}".format(*cast)
         return msgspec.structs.replace(failure, kind="cast", stage=stage_of(cast[0]), summary=summary)
@@ -106,7 +109,7 @@ def powered(
     return frozenset(ungated).union(
         option
         for option, mistake in testable.items()
-        if compare(mistake.problem, outputs, mistake.conventions, decoder).share > 1
+        if compare(mistake.problem, outputs, mistake.conventions, decoder).error_ratio > 1
     )
 
 
@@ -115,7 +118,7 @@ def _times(share: float) -> str:
 
 
 def _location(comparison: Comparison) -> str:
-    wrong = comparison.tokens.share > 1
+    wrong = comparison.tokens.error_ratio > 1
     places = [_runs("token", wrong), _runs("column", comparison.bad_columns)]
     right = comparison.ids[~wrong & comparison.tokens.has_signal]
     suspects = set.intersection(*map(set, comparison.ids[wrong].tolist())) - set(right.flatten().tolist())

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moehunt.cases.problem import Problem, dtype_of
+from moehunt.cases.tensors.problem import Problem, dtype_of
 from moehunt.harness.judge.compare import Comparison, input_quants
-from moehunt.reference import routing
+from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS, Emulation
+from moehunt.reference.arithmetic.floats import FP32
 from moehunt.reference.decode import Decoder
-from moehunt.reference.emulation import NUMBER_FORMATS, Emulation
 from moehunt.reference.layer import router_logits
-from moehunt.reference.numbers import FP32
-from moehunt.reference.routing_budget import LARGEST_EPSILON
-from moehunt.reports.contracts import Rounding
+from moehunt.reference.stages import routing
+from moehunt.reference.stages.routing_budget import LARGEST_EPSILON
+from moehunt.reports.records.contracts import Rounding
 
 ROUTING_STEPS = ("logits", "scores", "score_sum", "unscaled_weights", "routing_weights")
 OUTPUT = "output"
@@ -48,7 +48,7 @@ class Fit(NamedTuple):
     noise: float  # the mean over tokens of the logarithm of their mean square error
 
 
-class Reader:
+class RoundingSearch:
     """One output, and how well each contract reproduces it."""
 
     def __init__(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from moehunt.cases.problem import Problem, dtype_of
-from moehunt.harness.judge.fingerprint import FITS, ROUTING_STEPS, Reader
-from moehunt.harness.protocol import RoundingQuestion
-from moehunt.reference.emulation import NUMBER_FORMATS
-from moehunt.reports.contracts import Rounding
-from moehunt.reports.findings import Failure
-from moehunt.reports.text import contract_text
+from moehunt.cases.tensors.problem import Problem, dtype_of
+from moehunt.harness.jobs import RoundingQuery
+from moehunt.harness.judge.fingerprint import FITS, ROUTING_STEPS, RoundingSearch
+from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS
+from moehunt.reports.records.contracts import Rounding
+from moehunt.reports.records.findings import Failure
+from moehunt.reports.render.text import contract_text
 
 # One contract clearly beats another that misses twice as many bits and 5% of all more: the measured gap
 # between the true contract and the runner-up is 16% and more up to hidden 512.
@@ -43,12 +43,12 @@ class Reading(NamedTuple):
     failure: Failure | None
 
 
-def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
+def judge_rounding(reader: RoundingSearch, question: RoundingQuery) -> Reading:
     hints = question.hints if question.pinned is None else (question.pinned, *question.hints)
 
     def innocent(step: str, how: str) -> bool:
         accepted = question.accepted is None or (step, how) in question.accepted
-        return accepted or offence(step, how, reader.problem) is None
+        return accepted or policy_violation(step, how, reader.problem) is None
 
     best = reader.read(hints)
     if question.pinned is not None:
@@ -70,7 +70,7 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
         check="rounding",
         kind="cast",
         stage=stage_of(step),
-        summary=str(offence(step, best[step], reader.problem)),
+        summary=str(policy_violation(step, best[step], reader.problem)),
         evidence=f"{reader.share(best):.0%} of the outputs match when rounding {contract_text(best)}\n"
         f"at most {reader.share(rival):.0%} do without {step}",
         site="truncation"
@@ -83,7 +83,7 @@ def judge_rounding(reader: Reader, question: RoundingQuestion) -> Reading:
     return Reading(best, hint, failure)
 
 
-def _against_pin(reader: Reader, pinned: Rounding, best: Rounding) -> Reading:
+def _against_pin(reader: RoundingSearch, pinned: Rounding, best: Rounding) -> Reading:
     if reader.share(pinned) >= FITS and not _clearly_beats(reader, best, pinned):
         return Reading(pinned, pinned, None)
     evidence = f"{max(0, reader.share(pinned)):.0%} of the outputs match the pinned {contract_text(pinned)}"
@@ -114,7 +114,7 @@ def _against_pin(reader: Reader, pinned: Rounding, best: Rounding) -> Reading:
     return Reading(best, best, failure)
 
 
-def narrow_cast(reader: Reader) -> tuple[str, str] | None:
+def narrow_cast(reader: RoundingSearch) -> tuple[str, str] | None:
     """The first rounding to a narrower format than the layer's, if such roundings make the output's error."""
     if reader.outputs < _FEWEST_EXPLAINED:
         return None
@@ -146,11 +146,11 @@ def stage_of(step: str) -> str:
     return next((stage for stage, steps in _STAGES.items() if step.startswith(steps)), "combine")
 
 
-def _clearly_beats(reader: Reader, one: Rounding, other: Rounding) -> bool:
+def _clearly_beats(reader: RoundingSearch, one: Rounding, other: Rounding) -> bool:
     return 1 - reader.share(other) >= CLEAR_RATIO * (1 - reader.share(one)) + CLEAR_GAP
 
 
-def offence(step: str, how: str, problem: Problem) -> str | None:
+def policy_violation(step: str, how: str, problem: Problem) -> str | None:
     """What the default policy has against a rounding."""
     name = how.partition(" ")[0]
     if "truncated" in how:

@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from moehunt.kernels.interpreter import OutOfBounds
-from moehunt.reports.findings import Check, Failure
+from moehunt.reports.records.findings import Check, Failure
 
 _LIBRARIES = re.compile(
     r"/(torch|triton|numpy|safetensors|harness/(judge|targets|workers)|kernels/interpreter)/|^<"

@@ -7,11 +7,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.problem import Problem
-from moehunt.cases.stored import StoredLayer
-from moehunt.reference.emulation import Emulation
+from moehunt.cases.tensors.problem import Problem
+from moehunt.cases.tensors.stored_layer import StoredLayer
+from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reference.layer import USUAL, WEIGHTS_ONLY
-from moehunt.reports.findings import Failure
+from moehunt.reports.records.findings import Failure
 
 # Of the largest value. Libraries route in fp32 even in a float64 run, which leaves about 1e-7.
 TOLERANCE = 1e-6

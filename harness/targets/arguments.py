@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.cases.problem import TORCH_DTYPES, Problem
-from moehunt.cases.stored import Mlp, Projection
-from moehunt.cases.writers.draw import pack
+from moehunt.cases.formats.writers.draw import pack
+from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
+from moehunt.cases.tensors.stored_layer import Mlp, Projection
 from moehunt.harness.targets.parameters import SCALARS
 
 Arguments = dict[str, Any]

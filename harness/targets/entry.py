@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from moehunt.cases.case import Case
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.problem import Problem
-from moehunt.cases.write import LAYER, write_checkpoint
+from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.targets.arguments import (
     Arguments,
     call_arguments,
     layer_arguments,
     with_routing_function,
 )
-from moehunt.harness.targets.interface import Interface, signature
+from moehunt.harness.targets.signature import Signature, signature
 
 Call = Callable[[Arguments], Any]
 Watch = Callable[[str], AbstractContextManager[None]]  # around the target's own code, with the stage's name
@@ -35,8 +35,8 @@ class Ready:
 
 
 class Entry:
-    def __init__(self, function: Callable[..., Any], interface: Interface) -> None:
-        self.function, self.interface = function, interface
+    def __init__(self, function: Callable[..., Any], interface: Signature) -> None:
+        self.function, self.signature = function, interface
         declared = signature(function).parameters
         self.positional = [each for each in declared.values() if each.kind is Parameter.POSITIONAL_ONLY]
 
@@ -45,14 +45,14 @@ class Entry:
         self, case: Case, problem: Problem, watch: Watch, folder: tuple[Path, int] | None = None
     ) -> Iterator[Ready]:
         """`folder` is a real checkpoint and its layer. Without it, a loader gets the case written as one."""
-        for name in case.knobs.keys() & set(self.interface.parameters):
+        for name in case.knobs.keys() & set(self.signature.parameters):
             # A case file chooses among the target's own values: a library may load code by name.
-            values = self.interface.limits.get(name)
+            values = self.signature.limits.get(name)
             if isinstance(values, tuple) and case.knobs[name] not in values:
                 raise InvalidInput(unknown(name, case.knobs[name], values))
         arguments = call_arguments(case, problem)
-        if not self.interface.is_loader:
-            arguments |= layer_arguments(case, problem, self.interface.parameters)
+        if not self.signature.is_loader:
+            arguments |= layer_arguments(case, problem, self.signature.parameters)
             yield Ready([partial(self._call_function, case)], arguments)
         elif folder is not None:
             yield Ready(self._load(case, problem, watch, *folder), arguments)
@@ -75,7 +75,7 @@ class Entry:
         """Those that the function names, and its knobs."""
         return {
             name: arguments[name] if name in arguments else self._knob(case, name)
-            for name in self.interface.parameters
+            for name in self.signature.parameters
         }
 
     def _call(self, case: Case, arguments: Arguments) -> Any:
@@ -84,7 +84,7 @@ class Entry:
         return self.function(*positional, **named)
 
     def _knob(self, case: Case, name: str) -> Any:
-        values = self.interface.limits[name]
+        values = self.signature.limits[name]
         assert isinstance(values, tuple)
         return case.knobs.get(name, None if None in values else values[0])
 

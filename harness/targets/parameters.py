@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from moehunt.cases.case import NEUTRAL
-from moehunt.cases.dimensions import OPTIONS, REGIMES
+from moehunt.cases.case import DEFAULTS
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.formats import UNQUANTIZED
-from moehunt.cases.rules import Rule, rule
+from moehunt.cases.fields import DISTRIBUTIONS, OPTIONS
+from moehunt.cases.formats.table import UNQUANTIZED
+from moehunt.cases.search.constraints import Rule, rule
 
 Limits = dict[str, tuple[Any, ...]]
 
@@ -96,7 +96,7 @@ LOADER_PARAMETERS = (
     "input_quant",
 )
 
-_ALWAYS_DRAWN = ("dtype", "row_padding", "group_size", "block_rows", *REGIMES)
+_ALWAYS_DRAWN = ("dtype", "row_padding", "group_size", "block_rows", *DISTRIBUTIONS)
 _LOADER_OPT_IN = (
     "out_dtype",
     "topk_weights_dtype",
@@ -132,7 +132,7 @@ def function_limits(named: Collection[str], optional: Collection[str]) -> Limits
     free |= {field for name, fields in NEEDED_FOR.items() if name in named for field in fields}
     free |= {"logits_dtype"} if "router_logits" in named else set()
     free |= {"empty_slots"} if "expert_map" in named else set()
-    limits: Limits = {name: (neutral,) for name, neutral in NEUTRAL.items() if name not in free}
+    limits: Limits = {name: (neutral,) for name, neutral in DEFAULTS.items() if name not in free}
     limits["routing"] = routings(named)
     if "scoring_func" in named:
         limits["scoring_func"] = ("softmax", "sigmoid")
@@ -204,11 +204,12 @@ def function_rules(named: Collection[str]) -> Iterator[Rule]:
 def loader_limits(named: Collection[str]) -> Limits:
     neutral = [
         *_LOADER_OPT_IN,
+        "op",
         "expert_map",
         "group_score",
         *(name for name in ("tp_size", "ep_size") if name not in named),
     ]
-    return {name: (NEUTRAL[name],) for name in neutral} | {
+    return {name: (DEFAULTS[name],) for name in neutral} | {
         "family": OPTIONS["family"][1:],
         "routing": ("router",),
     }

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.harness.targets import catalog
+from moehunt.harness.targets import registry as catalog
 
 ADAPTERS = {name: adapter.place for name, adapter in catalog.OWN.items()}
 

@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.hunt import SAVED_CASES
-from moehunt.harness.hunt.terms import Terms
-from moehunt.harness.settings.places import upwards
-from moehunt.harness.settings.table import OPTIONS, Settings, find_settings, overridden
-from moehunt.harness.settings.values import setting
-from moehunt.harness.targets.interface import listed
+from moehunt.harness.config.places import upwards
+from moehunt.harness.config.table import OPTIONS, Settings, find_settings, overridden
+from moehunt.harness.config.values import setting
+from moehunt.harness.hunt.baseline import Baseline
+from moehunt.harness.hunt.session import SAVED_CASES
 from moehunt.harness.targets.resolve import split_name
+from moehunt.harness.targets.signature import listed
 from moehunt.harness.testing.naming import name_of
-from moehunt.reports.findings import CaseFile, case_files, load_case
-from moehunt.reports.known import KnownFinding
+from moehunt.reports.records.findings import CaseFile, case_files, load_case
+from moehunt.reports.records.known import KnownFinding
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     options: dict[str, Any]  # as `moehunt hunt` has them
-    terms: Terms
+    baseline: Baseline
     cwd: Path  # where pytest was started. Paths and replay commands hold from there
 
 
@@ -47,11 +47,13 @@ def collect(written: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, 
         split_name(target)
         usual = settings.for_target(overridden(settings.options, settings.commands.get("hunt", {})), target)
         options = overridden(usual, given)
-        plan = Plan(options, Terms.of(target, options.get("contract"), options.get("known"), settings), cwd)
+        plan = Plan(
+            options, Baseline.of(target, options.get("contract"), options.get("known"), settings), cwd
+        )
         own = dict.fromkeys(file for path in options.get("cases", ()) for file in _own_files(path))
         return [
             Trial("hunt", plan),
-            *(Trial(f"known-{each.id}", plan, known=each) for each in plan.terms.known),
+            *(Trial(f"known-{each.id}", plan, known=each) for each in plan.baseline.known),
             *(Trial(f"saved-{file.stem}", plan, load_case(file), is_own=True) for file in own),
             *(Trial(f"shipped-{file.stem}", plan, load_case(file)) for file in case_files(SAVED_CASES)),
         ]

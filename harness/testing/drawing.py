@@ -7,11 +7,11 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 from moehunt.cases.case import SIZES, Case
-from moehunt.cases.space import Space
-from moehunt.cases.strategies import wishes
-from moehunt.harness.commands.options import parse_only
-from moehunt.harness.hunt.schedule import narrowed
-from moehunt.harness.settings.values import only_words
+from moehunt.cases.search.space import Space
+from moehunt.cases.search.strategies import partial_cases
+from moehunt.harness.config.options import parse_only
+from moehunt.harness.config.values import only_words
+from moehunt.harness.hunt.tasks import narrowed
 from moehunt.harness.testing.local import device_named, entries_of
 from moehunt.harness.testing.naming import Target
 
@@ -25,18 +25,18 @@ def _plain(hidden_states: object, w1: object, w2: object, topk_weights: object, 
 
 def cases(target: Target | None, device: str, only: Mapping[str, Any]) -> st.SearchStrategy[Case]:
     device = device_named(device)
-    spaces = [entry.interface.space() for entry in entries_of(_plain if target is None else target, device)]
+    spaces = [entry.signature.space() for entry in entries_of(_plain if target is None else target, device)]
     kept = narrowed(spaces, parse_only(only_words(only), spaces))
     return st.one_of([_cases_in(space, gpu=device != "cpu") for space in kept if space])
 
 
 def _cases_in(space: Space, *, gpu: bool) -> st.SearchStrategy[Case]:
-    wished, caps = wishes(space, gpu=gpu), st.sampled_from(_CAPS)
+    wished, caps = partial_cases(space, gpu=gpu), st.sampled_from(_CAPS)
 
     @st.composite
     def cases(draw: st.DrawFn) -> Case:
         wish = draw(wished)
         capped = {name: min(wish[name], draw(caps) or wish[name]) for name in SIZES}
-        return space.settle(wish | capped) or reject()
+        return space.nearest_valid(wish | capped) or reject()
 
     return cases()

@@ -10,15 +10,15 @@ import msgspec
 import torch
 
 from moehunt.cases.case import Case
-from moehunt.cases.dimensions import parse_value, unflatten
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.protocol import check_device_name
+from moehunt.cases.fields import parse_value, unflatten
+from moehunt.harness.jobs import check_device_name
 from moehunt.harness.targets.entry import Entry
-from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import import_target
+from moehunt.harness.targets.signature import read_signature
 from moehunt.harness.testing.naming import Target
 from moehunt.kernels import interpreter
-from moehunt.reports.findings import checked_case
+from moehunt.reports.records.findings import checked_case
 
 INTERPRETER_FIRST = "call moehunt.harness.testing.use_interpreter() first, at the top of conftest.py"
 
@@ -55,7 +55,7 @@ def entries_of(target: Target, device: str) -> list[Entry]:
         # Triton's own interpreter would fail a correct kernel. Kernels that compile are told of later.
         with suppress(interpreter.InterpreterUnsound):
             interpreter.enable()
-    return [Entry(each, read_interface(each, gpu=device != "cpu")) for each in functions]
+    return [Entry(each, read_signature(each, gpu=device != "cpu")) for each in functions]
 
 
 def valid_case(case: object) -> Case:

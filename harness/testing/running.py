@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.options import parse_duration
-from moehunt.harness.protocol import HarnessFault
+from moehunt.harness.config.options import parse_duration
+from moehunt.harness.jobs import InternalError
 from moehunt.harness.testing.collecting import Plan, Trial
 from moehunt.harness.testing.sitting import Sitting
 from moehunt.harness.workers.cores import default_workers
@@ -36,11 +36,11 @@ class Runner:
             try:
                 with chdir(plan.cwd):
                     self._sitting_for(plan).run(trial)
-            except (InvalidInput, HarnessFault) as error:
+            except (InvalidInput, InternalError) as error:
                 problem = "\n".join([f"moehunt: {error}", *getattr(error, "__notes__", ())])
                 if self._sitting is None:
                     self._unusable[plan] = problem
-                if isinstance(error, HarnessFault):
+                if isinstance(error, InternalError):
                     self.close()
         if problem is not None:
             pytest.fail(problem, pytrace=False)

@@ -12,19 +12,19 @@ from time import monotonic
 import pytest
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.hunt import search
-from moehunt.harness.commands.options import Setup, parse_duration, parse_only
-from moehunt.harness.commands.saved import entries_for, lack_of_memory, still_lost, tries
+from moehunt.harness.config.options import RunOptions, parse_duration, parse_only
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.schedule import Task, admitting, fitted, narrowed
-from moehunt.harness.protocol import NO_SIGNAL, HarnessFault, Verdict
+from moehunt.harness.hunt.replay import entries_for, lack_of_memory, still_lost, tries
+from moehunt.harness.hunt.session import search
+from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
+from moehunt.harness.jobs import INCONCLUSIVE_REASON, InternalError, Verdict
 from moehunt.harness.testing.collecting import Plan, Trial
 from moehunt.harness.workers.pool import Pool
-from moehunt.reports import text
-from moehunt.reports.findings import CaseFile, Finding
 from moehunt.reports.folder import write_run
-from moehunt.reports.known import KnownFinding
-from moehunt.reports.run import Run
+from moehunt.reports.records.findings import CaseFile, Finding
+from moehunt.reports.records.known import KnownFinding
+from moehunt.reports.records.run import Run
+from moehunt.reports.render import text
 
 _FOLDER = Path(".moehunt", "pytest")  # apart from the runs, which are the nightly's history
 _REPLAYED = ("target", "device", "contract", "python")
@@ -50,8 +50,8 @@ class Sitting:
         options, started = self.plan.options, datetime.now(UTC)
         run = Run(command="hunt", target=options["target"], started=started)
         folder = _FOLDER / f"{started:%Y%m%d-%H%M%S}-{os.getpid()}-{secrets.token_hex(2)}"
-        setup = Setup(**{name: options[name] for name in _REPLAYED if name in options})
-        self._engine = Engine(self.pool, run, folder, self.plan.terms, setup.replay_options)
+        setup = RunOptions(**{name: options[name] for name in _REPLAYED if name in options})
+        self._engine = Engine(self.pool, run, folder, self.plan.baseline, setup.replay_options)
         self._has_met_known = False
 
     def _hunt(self) -> None:
@@ -62,7 +62,7 @@ class Sitting:
         limits = _USUAL_LIMITS if limits == Limits() else limits
         try:
             search(engine, self._spaces, limits, seed, (), lambda: None)
-        except (InvalidInput, HarnessFault) as error:
+        except (InvalidInput, InternalError) as error:
             for finding in run.new_findings:  # or nothing would tell of them
                 error.add_note(text.finding_text(finding))
             raise
@@ -90,25 +90,25 @@ class Sitting:
         if not self._has_met_known:  # a failure may be one of theirs
             self._work(engine.known_tasks())
             self._has_met_known = True
-        saved = saved if is_own else fitted(self._spaces, saved)
+        saved = saved if is_own else adapted(self._spaces, saved)
         met = self._met(lambda: verdicts.extend(self._replay(saved)))
         _fail_on_new(met)
         if met:
             pytest.xfail(f"{met[0].id} is known: {met[0].known}")
         if any(verdict.outcome == "passed" for verdict in verdicts):
             return
-        if not verdicts and admitting(engine.spaces, saved.case):
+        if not verdicts and supporting_functions(engine.spaces, saved.case):
             pytest.skip("the case is outside `only`")
         if not verdicts and not is_own:
             pytest.skip("the target does not take this shipped case")
-        refusal = verdicts[0].refusal if verdicts else engine.spaces[-1].objection(saved.case)
-        why = f"refused: {refusal}" if refusal else NO_SIGNAL
+        refusal = verdicts[0].refusal if verdicts else engine.spaces[-1].why_unsupported(saved.case)
+        why = f"refused: {refusal}" if refusal else INCONCLUSIVE_REASON
         if is_own and saved.failure:
             pytest.fail(f"this finding could not be judged, so it is not fixed; {why}", pytrace=False)
         pytest.skip(why)
 
     def _replay(self, saved: CaseFile) -> list[Verdict]:
-        engine, description = self._engine, self.pool.description
+        engine, description = self._engine, self.pool.info
         if lost := still_lost(engine, saved):
             engine.triage.add_broken_contract(lost, saved.case)
         entries = entries_for(saved, description, self._spaces)
@@ -118,7 +118,7 @@ class Sitting:
 
     def _task(self, saved: CaseFile, entry: int) -> Task:
         """As a probe, its rounding is read whatever ran before."""
-        paths = self.plan.terms.paths(self.pool.description, entry)
+        paths = self.plan.baseline.paths(self.pool.info, entry)
         name = next((name for name, path in paths.items() if path.case == saved.case), None)
         probe = name or ("saved case" if saved.failure and saved.failure.rounds is not None else None)
         return Task(entry, saved.case, saved.source, saved.after, probe, paths.get(name or ""), counted=False)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.generate import generate
-from moehunt.cases.space import Space
+from moehunt.cases.search.space import Space
+from moehunt.cases.tensors.generate import generate
 from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.poison import NAN, Guarded
 from moehunt.harness.targets.arguments import call_arguments, layer_arguments, with_routing_function
@@ -16,7 +16,7 @@ from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, function_rules
 from moehunt.harness.testing.local import defaults_restored, device_named, entries_of, valid_case
 from moehunt.harness.testing.naming import Target
-from moehunt.reference.emulation import Emulation
+from moehunt.reference.arithmetic.emulation import Emulation
 
 
 def inputs(case: Case, target: Target | None, device: str) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def reference(case: Case, device: str) -> Tensor:
 
 
 def _taking(entries: list[Entry], case: Case) -> Entry:
-    objections = [entry.interface.space().objection(case) for entry in entries]
+    objections = [entry.signature.space().why_unsupported(case) for entry in entries]
     if None not in objections:
         raise InvalidInput(f"the target cannot be called on this case: {objections[-1]}")
     return entries[objections.index(None)]
@@ -58,4 +58,4 @@ def _taking(entries: list[Entry], case: Case) -> Entry:
 def _objection_of_any_function(case: Case) -> str | None:
     weight_only = case.format == "int" and case.input_quant is None
     rules = function_rules(["weight_bits"] * weight_only)
-    return Space({}, list(rules)).objection(case)
+    return Space({}, list(rules)).why_unsupported(case)

@@ -9,14 +9,14 @@ from statistics import median
 import triton
 from torch import Tensor
 
-from moehunt.cases.problem import Problem
+from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.bench.clock import Loop, Replay, clock_for
 from moehunt.harness.bench.referee import Referee
 from moehunt.harness.judge.poison import same_bits
 from moehunt.harness.judge.raised import first_line
 from moehunt.harness.tune.moves import Move, is_sensible, moves
-from moehunt.kernels.tile_table import Entry, Key, choosing, tuned, tuned_elsewhere
 from moehunt.kernels.tiles import TILE_NAMES, Card, Pair, by_rule
+from moehunt.kernels.tuning.tile_table import Entry, Key, choosing, tuned, tuned_elsewhere
 
 _ROUNDS = 4  # of a duel, each with one sample of both sides
 _HOPELESS = 1.05  # a challenger that takes this much longer loses at once

@@ -12,17 +12,17 @@ import triton
 from msgspec.structs import replace
 
 from moehunt.cases.case import Case
-from moehunt.cases.noise import Noise
-from moehunt.cases.problem import TORCH_DTYPES
-from moehunt.cases.stored import StoredLayer
-from moehunt.cases.weights import generate_layer
+from moehunt.cases.tensors.problem import TORCH_DTYPES
+from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.stored_layer import StoredLayer
+from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.tune.moves import RUN_TIME_FIELDS
 from moehunt.kernels import launch
-from moehunt.kernels.loader import from_stored
-from moehunt.kernels.module import FusedMoE
-from moehunt.kernels.sharding import Shard
-from moehunt.kernels.tile_table import choosing
+from moehunt.kernels.api.module import FusedMoE
 from moehunt.kernels.tiles import Card, Pair, Stage, Tile
+from moehunt.kernels.tuning.tile_table import choosing
+from moehunt.kernels.weights.loader import from_stored
+from moehunt.kernels.weights.sharding import Shard
 
 _PERIOD = 1024  # widths that differ by a multiple of this compile to the same GEMM, if both exceed it
 _NARROW = {"hidden": 128, "intermediate": 128}

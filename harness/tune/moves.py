@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from moehunt.kernels.tile_table import Key
 from moehunt.kernels.tiles import Card, Pair, Stage, Tile
+from moehunt.kernels.tuning.tile_table import Key
 
 _WGMMA_ROWS = 64  # of the first operand, for each four warps
 _MOST_ACCUMULATORS = 4096  # of a warp: 128 registers in each thread

@@ -14,7 +14,7 @@ def default_workers(gpus: int = 1) -> int:
 
 
 def device_of(seat: int, asked: str, gpus: int) -> str:
-    """The device of the worker with this number. Unless one GPU is named, they are dealt out in turn."""
+    """The device of the worker with this number. Unless one GPU is named, they are sharded out in turn."""
     if asked == "auto":
         asked = "cuda" if gpus else "cpu"
     return f"cuda:{seat % gpus}" if asked == "cuda" and gpus > 1 else asked

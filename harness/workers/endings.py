@@ -4,7 +4,7 @@ import re
 import signal
 from pathlib import Path
 
-from moehunt.harness.protocol import Verdict
+from moehunt.harness.jobs import Verdict
 
 MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # no bug raises these by itself

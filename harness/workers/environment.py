@@ -12,10 +12,11 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.protocol import Request
-from moehunt.reports.findings import Source
+from moehunt.harness.jobs import CheckJob, Job, ScriptJob
+from moehunt.reports.records.findings import Source
 
 _PACKAGES = ("cases", "harness", "kernels", "reference", "reports")
 _LIBRARIES = ("msgspec", "numpy", "safetensors")  # all that a worker needs but torch; each is compiled
@@ -78,14 +79,16 @@ def find_environment(python: Path) -> Environment:
     return Environment(python, interpreter, prefix, libraries | dict.fromkeys(missing, str(spares)))
 
 
-def with_local_source(request: Request) -> Request:
+def with_local_source(job: Job) -> Job:
     """The hub's client is not lent, so a layer from the hub goes by its folder in the cache."""
-    return request if request.source is None else replace(request, source=_local(request.source))
+    if isinstance(job, ScriptJob):
+        return replace(job, check=cast(CheckJob, with_local_source(job.check)))
+    return replace(job, source=_local(job.source)) if isinstance(job, CheckJob) and job.source else job
 
 
 @cache
 def _local(source: Source) -> Source:
-    from moehunt.cases.checkpoint import locate  # it imports torch
+    from moehunt.cases.checkpoints.read import locate  # it imports torch
 
     return Source(str(locate(source.checkpoint, source.layer)), source.layer)
 

@@ -43,4 +43,4 @@ if __name__ == "__main__":
     if sys.version_info < (3, 13):  # a path that 3.13 pickled names this module
         sys.modules["pathlib._local"] = sys.modules["pathlib"]
     sys.meta_path.insert(0, _Lender(**json.loads(sys.argv.pop(1))))
-    runpy.run_module("moehunt.harness.workers.nursery", run_name="__main__")
+    runpy.run_module("moehunt.harness.workers.forkserver", run_name="__main__")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace as changed
 
-from moehunt.harness.protocol import Description, Request, Verdict
+from moehunt.harness.jobs import Job, TargetInfo, Verdict
 from moehunt.harness.provenance import machine
 from moehunt.harness.workers.environment import find_environment, own_packages
 from moehunt.harness.workers.shipping import Shipment
@@ -34,16 +34,16 @@ class Host:
         self._worker, self._root = Worker(device, 1, environment=environment), ""
         self._machine = machine(on_gpu=device != "cpu")
 
-    def start(self, shipment: Shipment) -> Description:
+    def start(self, shipment: Shipment) -> TargetInfo:
         self._worker.stop()
         shipment.unpack(self._folder)
         self._worker.target, self._root = shipment.target, shipment.root
         description = self._worker.start()
         return replace(description, environment=description.environment | self._machine)
 
-    def run(self, request: Request, timeout: float, fresh: bool) -> tuple[Verdict, int]:
+    def run(self, job: Job, timeout: float, fresh: bool) -> tuple[Verdict, int]:
         """Also how many cases its process has now run. A failure names files as the user knows them."""
-        verdict = self._worker.run(request, timeout, fresh=fresh)
+        verdict = self._worker.run(job, timeout, fresh=fresh)
         if (failure := verdict.failure) and self._root:
             words = {name: getattr(failure, name) for name in ("summary", "evidence", "site")}
             words = {name: text.replace(str(self._folder), self._root) for name, text in words.items()}

@@ -8,7 +8,7 @@ from threading import Condition
 from typing import Protocol
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.protocol import Description, HarnessFault, Origin, Request, Verdict
+from moehunt.harness.jobs import InternalError, Job, Revision, TargetInfo, Verdict
 from moehunt.harness.workers.worker import WorkerLost
 
 _MEMORY_SHARE = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
@@ -19,27 +19,27 @@ _KIND = ("gpu", "torch", "triton")  # a finding must show again on any worker, a
 class Member(Protocol):
     """A `Worker`, here or on a cluster."""
 
-    history: list[Request]
+    history: list[Job]
     target: str
-    origin: Origin | None
+    origin: Revision | None
     machine: str  # workers with the same machine and device share its memory
 
-    def start(self) -> Description: ...
-    def run(self, request: Request, timeout: float, *, fresh: bool = False) -> Verdict: ...
+    def start(self) -> TargetInfo: ...
+    def run(self, job: Job, timeout: float, *, fresh: bool = False) -> Verdict: ...
     def printed(self) -> str: ...
     def kill(self) -> None: ...
     def close(self) -> None: ...
 
 
 class Roster:
-    description: Description  # of the first worker, which the others must resemble
+    info: TargetInfo  # of the first worker, which the others must resemble
 
     def __init__(self, workers: Sequence[Member]) -> None:
         self.workers = list(workers)
         self.losses: Counter[str] = Counter()  # by cause
         self.left_out: Counter[str] = Counter()
         self._idle, self._serving = deque(workers), len(workers)
-        self._started: dict[Member, tuple[int, Description]] = {}
+        self._started: dict[Member, tuple[int, TargetInfo]] = {}
         self._switches = 0
         self._taken: Counter[tuple[str, str]] = Counter()  # bytes, by machine and device
         self._changed, self._closed = Condition(), False
@@ -52,7 +52,7 @@ class Roster:
         self._idle += workers
         self._serving += len(workers)
 
-    def switch_to(self, target: str, origin: Origin | None) -> Description:
+    def switch_to(self, target: str, origin: Revision | None) -> TargetInfo:
         """No case may be running. A worker that is away starts the target when it is next taken."""
         with self._changed:
             self._target, self._origin, self._switches = target, origin, self._switches + 1
@@ -66,7 +66,7 @@ class Roster:
         started = {each: starting[each].result() for each in present if each not in lost}
         if not started and self._switches == 1:
             raise next(iter(lost.values()))
-        self.description = next(iter(started.values()), None) or self.description
+        self.info = next(iter(started.values()), None) or self.info
         for worker in present:
             with self._changed:
                 self._idle.remove(worker)
@@ -76,8 +76,8 @@ class Roster:
                 self._admit(worker, started[worker])
         if not started:
             with self.taken() as worker:
-                self.description = self._started[worker][1]
-        return self.description
+                self.info = self._started[worker][1]
+        return self.info
 
     @contextmanager
     def taken(self) -> Iterator[Member]:
@@ -115,14 +115,14 @@ class Roster:
                 self._taken[device] -= needed
                 self._changed.notify_all()
 
-    def _start(self, worker: Member) -> Description:
+    def _start(self, worker: Member) -> TargetInfo:
         with self._changed:
             switch, worker.target, worker.origin = self._switches, self._target, self._origin
         self._started[worker] = switch, worker.start()
         return self._started[worker][1]
 
-    def _admit(self, worker: Member, description: Description) -> None:
-        ours, theirs = self.description.environment, description.environment
+    def _admit(self, worker: Member, description: TargetInfo) -> None:
+        ours, theirs = self.info.environment, description.environment
         if name := next((name for name in _KIND if theirs.get(name) != ours.get(name)), None):
             self._dismiss(worker, f"its {name} is {theirs.get(name)}, and the first one's {ours.get(name)}")
         else:
@@ -143,7 +143,7 @@ class Roster:
         for _ in range(_COMEBACKS):
             try:
                 return self._admit(worker, self._start(worker))
-            except (InvalidInput, HarnessFault, OSError) as error:
+            except (InvalidInput, InternalError, OSError) as error:
                 reason = str(error)
         return self._dismiss(worker, reason)
 

@@ -13,29 +13,29 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from moehunt.cases.dimensions import describe
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.protocol import (
-    Description,
-    Entering,
-    HarnessFault,
-    Origin,
+from moehunt.cases.fields import describe
+from moehunt.harness.jobs import (
+    InternalError,
+    Job,
     Preloaded,
-    Request,
-    Retiring,
+    Revision,
+    StageChanged,
+    TargetInfo,
     Verdict,
+    WorkerExiting,
 )
 from moehunt.harness.workers.endings import MEMORY_SIGNALS, OUTSIDE_SIGNALS, ending, last_words
 from moehunt.harness.workers.environment import Environment, with_local_source
-from moehunt.harness.workers.nursery import NUMBER_BYTES
-from moehunt.reports.findings import Failure
+from moehunt.harness.workers.forkserver import NUMBER_BYTES
+from moehunt.reports.records.findings import Failure
 
 _IMPORT_SECONDS = 600
 _STACK_DUMP_SECONDS = 0.1
 _LONGEST_LIFE = 2000  # cases; it bounds a target's leaks, and the history that a finding may need
 
 
-class WorkerLost(HarnessFault):
+class WorkerLost(InternalError):
     """A worker died where the target cannot have caused it, so another may take its case."""
 
 
@@ -47,25 +47,25 @@ class Worker:
     def __init__(
         self, device: str, threads: int, *, seat: int = 0, environment: Environment | None = None
     ) -> None:
-        self.history: list[Request] = []  # what the current process has run
+        self.history: list[Job] = []  # what the current process has run
         self.target = ""
-        self.origin: Origin | None = None
+        self.origin: Revision | None = None
         self._connection: Connection | None = None
         self._pid = 0
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
         self._arguments, self._environment = (device, str(threads), str(seat)), environment
-        self._imported: tuple[str, Origin | None] | None = None  # the last target that did
+        self._imported: tuple[str, Revision | None] | None = None  # the last target that did
         self._launching, self._killed = threading.Lock(), False
         self._launch(None)
 
-    def _launch(self, origin: Origin | None) -> None:
+    def _launch(self, origin: Revision | None) -> None:
         """A nursery, whose libraries come from `origin` if it has them."""
         self._nursery_origin = origin
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
         if origin:
             folders = [*map(str, origin.path), environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-        command = [sys.executable, "-P", "-m", "moehunt.harness.workers.nursery"]
+        command = [sys.executable, "-P", "-m", "moehunt.harness.workers.forkserver"]
         if self._environment:
             command, environment = self._environment.nursery(), environment | self._environment.variables()
         self._control, theirs = socket.socketpair()
@@ -87,7 +87,7 @@ class Worker:
                 self._control.close()
                 self._launch(self.origin)
 
-    def start(self) -> Description:
+    def start(self) -> TargetInfo:
         """A fresh process, in place of the current one."""
         with contextlib.suppress(WorkerLost):  # it gets a new nursery
             self.stop()
@@ -112,34 +112,32 @@ class Worker:
                 raise InvalidInput(f"its {description.module} cannot replace the one that Python loads first")
             self._relaunch()
             return self.start()
-        assert isinstance(description, Description)
+        assert isinstance(description, TargetInfo)
         self._imported = self.target, self.origin
         return description
 
-    def run(self, request: Request, timeout: float, *, fresh: bool = False) -> Verdict:
+    def run(self, job: Job, timeout: float, *, fresh: bool = False) -> Verdict:
         """`timeout` is for one stretch of the target's own code."""
         if self._connection is None or (self.history and fresh) or len(self.history) >= _LONGEST_LIFE:
             self.start()
         assert self._connection is not None
         self._log.truncate(0)
-        self.history.append(request)
+        self.history.append(job)
         with contextlib.suppress(ConnectionError):  # reported by the read that follows
-            self._connection.send(with_local_source(request) if self._environment else request)
+            self._connection.send(with_local_source(job) if self._environment else job)
         stage: str | None = None
         reached_target = False
         while stage is None or self._connection.poll(timeout):
             match self._receive():
-                case Entering(stage=stage):
+                case StageChanged(stage=stage):
                     reached_target = True
                 case Verdict() as verdict:
                     return verdict
-                case Retiring(verdict=verdict):
+                case WorkerExiting(verdict=verdict):
                     self.stop()
                     return verdict
                 case _:
-                    return self._crashed(
-                        request, stage, blameless=not reached_target and len(self.history) == 1
-                    )
+                    return self._crashed(job, stage, blameless=not reached_target and len(self.history) == 1)
         os.kill(self._pid, signal.SIGUSR1)
         time.sleep(_STACK_DUMP_SECONDS)
         self.stop()
@@ -192,23 +190,23 @@ class Worker:
             return None
         if isinstance(message, Exception):
             self.stop()
-            if isinstance(message, HarnessFault) and self.history:
+            if isinstance(message, InternalError) and self.history:
                 message.args = (
                     f"{message} (on {describe(self.history[-1].case)}, seed {self.history[-1].case.seed})",
                 )
             raise message
         return message
 
-    def _crashed(self, request: Request, stage: str | None, *, blameless: bool) -> Verdict:
+    def _crashed(self, job: Job, stage: str | None, *, blameless: bool) -> Verdict:
         """A target that corrupts memory may bring the process down later, in the judge's code."""
         code = self.stop()
         if -code in OUTSIDE_SIGNALS and stage is None:
             hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
             raise WorkerLost(f"a worker {ending(code)} outside the target's code{hint}")
         if blameless:
-            raise HarnessFault(
+            raise InternalError(
                 f"a worker {ending(code)} outside the target's code, "
-                f"on {describe(request.case)}; is memory short?"
+                f"on {describe(job.case)}; is memory short?"
             )
         kind = "memory" if -code in MEMORY_SIGNALS or stage is None else "crash"
         summary = f"the process {ending(code)}" + ("" if stage else " after the call")

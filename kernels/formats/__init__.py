@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from moehunt.cases.scheme import Storage
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats import awq, dense, fp4, fp8, gptq, integers
 from moehunt.kernels.formats.window import Window
-from moehunt.kernels.weights import Stack
+from moehunt.kernels.weights.stack import Stack
 
 READERS: dict[Storage, Callable[[Projection, Window], Stack]] = {
     "dense": dense.read,

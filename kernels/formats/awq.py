@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.packing import covering_words, fields, pack_nibbles, signed
 from moehunt.kernels.formats.window import Window, scaled
-from moehunt.kernels.weights import Stack
+from moehunt.kernels.weights.stack import Stack
 
 _NIBBLE_OF_CHANNEL = [0, 4, 1, 5, 2, 6, 3, 7]
 

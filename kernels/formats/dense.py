@@ -1,8 +1,8 @@
 """Weights that are not quantized."""
 
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.window import Window
-from moehunt.kernels.weights import Format, Stack
+from moehunt.kernels.weights.stack import Format, Stack
 
 
 def read(projection: Projection, window: Window) -> Stack:

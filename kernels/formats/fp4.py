@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.packing import nibble_columns
 from moehunt.kernels.formats.window import Window, as_grid, scaled
-from moehunt.kernels.weights import Encoding, Stack
+from moehunt.kernels.weights.stack import Encoding, Stack
 
 
 def _read(

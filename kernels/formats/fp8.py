@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.window import Window, as_grid, scaled
-from moehunt.kernels.weights import Stack
+from moehunt.kernels.weights.stack import Stack
 
 
 def _codes(projection: Projection, window: Window) -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.packing import fields, integer_columns, integer_encoding, signed
 from moehunt.kernels.formats.window import Window, scaled
-from moehunt.kernels.weights import Stack
+from moehunt.kernels.weights.stack import Stack
 
 _ONE_IN_EVERY_FIELD = {"int4": 0x11111111, "int8": 0x01010101}
 

@@ -1,9 +1,9 @@
 """compressed-tensors' integers: W = (q - zero) * scale, in offset-binary words or one int8 each."""
 
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.packing import fields, integer_columns, integer_encoding, signed
 from moehunt.kernels.formats.window import Window, as_grid, scaled
-from moehunt.kernels.weights import Stack
+from moehunt.kernels.weights.stack import Stack
 
 
 def read_packed(projection: Projection, window: Window) -> Stack:

@@ -5,8 +5,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from moehunt.cases.stored import Projection
-from moehunt.kernels.weights import Encoding
+from moehunt.cases.tensors.stored_layer import Projection
+from moehunt.kernels.weights.stack import Encoding
 
 
 def integer_encoding(projection: Projection) -> Encoding:

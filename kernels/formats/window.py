@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidCheckpoint
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.kernels.formats.packing import fields, pack_nibbles
-from moehunt.kernels.weights import CODES_PER_ELEMENT, Encoding, Format, Stack
+from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Encoding, Format, Stack
 
 
 class Window(NamedTuple):

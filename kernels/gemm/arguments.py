@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from moehunt.kernels.activation import Curve
-from moehunt.kernels.weights import Encoding
+from moehunt.kernels.weights.stack import Encoding
 
 
 @dataclass(frozen=True, kw_only=True)

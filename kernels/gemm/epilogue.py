@@ -5,10 +5,10 @@ import triton.language as tl
 from triton.tools.ragged_tma import store_ragged
 
 from moehunt.kernels.activation import gated, squared_relu, swiglu
-from moehunt.kernels.e4m3 import to_e4m3
 from moehunt.kernels.gemm.arguments import Results, Slots, Weights, Work
 from moehunt.kernels.gemm.loads import matrix_rows, scale_row, weight_row
 from moehunt.kernels.hopper import rounded
+from moehunt.kernels.quantize.e4m3 import to_e4m3
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from moehunt.kernels.gemm.loads import fetch_ahead
 from moehunt.kernels.gemm.product import product
 from moehunt.kernels.hopper import await_inputs
 from moehunt.kernels.launch import kernel
-from moehunt.kernels.plan import read_entry
+from moehunt.kernels.routing.metadata import read_entry
 
 
 @triton.jit

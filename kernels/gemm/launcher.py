@@ -13,12 +13,12 @@ from moehunt.kernels.gemm.arguments import Matrices, Slots, Variant
 from moehunt.kernels.gemm.kernel import gemm
 from moehunt.kernels.gemm.method import is_aligned, weight_run
 from moehunt.kernels.launch import TRITON_DTYPES, VECTOR, or_empty
-from moehunt.kernels.panels import SCALES_PER_WORD
-from moehunt.kernels.plan import Plan
-from moehunt.kernels.quantize import input_span
+from moehunt.kernels.quantize.inputs import input_span
+from moehunt.kernels.routing.metadata import Plan
 from moehunt.kernels.rows import Rows
 from moehunt.kernels.tiles import Tile, Tiling, cdiv
-from moehunt.kernels.weights import CODES_PER_ELEMENT, Stack
+from moehunt.kernels.weights.blocked_layout import SCALES_PER_WORD
+from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Stack
 
 _ACCUMULATORS_PER_WARP = 2048  # beside which a second product still fits the registers
 _REGISTER_LIMITS = {4: (128, 168), 8: (128,)}  # by warps: the most for one more program on a processor

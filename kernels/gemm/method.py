@@ -3,13 +3,13 @@
 import torch
 from msgspec.structs import replace
 
-from moehunt.kernels.e4m3 import WIDEST_SPAN
 from moehunt.kernels.launch import alignment
-from moehunt.kernels.plan import Plan
-from moehunt.kernels.quantize import E4M3, INT8, RULES, input_span
+from moehunt.kernels.quantize.e4m3 import WIDEST_SPAN
+from moehunt.kernels.quantize.inputs import E4M3, INT8, RULES, input_span
+from moehunt.kernels.routing.metadata import Plan
 from moehunt.kernels.rows import Rows
 from moehunt.kernels.tiles import Card, Loop, Stage, Tile, Tiling, cdiv
-from moehunt.kernels.weights import CODES_PER_ELEMENT, Stack
+from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Stack
 
 _LEAST_DIRECT_RUN = 64  # scaling the accumulator more often costs more than dequantizing the weights
 _INT32_SAFE_DEPTH = 2**17

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from moehunt.kernels.decode import dequantized
 from moehunt.kernels.gemm.arguments import Inputs, Weights, Work
+from moehunt.kernels.gemm.decode import dequantized
+from moehunt.kernels.gemm.int4x2 import dequantized_in_pairs, undo_gain
 from moehunt.kernels.gemm.loads import load_block_scale, load_codes, load_groups, load_inputs
 from moehunt.kernels.hopper import pin
-from moehunt.kernels.pairs import dequantized_in_pairs, undo_gain
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import numpy as np
 from moehunt.reports.history.noise import Floats
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.steps import RECENT, Signals
-from moehunt.reports.tables import Layer, layer_name
-from moehunt.reports.text import counted
+from moehunt.reports.render.tables import Layer, layer_name
+from moehunt.reports.render.text import counted
 
 _COLORS = {"bf16": 0, "fp16": 1, "fp32": 2}
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moehunt.reports.contracts import Rounding
-from moehunt.reports.findings import Finding
 from moehunt.reports.folder import finding_path
-from moehunt.reports.run import OptionResult, Run
+from moehunt.reports.records.contracts import Rounding
+from moehunt.reports.records.findings import Finding
+from moehunt.reports.records.run import OptionResult, Run
 
 
 class Recorded(NamedTuple):
@@ -126,8 +126,8 @@ def is_same_bug(one: Finding, other: Finding) -> bool:
 
 def _signature(finding: Finding) -> tuple[object, ...]:
     failure = finding.failure
-    if failure.mistake:
-        return (failure.mistake,)
+    if failure.mistake_code:
+        return (failure.mistake_code,)
     needs = () if failure.site else sorted(re.split("[ =;]", need)[0] for need in finding.needs)
     return failure.kind, re.sub(r"\d+", "N", failure.site), re.sub(r"\b\d+\b", "N", failure.summary), *needs
 

@@ -17,8 +17,8 @@ from moehunt.reports.history.nights import Night, Track
 from moehunt.reports.history.roundings import rounding_changes
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.verdict import news_of
-from moehunt.reports.html import render
-from moehunt.reports.text import counted, faults_caught
+from moehunt.reports.render.html import render
+from moehunt.reports.render.text import counted, faults_caught
 
 _CURRENT = timedelta(hours=36)  # a track whose last night is older than the newest by more is in the past
 

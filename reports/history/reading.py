@@ -9,7 +9,7 @@ from pathlib import Path
 from moehunt.cases.errors import InvalidInput
 from moehunt.reports.history.nights import Night, Recorded, Track
 from moehunt.reports.history.shards import are_siblings, whole_of
-from moehunt.reports.run import Run, load_run
+from moehunt.reports.records.run import Run, load_run
 
 _COMMANDS = ("hunt", "faults", "bench")
 _PAGES = (".html", ".md")  # what `moehunt report` may have left among the runs

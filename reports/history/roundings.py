@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from moehunt.reports.contracts import Rounding
 from moehunt.reports.history.nights import Night, Track
+from moehunt.reports.records.contracts import Rounding
 
 
 class Change(NamedTuple):

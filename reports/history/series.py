@@ -9,8 +9,8 @@ import pandas as pd
 from moehunt.reports.history.nights import Track
 from moehunt.reports.history.noise import Floats
 from moehunt.reports.history.steps import ERROR, MOST_MEASUREMENTS, TIME, Signals
-from moehunt.reports.tables import mean_shares
-from moehunt.reports.timings import CellName
+from moehunt.reports.records.timings import CellName
+from moehunt.reports.render.tables import mean_error_ratios
 
 _FEWEST_CASES = 8  # the mean of fewer says more about the seed than about the target
 
@@ -32,7 +32,7 @@ class Series:
 
     @cached_property
     def _shares(self) -> pd.DataFrame:
-        shares = mean_shares(
+        shares = mean_error_ratios(
             [[each for run in night.of("hunt") for each in run.paths] for night in self.track.nights]
         )
         return shares.assign(

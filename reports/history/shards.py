@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from moehunt.reports.history.news import News, some
 from moehunt.reports.history.nights import Night, Recorded
-from moehunt.reports.run import Run, Shard
-from moehunt.reports.text import counted, faults_caught
+from moehunt.reports.records.run import Run, Shard
+from moehunt.reports.render.text import counted, faults_caught
 
 
 def whole_of(run: Run) -> tuple[object, ...]:

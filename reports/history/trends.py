@@ -8,7 +8,7 @@ from moehunt.reports.history.news import News, Tone, leads, since, some
 from moehunt.reports.history.nights import Track
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.steps import Signals, Step
-from moehunt.reports.text import counted
+from moehunt.reports.render.text import counted
 
 
 def speed_news(series: Series) -> Iterator[News]:

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
-from moehunt.cases.dimensions import describe
+from moehunt.cases.fields import describe
 from moehunt.reports.history.news import News, Tone, leads, since, some
 from moehunt.reports.history.nights import Night, Seen, Track
 from moehunt.reports.history.roundings import rounding_changes
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.shards import shard_news
 from moehunt.reports.history.trends import error_news, speed_news
-from moehunt.reports.text import counted, no_longer_fails
-from moehunt.reports.timings import CellName, Timing
+from moehunt.reports.records.timings import CellName, Timing
+from moehunt.reports.render.text import counted, no_longer_fails
 
 _Turn = tuple[Tone, str, str]
 _FAILED: _Turn = ("bad", "wrong", "failed in the benchmark")

@@ -6,8 +6,8 @@ import pytest
 from support import COMMAND, SMALL, Judge, edited
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.targets import list_targets
-from moehunt.harness.targets import catalog
+from moehunt.harness.cli.targets import list_targets
+from moehunt.harness.targets import registry as catalog
 from moehunt.harness.targets.resolve import import_target, split_name
 
 PYPROJECT = """
@@ -15,7 +15,7 @@ PYPROJECT = """
 name = "little-moe"
 version = "1.2.3"
 
-[project.entry-points."moehunt.targets"]
+[project.function_index-points."moehunt.targets"]
 little = "little_moe.kernel:in_fp32"
 torch = "little_moe.kernel:in_fp32"
 """

@@ -3,9 +3,9 @@
 import pytest
 from support import DEVICE, SMALL, Judge
 
-from moehunt.harness.hunt.attempts import symptom_of
-from moehunt.harness.hunt.terms import Terms
-from moehunt.harness.targets.catalog import OWN
+from moehunt.harness.hunt.baseline import Baseline
+from moehunt.harness.hunt.triage.attempts import symptom_of
+from moehunt.harness.targets.registry import OWN
 from moehunt.harness.targets.resolve import import_target
 
 GIVEN = SMALL.replace(routing="given", dtype="bf16", tokens=4)
@@ -47,14 +47,14 @@ def test_torch_takes_any_width_in_any_layout(orders):
 def test_sglang_passes(function, wish):
     judge = judges("sglang")[function]
     wish = wish | {"dtype": "bf16", "tokens": 4, "experts": 4, "top_k": 2, "hidden": 64, "intermediate": 64}
-    assert judge(judge.space.settle(wish, wish)).outcome == "passed"
+    assert judge(judge.space.nearest_valid(wish, wish)).outcome == "passed"
 
 
 @needs("sglang")
-@pytest.mark.parametrize("known", Terms.of("sglang").known, ids=lambda each: each.id)
+@pytest.mark.parametrize("known", Baseline.of("sglang").known, ids=lambda each: each.id)
 def test_sglangs_known_findings_still_fail(known):
     here = f"SGLang {OWN['sglang'].installed().version()}{' on a GPU' * (DEVICE == 'cuda')}:"
     if not known.reason.startswith(here):
         pytest.skip(f"it was found in {known.reason.partition(':')[0]}")
-    judge = next(each for each in judges("sglang").values() if each.space.objection(known.case) is None)
+    judge = next(each for each in judges("sglang").values() if each.space.why_unsupported(known.case) is None)
     assert symptom_of(judge(known.case).failure) == symptom_of(known.failure)

@@ -4,31 +4,31 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moehunt.cases.families import FAMILIES
-from moehunt.cases.generate import generate
-from moehunt.cases.write import LAYER, write_checkpoint
-from moehunt.harness.adapters import transformers_blocks
-from moehunt.harness.adapters.transformers_blocks import load
-from moehunt.harness.hunt.attempts import symptom_of
-from moehunt.harness.hunt.terms import SHIPPED
-from moehunt.harness.judge.trial import Trials
-from moehunt.harness.protocol import Request
+from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
+from moehunt.cases.tensors.generate import generate
+from moehunt.harness.adapters.transformers import blocks as transformers_blocks
+from moehunt.harness.adapters.transformers.blocks import load
+from moehunt.harness.execute.check import CaseRunner
+from moehunt.harness.hunt.baseline import SHIPPED
+from moehunt.harness.hunt.triage.attempts import symptom_of
+from moehunt.harness.jobs import CheckJob
 from moehunt.harness.targets.entry import Entry
-from moehunt.harness.targets.interface import read_interface
-from moehunt.reports.known import load_known
+from moehunt.harness.targets.signature import read_signature
+from moehunt.reports.records.known import load_known
 
-INTERFACE = read_interface(load, gpu=False)
+INTERFACE = read_signature(load, gpu=False)
 SIZES = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 24, "intermediate": 16}
 
 
 def case_of(family, **wish):
     wish["family"] = family
     scores = {"scoring_func": "sqrtsoftplus"} if family == "deepseek_v4" else {}
-    return INTERFACE.space().settle(SIZES | scores | wish, wish)
+    return INTERFACE.space().nearest_valid(SIZES | scores | wish, wish)
 
 
 def judged(case):
-    return Trials([Entry(load, INTERFACE)], "cpu").run(Request(case, 0))
+    return CaseRunner([Entry(load, INTERFACE)], "cpu").run(CheckJob(case, 0))
 
 
 def written(folder, family="mixtral"):
@@ -85,7 +85,7 @@ def test_a_multimodal_checkpoint_loads(tmp_path, family, prefix):
     torch.testing.assert_close(load(tmp_path, LAYER, "cpu", torch.float32)(x), plain)
 
 
-@pytest.mark.parametrize("known", load_known(SHIPPED / "transformers.known.json"), ids=lambda each: each.id)
+@pytest.mark.parametrize("known", load_known(SHIPPED["transformers.known.json"]), ids=lambda each: each.id)
 def test_known_findings_still_fail(known):
     assert symptom_of(judged(known.case).failure) == symptom_of(known.failure)
 

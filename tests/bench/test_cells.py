@@ -7,10 +7,10 @@ import torch
 from support import DEVICE, Judge
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.noise import Noise
 from moehunt.cases.shapes import REAL_SHAPES
-from moehunt.cases.weights import generate_layer
-from moehunt.harness.adapters.builtin import ENTRIES
+from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.weights import generate_layer
+from moehunt.harness.adapters.builtin.layer import ENTRIES
 from moehunt.harness.bench.cells import FORMATS, cells, parse_cell
 from moehunt.harness.bench.contender import Contender
 from moehunt.reference.decode import Decoder
@@ -77,7 +77,7 @@ def test_the_built_in_loader_takes_every_cell_with_logits():
     contender = Contender("triton", DEVICE)
     for cell in cells(["qwen3-30b"], list(FORMATS), [1], ["even", "skewed", "grouped"]):
         entry, case = contender.entry_for(cell)
-        assert (entry.interface.is_loader, case) == (True, cell.case)
+        assert (entry.signature.is_loader, case) == (True, cell.case)
 
 
 def test_grouped_routing_loads_without_a_shared_expert():

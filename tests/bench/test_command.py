@@ -10,13 +10,13 @@ import pytest
 from support import DEVICE, Ran
 
 from moehunt.harness.cli import main
-from moehunt.reports.run import load_run, save_run
+from moehunt.reports.records.run import load_run, save_run
 
 ROOT = Path(__file__).parents[2]
 CELLS = ["--shape", "4x2x32x32", "--device", "cpu"]
 TARGETS = """
 import os, signal, time
-from moehunt.harness.adapters.torch_grouped import grouped_mm
+from moehunt.harness.adapters.torch.grouped_mm import grouped_mm
 
 def target(change):
     def layer(hidden_states, w1, w2, router_logits, top_k, renormalize):

@@ -17,9 +17,9 @@ from moehunt.harness.bench.profiling import per_call
 from moehunt.harness.bench.protocol import Ceilings
 from moehunt.harness.bench.sheet import Sheet
 from moehunt.harness.bench.turns import AT_ONCE, turn_at_reference
+from moehunt.reports.records.timings import Timing
+from moehunt.reports.render.timing_text import timing_lines
 from moehunt.reports.speed import hold_against
-from moehunt.reports.timing_text import timing_lines
-from moehunt.reports.timings import Timing
 
 
 def timing(target, median, cell="mixtral:bf16:1:even", spread=0.001, **fields):

@@ -15,7 +15,7 @@ from moehunt.reference import expectation
 CELL = parse_cell("4x2x32x32:bf16:24:even")
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it counts calls, which a graph replays unseen")
 TARGET = """
-from moehunt.harness.adapters.torch_grouped import grouped_mm
+from moehunt.harness.adapters.torch.grouped_mm import grouped_mm
 calls = 0
 def layer(hidden_states, w1, w2, router_logits, top_k, renormalize):
     global calls
@@ -47,7 +47,7 @@ def exact(problem):
 
 def test_the_referee_judges_every_chunk_and_computes_each_once(problem, monkeypatch):
     right, chunks, forward = exact(problem), [], expectation.forward
-    share = compare(problem, [right]).share
+    share = compare(problem, [right]).error_ratio
     monkeypatch.setattr(referee, "_CPU_ELEMENTS", 8 * 2 * 32)
     monkeypatch.setattr(expectation, "forward", lambda *given: chunks.append(1) or forward(*given))
     judge = Referee(problem).judge

@@ -8,7 +8,7 @@ from support import Judge
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.adapters.prepared import once_per_weight
-from moehunt.harness.adapters.torch_grouped import grouped_mm
+from moehunt.harness.adapters.torch.grouped_mm import grouped_mm
 from moehunt.harness.targets.resolve import import_target
 
 

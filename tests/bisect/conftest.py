@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from support import Ran, edited
 
-from moehunt.harness.commands.bisect import Span, Trail, bisect
-from moehunt.harness.commands.options import Setup
+from moehunt.harness.cli.bisect import Span, Trail, bisect
+from moehunt.harness.config.options import RunOptions
 from moehunt.harness.workers.pool import Pool
 
 
@@ -84,7 +84,9 @@ def run_bisect(pools, capsys, tmp_path, monkeypatch):
     def run(target="kernel.py:moe", *, out=None, contract=None, **options):
         span = Span(**{name: options.pop(name) for name in list(options) if name in Span.__annotations__})
         try:
-            code = bisect(Setup(target=target, out=out, contract=contract), span, Trail(**options), pools)
+            code = bisect(
+                RunOptions(target=target, out=out, contract=contract), span, Trail(**options), pools
+            )
         finally:
             assert not list(scratch.iterdir())
         return Ran(code, *capsys.readouterr(), Path.cwd())

@@ -12,15 +12,15 @@ from support import COMMAND, write_target
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.storage import store
+from moehunt.cases.versioned import store
 from moehunt.harness.bisect.commits import Commits
 from moehunt.harness.bisect.finding import tries_to_trust
 from moehunt.harness.bisect.layout import repository
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.protocol import Origin, Request
-from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
-from moehunt.reports.findings import CASE_FORMAT, CaseFile, Failure, load_case
+from moehunt.harness.jobs import CheckJob, Revision
+from moehunt.reports.records.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
+from moehunt.reports.records.findings import CASE_FORMAT, CaseFile, Failure, load_case
 
 ROOT = Path(__file__).parents[2]
 TINY = Case(tokens=1, experts=1, top_k=1, hidden=4, intermediate=4, routing="given")
@@ -217,14 +217,14 @@ fused_moe = functools.wraps(fused_moe)(lambda hidden_states, **others: hidden_st
     planted = repo.commit("Plant the bug", {"kernels/moe.py": Path("kernels/moe.py").read_text() + wrapped})
     rig = Rig(Commits("triton", repository("triton", None), good, planted, tmp_path), tmp_path)
     for revision, outcome in ((planted, "failed"), (good, "passed")):
-        assert rig.start(pools[0], revision).submit(Request(TINY, 0)).result().verdict.outcome == outcome
+        assert rig.start(pools[0], revision).submit(CheckJob(TINY, 0)).result().verdict.outcome == outcome
 
 
 def test_the_harness_stays_when_its_own_checkout_is_searched(pools, tmp_path):
     write_target(tmp_path)
-    origin = Origin(home=tmp_path, site=tmp_path / "site", cwd=tmp_path, moves={ROOT.resolve(): tmp_path})
+    origin = Revision(home=tmp_path, site=tmp_path / "site", cwd=tmp_path, moves={ROOT.resolve(): tmp_path})
     pools[0].switch_to(f"{tmp_path}/kernel.py:minimal", origin)
-    assert pools[0].submit(Request(TINY, 0)).result().verdict.outcome == "passed"
+    assert pools[0].submit(CheckJob(TINY, 0)).result().verdict.outcome == "passed"
 
 
 def test_a_shallow_clone_is_searched_from_outside(repo, run_bisect, case_file, tmp_path, monkeypatch):

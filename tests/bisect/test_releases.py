@@ -9,7 +9,7 @@ import pytest
 from support import edited
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.protocol import Origin
+from moehunt.harness.jobs import Revision
 from moehunt.harness.workers.pool import Pool
 
 
@@ -55,5 +55,5 @@ def test_a_library_that_the_harness_imports_is_replaced_too(tmp_path):
     (site / "typing_extensions.py").write_text(f"{source}\nIS_THE_COPY = True\n")
     (tmp_path / "kernel.py").write_text("from typing_extensions import IS_THE_COPY\n" + edited())
     with Pool(None, device="cpu", workers=1) as pool:
-        pool.switch_to(f"{tmp_path}/kernel.py:minimal", Origin(home=site, site=site, cwd=tmp_path))
-        assert pool.description.interfaces[0].name == "minimal"
+        pool.switch_to(f"{tmp_path}/kernel.py:minimal", Revision(home=site, site=site, cwd=tmp_path))
+        assert pool.info.signatures[0].name == "minimal"

@@ -15,8 +15,7 @@ from moehunt.harness.bisect.releases import Releases
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Inconclusive, Search
 from moehunt.harness.bisect.speed import SpeedQuestion, WorkerClocks
-from moehunt.harness.cli import app
-from moehunt.harness.commands import bisect
+from moehunt.harness.cli import app, bisect
 
 REVISIONS, RUNS = 32, 40
 

@@ -7,21 +7,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moehunt.cases.case import Case
-from moehunt.cases.checkpoint import read_layer
-from moehunt.cases.damage import check_values
+from moehunt.cases.checkpoints.corruption import check_values
+from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.read import read_layer
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.families import FAMILIES
-from moehunt.cases.formats import FORMATS
-from moehunt.cases.generate import generate
-from moehunt.cases.space import Space
-from moehunt.cases.write import LAYER, write_checkpoint
-from moehunt.reference.emulation import Emulation
+from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.search.space import Space
+from moehunt.cases.tensors.generate import generate
+from moehunt.reference.arithmetic.emulation import Emulation
 
 SPACE = Space({"family": tuple(FAMILIES), "routing": ("router",)})
 
 
 def written(folder, **wish):
-    case = SPACE.settle(
+    case = SPACE.nearest_valid(
         {"tokens": 4, "experts": 4, "top_k": 2, "hidden": 64, "intermediate": 64} | wish, wish
     )
     assert isinstance(case, Case)

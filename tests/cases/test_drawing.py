@@ -6,12 +6,12 @@ from itertools import islice
 import hypothesis
 import pytest
 
-from moehunt.cases.dimensions import flatten
-from moehunt.cases.rules import validate
-from moehunt.cases.space import PLAIN_SIZES
-from moehunt.cases.strategies import draw_wishes
-from moehunt.cases.sweep import Sweep
-from moehunt.harness.targets.interface import read_interface
+from moehunt.cases.fields import flatten
+from moehunt.cases.search.constraints import validate
+from moehunt.cases.search.space import PLAIN_SIZES
+from moehunt.cases.search.strategies import draw_partial_cases
+from moehunt.cases.search.sweep import Sweep
+from moehunt.harness.targets.signature import read_signature
 
 GIVEN = "hidden_states w1 w2 topk_weights topk_ids"
 SCALED = f"{GIVEN} w1_scale w2_scale"
@@ -28,11 +28,11 @@ def space_of(parameters, **supports):
         [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in parameters.split()]
     )
     target.supports = supports
-    return read_interface(target, gpu=False).space()
+    return read_signature(target, gpu=False).space()
 
 
 def drawn(space, count, seed=0):
-    return [space.settle(wish) for wish in islice(draw_wishes(space, seed), count)]
+    return [space.nearest_valid(wish) for wish in islice(draw_partial_cases(space, seed), count)]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def drawn(space, count, seed=0):
 def test_naming_parameters_asks_for_their_cases(parameters, supports, inputs):
     space = space_of(parameters, **supports)
     cases = drawn(space, 60)
-    assert space.settle(PLAIN_SIZES) is not None
+    assert space.nearest_valid(PLAIN_SIZES) is not None
     assert cases.count(None) <= 3
     assert {validate(case).input_quant for case in cases if case} == inputs
 
@@ -90,7 +90,7 @@ def test_most_grouped_weights_have_several_groups():
 
 def test_the_sweep_takes_every_pair_of_values_and_the_rare_sizes():
     space = space_of(ROUTED)
-    cases = [flatten(case) for case in Sweep(space, draw_wishes(space, 0), 0).round()]
+    cases = [flatten(case) for case in Sweep(space, draw_partial_cases(space, 0), 0).round()]
     for first, second in (
         ("activation", "logit_values"),
         ("dtype", "logits_dtype"),

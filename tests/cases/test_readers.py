@@ -13,21 +13,21 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support import SMALL, Judge, function
 
-from moehunt.cases.checkpoint import first_layer, read_layer
-from moehunt.cases.damage import check_values
+from moehunt.cases.checkpoints.corruption import check_values
+from moehunt.cases.checkpoints.header import read_header
+from moehunt.cases.checkpoints.read import first_layer, read_layer
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.generate import generate
-from moehunt.cases.header import read_header
-from moehunt.cases.storage import store
-from moehunt.cases.write import LAYER, write_checkpoint
-from moehunt.harness.dumps.reading import read_dump
+from moehunt.cases.tensors.generate import generate
+from moehunt.cases.versioned import store
+from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.hunt.real_layers import case_of
-from moehunt.kernels.tile_table import read_table
-from moehunt.reference.emulation import Emulation
-from moehunt.reports.contracts import load_contract
-from moehunt.reports.findings import CaseFile, Failure, load_case
-from moehunt.reports.known import KnownFinding, load_known, save_known
-from moehunt.reports.run import load_run
+from moehunt.kernels.tuning.tile_table import read_table
+from moehunt.reference.arithmetic.emulation import Emulation
+from moehunt.reports.records.contracts import load_contract
+from moehunt.reports.records.findings import CaseFile, Failure, load_case
+from moehunt.reports.records.known import KnownFinding, load_known, save_known
+from moehunt.reports.records.run import load_run
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"
 READERS = {

@@ -6,9 +6,9 @@ import pytest
 import torch
 from support import DEVICE
 
-from moehunt.cases.generate import generate
-from moehunt.cases.noise import Noise
-from moehunt.cases.space import PLAIN_SIZES, Space
+from moehunt.cases.search.space import PLAIN_SIZES, Space
+from moehunt.cases.tensors.generate import generate
+from moehunt.cases.tensors.rng import Noise
 
 SPACE = Space({})
 
@@ -16,7 +16,7 @@ SPACE = Space({})
 def digest(wishes):
     total = hashlib.sha256()
     for wish in wishes:
-        problem = generate(SPACE.settle(PLAIN_SIZES | {"seed": 7, "dtype": "bf16"} | wish, wish))
+        problem = generate(SPACE.nearest_valid(PLAIN_SIZES | {"seed": 7, "dtype": "bf16"} | wish, wish))
         layer = problem.layer
         mlps = filter(None, (layer.experts[0], layer.experts[-1], layer.shared))
         parts = [

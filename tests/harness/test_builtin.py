@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from moehunt.cases.case import Case
-from moehunt.cases.formats import FORMATS
-from moehunt.cases.rules import validate
+from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.search.constraints import validate
 from moehunt.cases.shapes import REAL_SHAPES
-from moehunt.harness.protocol import Request
+from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool
-from moehunt.kernels import dispatch
+from moehunt.kernels.api import dispatch
 
 DEVICE = dispatch.device_kind(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 DTYPES = ("fp32", "fp16", "bf16")
@@ -24,11 +24,11 @@ def entry_of(case):
 
 def test_every_entry_of_the_dispatch_table_passes_the_judge():
     with Pool("triton") as pool:
-        space, cases = pool.description.interfaces[LOADER].space(), {}
+        space, cases = pool.info.signatures[LOADER].space(), {}
         for dtype, out_dtype, (name, row) in product(DTYPES, DTYPES, FORMATS.items()):
             for inputs in row.input_quant:
                 path = {"dtype": dtype, "out_dtype": out_dtype, "format": name, "input_quant": inputs}
-                case = space.settle(
+                case = space.nearest_valid(
                     {"tokens": 6, "experts": 2, "top_k": 2, "hidden": 64, "intermediate": 64} | path, path
                 )
                 cases.setdefault(entry_of(case), case)
@@ -36,9 +36,11 @@ def test_every_entry_of_the_dispatch_table_passes_the_judge():
         # With the output dtype changing slowest, no two workers compile the same GEMM at once.
         waiting = sorted(cases.values(), key=lambda case: case.out_dtype)
         for _ in range(6):  # under 4-bit inputs, one seed may leave a budget as large as the signal
-            results = [future.result() for future in [pool.submit(Request(case, LOADER)) for case in waiting]]
+            results = [
+                future.result() for future in [pool.submit(CheckJob(case, LOADER)) for case in waiting]
+            ]
             assert [each for each in results if each.verdict.outcome in ("failed", "refused")] == []
-            unjudged = (each.request.case for each in results if each.verdict.outcome != "passed")
+            unjudged = (each.job.case for each in results if each.verdict.outcome != "passed")
             waiting = [case.replace(seed=case.seed + 1) for case in unjudged]
         assert waiting == []
 
@@ -65,7 +67,7 @@ def test_a_full_size_deepseek_v3_fp8_layer_passes_the_judge():
     )
     assert case.experts * case.hidden * case.intermediate > 2**31
     with Pool("triton", workers=1) as pool:
-        verdict = pool.submit(Request(validate(case), LOADER)).result().verdict
+        verdict = pool.submit(CheckJob(validate(case), LOADER)).result().verdict
     assert (verdict.outcome, verdict.failure) == ("passed", None)
 
 
@@ -74,5 +76,5 @@ def test_a_checkpoint_with_e8m0_scales_and_other_layers_can_be_written_on_a_gpu(
     wish = {"format": "fp8_deepseek", "scale_dtype": "e8m0", "other_layers": True}
     sizes = {"tokens": 4, "experts": 2, "top_k": 1, "hidden": 511, "intermediate": 257}
     with Pool("triton", workers=1) as pool:
-        case = pool.description.interfaces[LOADER].space().settle(wish | sizes, wish)
-        assert pool.submit(Request(case, LOADER)).result().verdict.outcome == "passed"
+        case = pool.info.signatures[LOADER].space().nearest_valid(wish | sizes, wish)
+        assert pool.submit(CheckJob(case, LOADER)).result().verdict.outcome == "passed"

@@ -10,16 +10,16 @@ from safetensors.torch import save_file
 from support import DEVICE, SMALL, Judge, function, moehunt, write_target
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.generate import generate
-from moehunt.harness.commands.options import Setup
-from moehunt.harness.commands.replay import replay
-from moehunt.harness.dumps.problem import problem_of
-from moehunt.harness.dumps.reading import read_dump
+from moehunt.cases.tensors.generate import generate
+from moehunt.harness.cli.replay import replay
+from moehunt.harness.config.options import RunOptions
+from moehunt.harness.execute.dumps.problem import problem_of
+from moehunt.harness.execute.dumps.reading import read_dump
+from moehunt.harness.jobs import Captured
 from moehunt.harness.judge.poison import same_bits
-from moehunt.harness.protocol import Captured
 from moehunt.harness.targets.arguments import call_arguments, layer_arguments
 from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS
-from moehunt.reference.emulation import Emulation
+from moehunt.reference.arithmetic.emulation import Emulation
 
 GIVEN = SMALL.replace(routing="given")
 FP8 = GIVEN.replace(format="fp8", weight_bits=8, weight_scales="channel", input_quant="fp8_token")
@@ -131,4 +131,4 @@ def test_the_documented_capture_is_replayed(tmp_path, monkeypatch):
     with pytest.raises(
         InvalidInput, match="no case file of appel à 3 h-output; run: moehunt replay --tensors"
     ):
-        replay(Setup(target="triton"), list(tmp_path.glob(".moehunt/runs/*")))
+        replay(RunOptions(target="triton"), list(tmp_path.glob(".moehunt/runs/*")))

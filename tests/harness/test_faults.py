@@ -6,9 +6,9 @@ import sys
 import pytest
 from support import moehunt
 
-from moehunt.harness.commands.hunt import SAVED_CASES
 from moehunt.harness.faults.planting import COPY, catalog, plant
-from moehunt.reports.findings import load_case
+from moehunt.harness.hunt.session import SAVED_CASES
+from moehunt.reports.records.findings import load_case
 
 FAULTS = catalog()
 

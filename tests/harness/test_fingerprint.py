@@ -3,7 +3,7 @@
 import pytest
 from support import SMALL, Judge, function, moehunt, write_target
 
-from moehunt.harness.protocol import RoundingQuestion
+from moehunt.harness.jobs import RoundingQuery
 
 BF16 = SMALL.replace(dtype="bf16", top_k=3, hidden=64)
 GIVEN = BF16.replace(routing="given")
@@ -73,7 +73,7 @@ def test_a_rounding_that_no_contract_has_is_unread():
 
 
 def test_a_pin_makes_a_lost_rounding_a_finding():
-    pinned = RoundingQuestion(
+    pinned = RoundingQuery(
         pinned=dict.fromkeys(("gemm1", "activation", "product", "weighted_result"), "bf16")
     )
     failure = Judge(function("minimal"))(GIVEN, rounding=pinned).failure

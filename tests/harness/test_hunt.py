@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from support import COMMAND, edited, moehunt, write_target
 
-from moehunt.reports.run import load_run
+from moehunt.reports.records.run import load_run
 
 NO_LIMIT = ("if limit is not None:", "if False:")
 START = "    return like_a_kernel("

@@ -5,20 +5,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from moehunt.cases.case import NEUTRAL, Case
-from moehunt.cases.space import Space
-from moehunt.harness.hunt.identity import Shape
-from moehunt.harness.hunt.needs import Need
-from moehunt.harness.hunt.triage import Triage
-from moehunt.harness.protocol import Request, Verdict
-from moehunt.reports.findings import Failure
-from moehunt.reports.known import KnownFinding
-from moehunt.reports.run import Counts
+from moehunt.cases.case import DEFAULTS, Case
+from moehunt.cases.search.space import Space
+from moehunt.harness.hunt.triage.conditions import Need
+from moehunt.harness.hunt.triage.dedupe import Shape
+from moehunt.harness.hunt.triage.triage import Triage
+from moehunt.harness.jobs import CheckJob, Verdict
+from moehunt.reports.records.findings import Failure
+from moehunt.reports.records.known import KnownFinding
+from moehunt.reports.records.run import Counts
 
 WRONG = Failure(check="budget", kind="wrong result", summary="the output is outside its error budget")
 TINY = Case(tokens=1, experts=1, top_k=1, hidden=1, intermediate=1)
 LARGE = Case(tokens=4096, experts=4, top_k=2, hidden=2048, intermediate=1024)
-SPACE = Space({name: (value,) for name, value in NEUTRAL.items()} | {"dtype": ("fp32", "fp16")})
+SPACE = Space({name: (value,) for name, value in DEFAULTS.items()} | {"dtype": ("fp32", "fp16")})
 
 
 class Failing:
@@ -36,7 +36,7 @@ class Failing:
         return future
 
     def result(self, case):
-        return self.submit(Request(case, 0)).result()
+        return self.submit(CheckJob(case, 0)).result()
 
 
 def triage_of(pool):

@@ -248,9 +248,9 @@ def test_a_refusal_is_not_a_pass():
 @pytest.mark.parametrize(("limit", "powered"), [(0.5, {"swiglu_limit"}), (1000.0, set())])
 def test_a_case_covers_an_option_only_if_ignoring_it_would_fail(limit, powered):
     verdict = Judge(function("in_fp32"))(
-        SMALL.replace(swiglu_limit=limit), power_of=frozenset(["swiglu_limit"])
+        SMALL.replace(swiglu_limit=limit), options_to_prove=frozenset(["swiglu_limit"])
     )
-    assert verdict.powered == powered
+    assert verdict.proven_options == powered
 
 
 def claiming(claim, *edits):

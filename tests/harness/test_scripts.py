@@ -9,17 +9,17 @@ from dataclasses import replace
 import pytest
 from support import DEVICE, SMALL, edited, moehunt
 
-from moehunt.cases.storage import store
-from moehunt.harness.judge.trial import Trials
-from moehunt.harness.protocol import Request, RoundingQuestion, Script
-from moehunt.harness.reproducer import inlining, literals
-from moehunt.harness.reproducer.inlining import inlined
-from moehunt.harness.reproducer.script import STAND_INS
+from moehunt.cases.versioned import store
+from moehunt.harness.execute.check import CaseRunner
+from moehunt.harness.execute.reproducer import inlining, literals
+from moehunt.harness.execute.reproducer.inlining import inlined
+from moehunt.harness.execute.reproducer.script import STAND_INS
+from moehunt.harness.jobs import CheckJob, RoundingQuery, Script
 from moehunt.harness.targets.entry import Entry
-from moehunt.harness.targets.interface import read_interface
 from moehunt.harness.targets.resolve import ADAPTERS, import_target
-from moehunt.reports.findings import CaseFile, Failure
-from moehunt.reports.known import KnownFinding, save_known
+from moehunt.harness.targets.signature import read_signature
+from moehunt.reports.records.findings import CaseFile, Failure
+from moehunt.reports.records.known import KnownFinding, save_known
 
 GIVEN = SMALL.replace(routing="given")
 BF16 = GIVEN.replace(dtype="bf16", top_k=3, hidden=64)
@@ -60,9 +60,9 @@ class Bench:
 
     def write(self, name, case, failure=None, pinned=None, after=()):
         target = name if name in ADAPTERS else f"{self.folder / 'scripted.py'}:{name}"
-        entries = [Entry(each, read_interface(each, gpu=DEVICE == "cuda")) for each in import_target(target)]
-        trials, after = Trials(entries, DEVICE), tuple(Request(each, 0) for each in after)
-        request = Request(case, 0, rounding=RoundingQuestion(pinned=pinned))
+        entries = [Entry(each, read_signature(each, gpu=DEVICE == "cuda")) for each in import_target(target)]
+        trials, after = CaseRunner(entries, DEVICE), tuple(CheckJob(each, 0) for each in after)
+        request = CheckJob(case, 0, rounding=RoundingQuery(pinned=pinned))
         failure = failure or [*map(trials.run, (*after, request))][-1].failure
         script = Script(
             path=self.script,
@@ -245,7 +245,9 @@ def test_every_adapter_and_claim_can_be_copied(tmp_path):
     names = {*ADAPTERS.values(), *(f"moehunt.harness.judge.claims:{name}" for name in claims)}
     for number, (module, name) in enumerate(each.split(":") for each in names - {ADAPTERS["triton"]}):
         source = f"from {module} import {name}\nprint({name})"
-        copy = inlined(f"from moehunt.harness.reproducer.claims import ClaimTest\n{source}", STAND_INS)
+        copy = inlined(
+            f"from moehunt.harness.execute.reproducer.claims import ClaimTest\n{source}", STAND_INS
+        )
         assert "moehunt" not in imported(copy), module
         (tmp_path / f"{name}_{number}.py").write_text(copy)
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]

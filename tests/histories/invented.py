@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from moehunt.cases.case import Case
-from moehunt.reports.findings import ErrorMap, Failure, Finding
-from moehunt.reports.run import Counts, FaultResult, OptionResult, PathResult, Run, save_run
-from moehunt.reports.timings import CellName, Timing
+from moehunt.reports.records.findings import ErrorMap, Failure, Finding
+from moehunt.reports.records.run import Counts, FaultResult, OptionResult, PathResult, Run, save_run
+from moehunt.reports.records.timings import CellName, Timing
 
 CASE = Case(tokens=1, experts=2, top_k=1, hidden=8, intermediate=4, routing="given")
 CELL = CellName("qwen3-30b", "bf16", 16, "even")
@@ -42,8 +42,8 @@ def path(share, format="dense", dtype="bf16"):
         dtype=dtype,
         out_dtype=dtype,
         judged=40,
-        mean_share=share,
-        worst_share=min(1, 3 * share),
+        mean_error_ratio=share,
+        max_error_ratio=min(1, 3 * share),
     )
 
 

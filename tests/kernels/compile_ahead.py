@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from moehunt.cases.scheme import DENSE
 from moehunt.kernels import launch
-from moehunt.kernels.loader import from_stored
-from moehunt.kernels.sharding import Shard
 from moehunt.kernels.tiles import Card
+from moehunt.kernels.weights.loader import from_stored
+from moehunt.kernels.weights.sharding import Shard
 
 from .packed import RandomLayer, scheme
 

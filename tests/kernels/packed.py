@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from moehunt.cases.parts import check_parts
+from moehunt.cases.formats.parts import check_parts
 from moehunt.cases.scheme import DENSE, Scheme
 from moehunt.cases.spec import LayerSpec, Routing
-from moehunt.cases.stored import Mlp, Projection, StoredLayer
+from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
 from . import twin
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.kernels.loader import from_stored
 from moehunt.kernels.moe import fused_moe, load
-from moehunt.kernels.sharding import Shard
+from moehunt.kernels.weights.loader import from_stored
+from moehunt.kernels.weights.sharding import Shard
 
 from .packed import RandomLayer
 from .twin import DEVICE
@@ -106,7 +106,7 @@ def test_forward():
 
 def test_the_tables_need_no_triton_and_cpu_tensors_need_the_interpreter():
     script = """
-import sys, torch, moehunt.kernels.dispatch, moehunt.kernels.tiles
+import sys, torch, moehunt.kernels.api.dispatch, moehunt.kernels.tiles
 assert "triton" not in sys.modules
 from moehunt.kernels.moe import fused_moe
 one = torch.ones(1, 1)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moehunt.kernels.loader import from_stored
 from moehunt.kernels.moe import fused_moe
-from moehunt.kernels.sharding import Shard
+from moehunt.kernels.weights.loader import from_stored
+from moehunt.kernels.weights.sharding import Shard
 
 from .packed import RandomLayer, scheme
 from .twin import DEVICE

@@ -7,8 +7,8 @@ import sys
 import torch
 
 from moehunt.cases.case import Case
-from moehunt.cases.generate import generate
-from moehunt.cases.write import LAYER, write_checkpoint
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
+from moehunt.cases.tensors.generate import generate
 from moehunt.kernels.moe import load
 
 from .twin import DEVICE, assert_close

@@ -8,9 +8,9 @@ from msgspec import structs
 
 from moehunt.cases.errors import InvalidCheckpoint
 from moehunt.cases.scheme import DENSE
-from moehunt.kernels.loader import from_stored
-from moehunt.kernels.sharding import Shard
 from moehunt.kernels.tiles import TILE_NAMES
+from moehunt.kernels.weights.loader import from_stored
+from moehunt.kernels.weights.sharding import Shard
 
 from . import twin
 from .packed import RandomLayer, linear, scheme

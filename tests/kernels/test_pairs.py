@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from moehunt.kernels.gemm.projection import project
 from moehunt.kernels.launch import card_of
-from moehunt.kernels.projection import project
 from moehunt.kernels.rows import Rows
-from moehunt.kernels.stacking import stack_by_format
 from moehunt.kernels.tiles import Tiling
-from moehunt.kernels.weights import Format, Stack
+from moehunt.kernels.weights.stack import Format, Stack
+from moehunt.kernels.weights.stacking import stack_by_format
 
 from .twin import DEVICE
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from moehunt.kernels.gemm.projection import project
 from moehunt.kernels.launch import card_of
-from moehunt.kernels.projection import project
-from moehunt.kernels.quantize import RULES, quantize
+from moehunt.kernels.quantize.inputs import RULES, quantize
 from moehunt.kernels.rows import Rows
 from moehunt.kernels.tiles import Tiling
-from moehunt.kernels.weights import Format, Stack
+from moehunt.kernels.weights.stack import Format, Stack
 
 from . import twin
 from .twin import DEVICE

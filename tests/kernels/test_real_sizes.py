@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from moehunt.kernels.loader import from_stored
 from moehunt.kernels.moe import fused_moe
-from moehunt.kernels.sharding import Shard
 from moehunt.kernels.tiles import TILE_NAMES
+from moehunt.kernels.weights.loader import from_stored
+from moehunt.kernels.weights.sharding import Shard
 
 from . import twin
 from .packed import RandomLayer, scheme

@@ -5,8 +5,8 @@ import torch
 
 from moehunt.cases.spec import Routing
 from moehunt.kernels.launch import card_of
-from moehunt.kernels.router import route
-from moehunt.kernels.sort import sort
+from moehunt.kernels.routing.router import route
+from moehunt.kernels.routing.sort import sort
 from moehunt.kernels.tiles import Tiling
 
 from . import twin

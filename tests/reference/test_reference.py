@@ -7,17 +7,18 @@ import pytest
 import torch
 from support import SMALL
 
-from moehunt.cases.generate import generate
 from moehunt.cases.scheme import Scheme
 from moehunt.cases.spec import Activation, Routing
-from moehunt.cases.stored import Projection
+from moehunt.cases.tensors.generate import generate
+from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.harness.judge.compare import compare
 from moehunt.harness.judge.explain import wrong_values
-from moehunt.reference import activations, numbers, routing
-from moehunt.reference.budget import Budget
+from moehunt.reference.arithmetic import floats as numbers
+from moehunt.reference.arithmetic.budget import Budget
+from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reference.decode import Decoder
-from moehunt.reference.emulation import Emulation
 from moehunt.reference.expectation import Expectation
+from moehunt.reference.stages import activations, routing
 
 
 @pytest.mark.parametrize(

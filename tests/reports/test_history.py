@@ -8,10 +8,10 @@ import pytest
 from histories.invented import CELL, TARGET, commit, finding, path, timing, write
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.report import report
+from moehunt.harness.cli.report import report
 from moehunt.reports.history.page import briefings
 from moehunt.reports.history.reading import read_history
-from moehunt.reports.run import Counts
+from moehunt.reports.records.run import Counts
 
 UNNAMED = {"night": None}
 

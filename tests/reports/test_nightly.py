@@ -7,8 +7,8 @@ from histories.invented import CELL, finding, timing, write
 from support import moehunt, write_target
 
 from moehunt.harness.provenance import provenance
-from moehunt.reports.findings import save_finding
-from moehunt.reports.run import load_run
+from moehunt.reports.records.findings import save_finding
+from moehunt.reports.records.run import load_run
 
 TARGET = "kernel.py:like_a_kernel"
 SHORT = ("--examples", 10, "--workers", 1, "--device", "cpu", "--only", "dtype=fp32")

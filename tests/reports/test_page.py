@@ -6,10 +6,10 @@ import shutil
 import pytest
 from histories.invented import CELL, commit, finding, timing, write, write_nights
 
-from moehunt.harness.commands.report import report
-from moehunt.reports.findings import load_case, save_finding
-from moehunt.reports.html import run_html
-from moehunt.reports.run import load_run
+from moehunt.harness.cli.report import report
+from moehunt.reports.records.findings import load_case, save_finding
+from moehunt.reports.records.run import load_run
+from moehunt.reports.render.html import run_html
 
 MARKUP = """</script><img src="x" onerror='document.title=1'><!-- & {{ 1 }}"""
 NIGHTS = 24

@@ -12,13 +12,13 @@ import pytest
 from support import COMMAND
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.hunt import SAVED_CASES
 from moehunt.harness.faults.planting import COPY, catalog, plant
-from moehunt.harness.protocol import Request, RoundingQuestion
+from moehunt.harness.hunt.session import SAVED_CASES
+from moehunt.harness.jobs import CheckJob, RoundingQuery
 from moehunt.harness.workers.pool import Pool
 from moehunt.harness.workers.shipping import pack
-from moehunt.reports.findings import load_case
-from moehunt.reports.run import load_run
+from moehunt.reports.records.findings import load_case
+from moehunt.reports.records.run import load_run
 
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: no search for the machine's outside address
@@ -104,14 +104,14 @@ def test_a_cluster_hunts_through_the_deaths_of_a_worker_an_actor_and_a_node(clus
 def test_a_planted_fault_reaches_a_node(cluster, tmp_path):
     name = "output-truncated"
     target = plant(catalog()[name], tmp_path)
-    request = Request(load_case(SAVED_CASES / f"{name}.json").case, 0, rounding=RoundingQuestion())
+    request = CheckJob(load_case(SAVED_CASES / f"{name}.json").case, 0, rounding=RoundingQuery())
     with Pool(target, ray=cluster.address) as pool:
         shutil.rmtree(tmp_path / COPY)
         assert pool.submit(request, after=()).result().verdict.failure.check == "rounding"
 
 
 def test_a_cluster_that_does_not_fit_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr("moehunt.harness.workers.cluster.release", lambda: "moehunt 9")
+    monkeypatch.setattr("moehunt.harness.workers.ray_cluster.release", lambda: "moehunt 9")
     with pytest.raises(InvalidInput, match=r"node .* has moehunt \S+ \(code .* this machine has moehunt 9"):
         Pool("triton", ray=cluster.address)
     with pytest.raises(InvalidInput, match="has no GPU; try --device cpu"):
@@ -132,7 +132,7 @@ def test_a_wrong_address_is_named(patch):
 
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "moehunt.harness.workers.cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "moehunt.harness.workers.ray_cluster", raising=False)
     with pytest.raises(InvalidInput, match="`ray` extra"):
         Pool("triton", ray="auto")
 

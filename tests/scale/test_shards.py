@@ -7,18 +7,18 @@ import msgspec
 import pytest
 from support import SMALL, function
 
-from moehunt.cases.dimensions import flatten
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.options import choose_seed, parse_shard
-from moehunt.harness.commands.report import report
+from moehunt.cases.fields import flatten
+from moehunt.harness.cli.report import report
+from moehunt.harness.config.options import choose_seed, parse_shard
 from moehunt.harness.hunt.schedule import Schedule
-from moehunt.harness.hunt.shards import WHOLE, share_of
-from moehunt.harness.targets.interface import read_interface
-from moehunt.reports.findings import CaseFile, Failure, Finding
+from moehunt.harness.hunt.shards import WHOLE, shard_of
+from moehunt.harness.targets.signature import read_signature
 from moehunt.reports.history.reading import read_history
-from moehunt.reports.run import Counts, OptionResult, Run, Shard, save_run
+from moehunt.reports.records.findings import CaseFile, Failure, Finding
+from moehunt.reports.records.run import Counts, OptionResult, Run, Shard, save_run
 
-SPACE = read_interface(function("minimal"), gpu=False).space()
+SPACE = read_signature(function("minimal"), gpu=False).space()
 SAVED = [CaseFile(case=SMALL.replace(routing="given", tokens=tokens)) for tokens in range(1, 6)]
 SHARDS = [Shard(index, 3) for index in (1, 2, 3)]
 
@@ -60,13 +60,13 @@ def test_a_refused_goal_is_retried_by_one_shard():
 
 
 def test_counts_are_shared_out_and_bad_shards_are_refused():
-    assert [len(share_of(shard, range(100), "--examples")) for shard in SHARDS] == [34, 33, 33]
+    assert [len(shard_of(shard, range(100), "--examples")) for shard in SHARDS] == [34, 33, 33]
     assert parse_shard(" 2 / 3") == SHARDS[1]
     for text in ("0/3", "4/3", "3", "1/0", "a/b", "-1/3", ""):
         with pytest.raises(InvalidInput, match="I from 1 to N"):
             parse_shard(text)
     with pytest.raises(InvalidInput, match="more shards than --examples"):
-        share_of(SHARDS[0], range(2), "--examples")
+        shard_of(SHARDS[0], range(2), "--examples")
     with pytest.raises(InvalidInput, match="needs a --seed"):
         choose_seed(None, SHARDS[0])
 

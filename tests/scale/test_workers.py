@@ -14,12 +14,12 @@ import pytest
 from support import SMALL
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.commands.options import Setup
-from moehunt.harness.commands.running import running
+from moehunt.harness.cli.running import running
+from moehunt.harness.config.options import RunOptions
+from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.hunt.schedule import Task
-from moehunt.harness.hunt.terms import Terms
-from moehunt.harness.protocol import Description, HarnessFault, Request, Verdict
+from moehunt.harness.hunt.tasks import Task
+from moehunt.harness.jobs import CheckJob, InternalError, TargetInfo, Verdict
 from moehunt.harness.workers import cores, environment, pool
 from moehunt.harness.workers.environment import find_environment
 from moehunt.harness.workers.pool import Pool
@@ -56,7 +56,7 @@ class OnPaper:
         )
 
     def start(self):
-        return Description((), self.device, {"gpu": self.card, "gpus": str(len(self.cards))}, 100, False)
+        return TargetInfo((), self.device, {"gpu": self.card, "gpus": str(len(self.cards))}, 100, False)
 
     def run(self, request, timeout, *, fresh=False):
         return Verdict("refused", refusal=self.device)
@@ -72,7 +72,7 @@ def test_by_default_every_gpu_like_the_first_gets_work(monkeypatch):
     monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     monkeypatch.setattr(OnPaper, "cards", ("H100", "T4", "H100", "H100"))
     with Pool("triton") as workers:
-        devices = {workers.submit(Request(CASE, 0)).result().verdict.refusal for _ in range(8)}
+        devices = {workers.submit(CheckJob(CASE, 0)).result().verdict.refusal for _ in range(8)}
         assert devices == {"cuda:0", "cuda:2", "cuda:3"}
         assert workers.notes == ["1 worker left out: its gpu is T4, and the first one's H100"]
 
@@ -104,10 +104,10 @@ def test_workers_that_keep_dying_end_the_run(monkeypatch, failing, words):
         raise WorkerLost("gone")
 
     monkeypatch.setattr(pool, "Worker", OnPaper)
-    with Pool("triton", workers=2) as workers, pytest.raises((HarnessFault, InvalidInput), match=words):
+    with Pool("triton", workers=2) as workers, pytest.raises((InternalError, InvalidInput), match=words):
         for name in failing:
             monkeypatch.setattr(OnPaper, name, die)
-        workers.submit(Request(CASE, 0)).result()
+        workers.submit(CheckJob(CASE, 0)).result()
 
 
 def new_environment(folder, *borrowed):
@@ -134,11 +134,13 @@ def test_a_target_runs_in_its_own_environment_and_outlives_kills(trapped):
     with (trapped.code / "kernel.py").open("a") as kernel:
         kernel.write("import their_library\n")
     before = sorted(site.glob("[!_]*"))
-    setup = Setup(target=trapped.target, device="cpu", workers=1, python=python, out=trapped.folder / "run")
-    with running("hunt", setup, Terms()) as engine:
+    setup = RunOptions(
+        target=trapped.target, device="cpu", workers=1, python=python, out=trapped.folder / "run"
+    )
+    with running("hunt", setup, Baseline()) as engine:
         for kill in (psutil.Process.kill, psutil.Process.terminate, lambda worker: worker.parent().kill()):
             trapped.set_trap()
-            future = engine.pool.submit(Request(CASE, 0))
+            future = engine.pool.submit(CheckJob(CASE, 0))
             kill(psutil.Process(trapped.caught()))
             assert future.result().verdict.outcome == "passed"
         engine.work([Task(0, CASE.replace(tokens=300))], Limits())

@@ -10,7 +10,7 @@ from hypothesis.errors import FailedHealthCheck
 from support import DEVICE, SMALL, edited, function
 
 from moehunt.harness.testing import Case, InvalidInput, assert_correct, cases, inputs, reference
-from moehunt.reports.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
+from moehunt.reports.records.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
 
 GIVEN = SMALL.replace(routing="given")
 RIGHT = function("minimal")

@@ -29,7 +29,7 @@ def test_help_imports_no_commands_code():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and "Commands:" in done.stdout
-    assert not imported & {"torch", "numpy", "rich", "hypothesis", "moehunt.harness.commands"}
+    assert not imported & {"torch", "numpy", "rich", "hypothesis", "moehunt.harness.cli.hunt"}
 
 
 def test_help_and_version_need_no_settings(moehunt):

@@ -10,13 +10,13 @@ import pytest
 from support import SMALL, edited, function
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.hunt.terms import Terms
-from moehunt.harness.protocol import Description, HarnessFault
-from moehunt.harness.targets.interface import read_interface
+from moehunt.harness.jobs import InternalError, TargetInfo
+from moehunt.harness.targets.signature import read_signature
 from moehunt.harness.testing import sitting
 from moehunt.harness.testing.collecting import Plan, Trial, collect
-from moehunt.reports.findings import CaseFile, Failure, Finding, load_case, save_finding
+from moehunt.reports.records.findings import CaseFile, Failure, Finding, load_case, save_finding
 
 TINY = SMALL.replace(tokens=1, experts=1, top_k=1, hidden=1, intermediate=1, routing="given")
 WRONG = Failure(check="budget", kind="wrong result", summary="the output is outside its error budget")
@@ -130,19 +130,19 @@ def test_a_hunt_that_breaks_off_tells_its_findings_and_a_huge_case_is_not_tried(
         """A device of one byte, with no worker."""
 
         target, size, on_gpu = "kernel.py:f", 1, False
-        description = Description((read_interface(function("minimal"), gpu=False),), "cpu", {}, 1, False)
+        description = TargetInfo((read_signature(function("minimal"), gpu=False),), "cpu", {}, 1, False)
 
     def search(engine, *rest):
         engine.triage.keep(Finding(id="F-1", failure=WRONG, case=TINY))
         engine.work((), Limits())
-        raise HarnessFault("no worker is left")
+        raise InternalError("no worker is left")
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sitting, "search", search)
-    plan = Plan({"target": Pool.target}, Terms(), tmp_path)
+    plan = Plan({"target": Pool.target}, Baseline(), tmp_path)
     with pytest.raises(pytest.fail.Exception, match="not fixed; refused: it needs about"):
         sitting.Sitting(plan, Pool()).run(Trial("", plan, CaseFile(case=TINY, failure=WRONG), is_own=True))
-    with pytest.raises(HarnessFault, match=r"moehunt replay .*F-1"):
+    with pytest.raises(InternalError, match=r"moehunt replay .*F-1"):
         sitting.Sitting(plan, Pool()).run(Trial("hunt", plan))
 
 

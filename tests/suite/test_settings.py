@@ -12,15 +12,15 @@ from support import SMALL
 from typer import BadParameter
 from typer.main import get_group
 
+from moehunt.cases.checkpoints.write import write_checkpoint
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.generate import generate
-from moehunt.cases.space import Space
-from moehunt.cases.write import write_checkpoint
+from moehunt.cases.search.space import Space
+from moehunt.cases.tensors.generate import generate
 from moehunt.harness import cli
-from moehunt.harness.commands.options import parse_only
-from moehunt.harness.hunt.terms import Terms, own_file
-from moehunt.harness.settings.table import find_settings, parse_settings
-from moehunt.reports.findings import load_case
+from moehunt.harness.config.options import parse_only
+from moehunt.harness.config.table import find_settings, parse_settings
+from moehunt.harness.hunt.baseline import Baseline, own_file
+from moehunt.reports.records.findings import load_case
 
 SAMPLE = (Path(__file__).parent / "v1.toml").read_text(encoding="utf-8")
 FILE, FINDING = Path("../pyproject.toml"), Path("../F-ae08.json")
@@ -92,9 +92,9 @@ def test_what_is_said_of_the_target_holds_for_no_other(received):
     assert "contract" in received("hunt", str(Path(TARGET).resolve()))
     other = received("hunt", "torch")
     assert other["workers"] == "2" and not {"contract", "cases", "only", "python"} & other.keys()
-    assert [each.reason for each in Terms.of(TARGET).known] == ["kept for speed"]
-    assert Terms.of("vllm").known[-1].case.swiglu_limit == 0.5 and len(Terms.of("vllm").known) > 1
-    assert not {"F-ae08", "F-715d"} & {each.id for each in Terms.of("triton").known}
+    assert [each.reason for each in Baseline.of(TARGET).known] == ["kept for speed"]
+    assert Baseline.of("vllm").known[-1].case.swiglu_limit == 0.5 and len(Baseline.of("vllm").known) > 1
+    assert not {"F-ae08", "F-715d"} & {each.id for each in Baseline.of("triton").known}
     assert own_file("vllm", "known") == Path("../vllm.known.json")
 
 
@@ -247,7 +247,7 @@ def test_accept_adds_to_the_file_and_keeps_every_byte():
     finding, reason = shutil.copy(FINDING, "F-new.json"), 'à "quoted"\\ reason\nin two lines'
     for target in (TARGET, "../noyaux é/kernel.py:other"):
         assert cli.run(["accept", finding, "--reason", reason, "--target", target]) == 0
-        added, saved = Terms.of(target).known[-1], load_case(FINDING)
+        added, saved = Baseline.of(target).known[-1], load_case(FINDING)
         assert (added.id, added.reason, added.case) == ("F-new", reason, saved.case)
         assert (added.failure.summary, added.failure.rounds) == (saved.failure.summary, saved.failure.rounds)
     after = FILE.read_bytes()

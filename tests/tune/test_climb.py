@@ -4,16 +4,17 @@ import pytest
 import torch
 from support import DEVICE, moehunt
 
-from moehunt.cases.generate import generate
+from moehunt.cases.tensors.generate import generate
 from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bench.clock import Loop
 from moehunt.harness.tune import climb as climbing
 from moehunt.harness.tune.climb import Climb, Timed
 from moehunt.harness.tune.compiling import load_drawn
 from moehunt.harness.tune.moves import Move
-from moehunt.kernels import projection, tile_table
+from moehunt.kernels.gemm import projection
 from moehunt.kernels.launch import card_of
 from moehunt.kernels.tiles import Tile
+from moehunt.kernels.tuning import tile_table
 
 FAST = Tile(16, 128, 128, stages=2)
 

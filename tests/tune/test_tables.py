@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.generate import generate
+from moehunt.cases.tensors.generate import generate
 from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bench.referee import Referee
 from moehunt.harness.tune.compiling import load_drawn
 from moehunt.harness.tune.moves import is_sensible
-from moehunt.kernels import tile_table
 from moehunt.kernels.tiles import Card, Pair, Tile
+from moehunt.kernels.tuning import tile_table
 
 FORMATS = {"16bit": "bf16", "8bit": "fp8-channel", "8bit_block": "fp8-block", "4bit": "int4"}
 HOPPER = Card("cuda", 232_448, hopper=True, processors=132)

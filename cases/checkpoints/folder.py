@@ -1,0 +1,134 @@
+"""A checkpoint's files: its settings, and its tensors by name. Nothing is unpickled."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moehunt.cases.checkpoints.families import Family
+from moehunt.cases.checkpoints.header import read_header
+from moehunt.cases.errors import InvalidCheckpoint
+from moehunt.cases.files import read_object
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+SIDE_CONFIGS = ("quantize_config.json", "hf_quant_config.json")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open: dict[str, Any] = {}
+        if (path / INDEX).exists():
+            self.files = weight_map(path / INDEX)
+        else:
+            names = (
+                [SINGLE] if (path / SINGLE).exists() else sorted(f.name for f in path.glob("*.safetensors"))
+            )
+            if not names:
+                raise InvalidCheckpoint(f"{path} has no .safetensors file; pickled weights are never read")
+            self.files = {tensor: name for name in names for tensor in self._file(name).offset_keys()}
+
+    def tensor(self, name: str) -> Tensor:
+        """A view of the mapped file."""
+        file = self._file(self.files[name], f", which holds {name},")
+        try:
+            tensor: Tensor = file.get_tensor(name)
+        except SafetensorError as error:
+            raise InvalidCheckpoint(f"cannot read tensor {name} from {self.files[name]}: {error}") from error
+        return tensor
+
+    def _file(self, name: str, holding: str = "") -> Any:
+        if name not in self._open:
+            path = self.path / name
+            if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+                raise InvalidCheckpoint(f"{path}{holding} is missing")
+            try:
+                self._open[name] = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise InvalidCheckpoint(f"{path} is damaged: {_first_cut_tensor(path) or error}") from error
+        return self._open[name]
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    files = read_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise InvalidCheckpoint(f"{index} has no weight_map")
+    for name, file in files.items():
+        if not isinstance(file, str) or not _is_inside(index.parent, file):
+            raise InvalidCheckpoint(f"{index} puts {name} outside its folder, in {file!r}")
+    return files
+
+
+def _is_inside(folder: Path, file: str) -> bool:
+    """The file itself may be a link, as all are in Hugging Face's cache. A folder on the way may not."""
+    if "/" not in file:  # as nearly always, and an index may have 100,000 lines
+        return file != ".."
+    path = PurePosixPath(file)
+    on_the_way = (folder / each for each in path.parents[:-1])
+    return not (path.is_absolute() or ".." in path.parts or any(map(os.path.islink, on_the_way)))
+
+
+def quantization_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
+    """Older GPTQ and ModelOpt releases keep them in a file of their own."""
+    text = _object(config, "text_config", CONFIG)
+    settings = _object(config, "quantization_config", CONFIG) or _object(text, "quantization_config", CONFIG)
+    gptq, modelopt = (folder / name for name in SIDE_CONFIGS)
+    if gptq.exists():
+        return {"quant_method": "gptq"} | read_object(gptq) | settings
+    if modelopt.exists():
+        return (
+            {"quant_method": "modelopt"}
+            | _object(read_object(modelopt), "quantization", modelopt.name)
+            | settings
+        )
+    return settings or None
+
+
+def _object(holder: dict[str, Any], key: str, file: str) -> dict[str, Any]:
+    value = holder.get(key) or {}
+    if not isinstance(value, dict):
+        raise InvalidCheckpoint(f"{file}: {key} is not an object")
+    return value
+
+
+def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:
+    """What the names of each layer's MoE tensors start with. Its router marks it: config keys may not."""
+    block = f"(?:{family.block}|mlp)\\." if family.block else ""
+    router = re.compile(rf"((?:.*\.)?layers\.(\d+)\.{block}){re.escape(family.tensors['router'])}")
+    found = {
+        int(match[2]): match[1]
+        for name in names
+        if (match := router.fullmatch(name)) and not name.startswith("mtp.")
+    }
+    if not found:
+        raise InvalidCheckpoint(f"no layer has a router: every tensor {family.tensors['router']} is missing")
+    return found
+
+
+def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
+    found = block_prefixes(names, family)
+    if layer not in found:
+        first, last = min(found), max(found)
+        layers = (
+            f"{first} to {last}" if len(found) == last - first + 1 > 2 else ", ".join(map(str, sorted(found)))
+        )
+        raise InvalidCheckpoint(f"layer {layer} is dense or absent; the MoE layers are {layers}")
+    return found[layer]
+
+
+def _first_cut_tensor(path: Path) -> str | None:
+    """safetensors refuses a cut file without saying what is lost."""
+    with path.open("rb") as file:
+        try:
+            header = read_header(lambda start, count: os.pread(file.fileno(), count, start))
+        except InvalidCheckpoint as error:
+            return str(error)
+    size = path.stat().st_size
+    lost = [name for name, entry in header.items() if entry.end > size]
+    return f"it is cut short inside tensor {min(lost, key=lambda name: header[name].end)}" if lost else None

@@ -1,0 +1,276 @@
+"""What makes a case meaningful. Drawing, shrinking and reading a saved case all go by these rules."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from moehunt.cases.case import DEFAULTS, Case
+from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.fields import flatten
+from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS, UNQUANTIZED
+
+MAX_ELEMENTS = 2**35  # in the weights, or in one activation buffer: three times DeepSeek-V3's layer
+
+
+@dataclass(frozen=True)
+class Rule:
+    message: str
+    fields: tuple[str, ...]
+    holds: Callable[[Mapping[str, Any]], bool]
+
+
+def rule(message: str, check: Callable[..., object], *fields: str) -> Rule:
+    """`check` takes two or more fields, by default those that its parameters name."""
+    fields = fields or tuple(inspect.signature(check).parameters)
+    values = itemgetter(*fields)
+    return Rule(message, fields, lambda case: bool(check(*values(case))))
+
+
+def only_where(fields: str, condition: str, check: Callable[..., object]) -> Iterator[Rule]:
+    """Each of the fields stays neutral unless the condition holds."""
+
+    def holds(neutral: object, value: object, *others: object) -> object:
+        return value == neutral or check(*others)
+
+    for name in fields.split():
+        yield rule(
+            f"{name} needs {condition}",
+            partial(holds, DEFAULTS[name]),
+            name,
+            *inspect.signature(check).parameters,
+        )
+
+
+def _routing_rules() -> Iterator[Rule]:
+    yield rule("top_k is at most experts", lambda top_k, experts: top_k <= experts)
+    yield rule(
+        "num_expert_group and topk_group come together, and topk_group is not the larger",
+        lambda num_expert_group, topk_group: (
+            0 < (topk_group or 0) <= num_expert_group if num_expert_group else not topk_group
+        ),
+    )
+    yield rule(
+        "groups are equal, of two or more experts",
+        lambda experts, num_expert_group: (
+            not num_expert_group or (experts % num_expert_group == 0 and experts >= 2 * num_expert_group)
+        ),
+    )
+    yield rule(
+        "the kept groups hold top_k experts",
+        lambda top_k, experts, num_expert_group, topk_group: (
+            top_k * (num_expert_group or 1) <= experts * (topk_group or 1)
+        ),
+    )
+    yield rule(
+        "sparsemixer picks two", lambda scoring_func, top_k: scoring_func != "sparsemixer" or top_k == 2
+    )
+    yield from only_where("group_score", "groups", lambda num_expert_group: num_expert_group)
+    yield from only_where(
+        "router_jitter_noise", "sparsemixer", lambda scoring_func: scoring_func == "sparsemixer"
+    )
+    yield from only_where(
+        "renormalize num_expert_group e_score_correction_bias",
+        "softmax, sigmoid or sqrtsoftplus scores",
+        lambda scoring_func: scoring_func not in ("topk_softmax", "sparsemixer"),
+    )
+    yield from only_where(
+        "scoring_func renormalize num_expert_group e_score_correction_bias",
+        "routing from logits",
+        lambda routing, family: routing in ("logits", "router") or family,
+    )
+    yield from only_where(
+        "empty_slots repeated_ids", "ids from the caller", lambda routing: routing in ("given", "custom")
+    )
+    yield rule("only a checkpoint has a router", lambda routing, family: routing != "router" or family)
+    yield rule(
+        "a router's own logits are normal, huge or tied",
+        lambda routing, logit_values: routing != "router" or logit_values in ("normal", "huge", "tied"),
+    )
+
+
+def _expert_rules() -> Iterator[Rule]:
+    yield from only_where("swiglu_limit", "a gated activation", lambda activation: activation != "relu2")
+    yield from only_where("swiglu_alpha swiglu_beta", "silu", lambda activation: activation == "silu")
+    yield from only_where(
+        "shared_gate shared_intermediate", "a shared expert", lambda shared_experts: shared_experts
+    )
+    yield rule(
+        f"the weights have at most 2^{MAX_ELEMENTS.bit_length() - 1} elements",
+        lambda experts, hidden, intermediate: 3 * experts * hidden * intermediate <= MAX_ELEMENTS,
+    )
+    yield rule(
+        f"tokens x top_k x width is at most 2^{MAX_ELEMENTS.bit_length() - 1}",
+        lambda tokens, top_k, hidden, intermediate: (
+            tokens * top_k * max(hidden, intermediate) <= MAX_ELEMENTS
+        ),
+    )
+
+
+def _fits_family(field: str, value: Any, name: str | None) -> bool:
+    if name is None:
+        return field != "latent" or value is None
+    family = FAMILIES[name]
+    if field == "activation":
+        return bool(value == family.activation)
+    if field == "e_score_correction_bias":
+        return (value is not None) == ("selection_bias" in family.tensors)
+    if field not in family.keys:
+        return bool(value == family.fixed.get(field, DEFAULTS[field]))
+    if field in ("shared_experts", "swiglu_limit"):
+        return bool(value)
+    return value not in ("topk_softmax", "sparsemixer")
+
+
+def _checkpoint_rules() -> Iterator[Rule]:
+    for field in (
+        "scoring_func renormalize num_expert_group group_score e_score_correction_bias "
+        "routed_scaling_factor apply_router_weight_on_input activation swiglu_limit swiglu_alpha "
+        "swiglu_beta w1_bias w2_bias shared_experts shared_intermediate shared_gate latent expert_map"
+    ).split():
+        yield rule(f"{field} is as the family has it", partial(_fits_family, field), field, "family")
+    yield from only_where(
+        "files other_layers tp_size ep_size damage left_unquantized", "a family", lambda family: family
+    )
+    yield from only_where(
+        "fused_layout",
+        "an unquantized family with an `mlp` block that is not always fused",
+        lambda family, format: (
+            family
+            and format == UNQUANTIZED
+            and FAMILIES[family].block == "mlp"
+            and not FAMILIES[family].fused
+        ),
+    )
+    yield rule("ep_size is at most experts", lambda ep_size, experts: ep_size <= experts)
+    for width in ("intermediate", "shared_intermediate"):
+        yield rule(
+            f"each rank has an equal share of {width}, in whole groups of quantized inputs",
+            lambda width, ranks, inputs, group: (
+                ranks == 1 or (width or 0) % (ranks * ((group or 1) if inputs in _GROUPED else 1)) == 0
+            ),
+            width,
+            "tp_size",
+            "input_quant",
+            "group_size",
+        )
+    yield from only_where(
+        "tp_size ep_size claim left_unquantized other_layers", "a whole checkpoint", lambda damage: not damage
+    )
+    yield rule(
+        "the format has the tensor that is to be damaged",
+        lambda damage, format, act_order, input_quant, activation: {
+            "missing_scale": format != UNQUANTIZED,
+            "g_idx": act_order or format.startswith("gptq"),
+            "input_scales": input_quant in ("fp8_static", "int8_static") and activation != "relu2",
+        }.get(damage, True),
+    )
+
+
+_GROUPED = ("fp8_group", "mxfp8", "mxfp4", "nvfp4")
+
+
+def _format_has(field: str, value: object, format: str) -> bool:
+    return value in getattr(FORMATS[format], field)
+
+
+def _fits_packing(width: int | None, format: str, scales: str | None, group: int | None) -> bool:
+    whole_groups = scales == "group" and FORMATS[format].tool != "gptq"  # only GPTQ writes a partial group
+    return (width or 0) % FORMATS[format].multiple == 0 and not (whole_groups and (width or 0) % (group or 1))
+
+
+def _format_rules() -> Iterator[Rule]:
+    for field in FORMAT_OPTIONS:
+        yield rule(f"the format has this {field}", partial(_format_has, field), field, "format")
+    yield rule(
+        "group_size goes with group or block scales, and is the format's own if it has one",
+        lambda group_size, weight_scales, format: (
+            (group_size is not None) == (weight_scales in ("group", "block"))
+            and FORMATS[format].group_size in (None, group_size)
+        ),
+    )
+    for width in ("hidden", "intermediate", "shared_intermediate", "latent"):
+        yield rule(
+            f"{width} fills the format's words and groups",
+            _fits_packing,
+            width,
+            "format",
+            "weight_scales",
+            "group_size",
+        )
+    yield from only_where("block_rows", "block scales", lambda weight_scales: weight_scales == "block")
+    yield from only_where("act_order", "group scales", lambda weight_scales: weight_scales == "group")
+    yield from only_where("joint_order", "act-order", lambda act_order: act_order)
+    yield rule(
+        "fp8_group inputs share their group_size with the weights",
+        lambda input_quant, weight_scales: input_quant != "fp8_group" or weight_scales in ("group", "block"),
+    )
+    yield from only_where(
+        "static_scales",
+        "stored input scales",
+        lambda input_quant: input_quant in ("fp8_static", "int8_static", "nvfp4"),
+    )
+    yield rule(
+        "mxfp4_gpt_oss is gpt_oss's format",
+        lambda format, family: format != "mxfp4_gpt_oss" or family == "gpt_oss",
+    )
+    yield from only_where(
+        "left_unquantized",
+        "a format with a tensor for each projection",
+        lambda format: format not in (UNQUANTIZED, "mxfp4_gpt_oss"),
+    )
+    yield rule(
+        "only a shared expert that exists is left unquantized",
+        lambda left_unquantized, shared_experts: left_unquantized != "shared" or shared_experts,
+    )
+    yield rule(
+        "one dynamic scale for all slots has no agreed meaning across ranks or mixed experts",
+        lambda input_quant, ep_size, left_unquantized: (
+            input_quant != "fp8_tensor" or (ep_size == 1 and left_unquantized != "one_up")
+        ),
+    )
+
+
+def _claim_rules() -> Iterator[Rule]:
+    yield rule(
+        "tokens are independent only without a dynamic scale over all of them",
+        lambda claim, input_quant: claim != "independent_tokens" or input_quant != "fp8_tensor",
+    )
+    yield rule("a claim is tested on two or more tokens", lambda claim, tokens: not claim or tokens >= 2)
+    yield rule(
+        "experts are reordered as arguments, without groups",
+        lambda claim, family, num_expert_group: claim != "expert_order" or not (family or num_expert_group),
+    )
+
+
+RULES = (*_format_rules(), *_checkpoint_rules(), *_routing_rules(), *_expert_rules(), *_claim_rules())
+
+
+def check_sizes(case: Case, *, drawn_weights: bool = True) -> None:
+    """Beyond the rules: the sizes that no hunt draws large, and a real layer, which follows no rules."""
+    shared, slots = case.spec.shared_intermediate, case.tokens * case.top_k
+    sizes = {
+        "an activation": max(
+            slots * max(case.hidden, case.intermediate, case.latent or 0), case.tokens * shared
+        ),
+        "a padded input": case.tokens * (max(case.hidden, case.experts) + case.row_padding),
+        "the shared expert": 3 * case.hidden * shared * drawn_weights,
+        "the latent experts": 3 * case.experts * (case.latent or 0) * case.intermediate * drawn_weights,
+    }
+    for what, elements in sizes.items():
+        if elements > MAX_ELEMENTS:
+            limit = f"2^{MAX_ELEMENTS.bit_length() - 1}"
+            raise InvalidInput(f"not a valid case: {what} would have {elements:,} elements, over {limit}")
+
+
+def validate(case: Case) -> Case:
+    values = flatten(case)
+    for each in RULES:
+        if not each.holds(values):
+            shown = ", ".join(f"{name}={values[name]}" for name in each.fields)
+            raise InvalidInput(f"not a valid case: {each.message} ({shown})")
+    check_sizes(case)
+    return case

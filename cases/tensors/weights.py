@@ -1,0 +1,183 @@
+"""A case's layer: its router and its experts, in their stored form."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.case import Case
+from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.model_config import family_spec
+from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.formats.writers import WRITERS
+from moehunt.cases.formats.writers.draw import Draw
+from moehunt.cases.scheme import DENSE, Scheme
+from moehunt.cases.tensors.problem import TORCH_DTYPES, LazyExperts
+from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
+
+_SELECTION_BIAS = {
+    "small": (0.0, 0.125),
+    "negative": (-2.0, 0.125),
+    "large": (8.0, 2.0**-5),
+}  # mean, deviation
+_SMALL_GAINS = {"up": 2.0**-5, "down": 2.0**-4}
+_STATIC_AMAX = {"fitted": 8.0, "tight": 0.5}  # the input magnitude that a static scale is made for
+_LARGEST_CODE = {"fp8_static": 512, "int8_static": 128, "nvfp4": 2048}  # to the nearest power of two
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One projection of several experts."""
+
+    name: str
+    rows: int
+    columns: int
+    scheme: Scheme
+    parts: dict[str, Tensor]
+
+    def __getitem__(self, index: int) -> Projection:
+        parts = {name: stack[index] for name, stack in self.parts.items()}
+        return Projection(f"{self.name}[{index}]", self.rows, self.columns, self.scheme, parts)
+
+
+def generate_layer(case: Case, noise: Noise) -> StoredLayer:
+    spec = family_spec(case, {})
+    family = FAMILIES[case.family].tensors if case.family else {}
+    dtype = TORCH_DTYPES[case.dtype]
+    routed = _mlp_stacks(
+        case, noise / "experts", case.experts, case.intermediate, spec.expert_width, shared=False
+    )
+    odd_one = case.experts // 2 if case.left_unquantized == "one_up" else None
+
+    def expert(index: int) -> Mlp:
+        up = routed["up"][index]
+        if index == odd_one:
+            up = _stack(
+                case, noise / "odd", "up", DENSE, 1, case.intermediate, spec.expert_width, case.w1_bias
+            )[0]
+        return Mlp(routed["gate"][index] if "gate" in routed else None, up, routed["down"][index])
+
+    def vector(name: str, size: int, mean: float, deviation: float, present: bool) -> Tensor | None:
+        return ((noise / name).normal(size) * deviation + mean).to(dtype) if present else None
+
+    def latent(name: str, rows: int, columns: int) -> Projection | None:
+        return _stack(case, noise, name, DENSE, 1, rows, columns, False)[0] if case.latent else None
+
+    shared = selection_bias = None
+    if spec.shared_intermediate:
+        stacks = _mlp_stacks(case, noise / "shared", 1, spec.shared_intermediate, case.hidden, shared=True)
+        shared = Mlp(stacks["gate"][0] if "gate" in stacks else None, stacks["up"][0], stacks["down"][0])
+    if case.e_score_correction_bias:
+        mean, deviation = _SELECTION_BIAS[case.e_score_correction_bias]
+        selection_bias = (noise / "selection_bias").normal(case.experts) * deviation + mean
+    return StoredLayer(
+        spec=spec,
+        dtype=case.dtype,
+        experts=LazyExperts(case.experts, expert),
+        router=_router(case, noise / "router").to(dtype) if family else None,
+        router_bias=vector("router_bias", case.experts, 0, 1, "router_bias" in family),
+        router_input_scale=vector(
+            "router_scale", case.hidden, 0, 1 / _gain(case.hidden), "router_input_scale" in family
+        ),
+        selection_bias=selection_bias,
+        expert_scale=vector("expert_scale", case.experts, 1, 0.25, "expert_scale" in family),
+        shared=shared,
+        shared_gate=vector("shared_gate", case.hidden, 0, _gain(case.hidden), case.shared_gate),
+        latent_in=latent("latent_in", spec.expert_width, case.hidden),
+        latent_out=latent("latent_out", case.hidden, spec.expert_width),
+    )
+
+
+def _gain(columns: int) -> float:
+    """Near 1 / sqrt(columns), and a power of two, so that shrinking keeps every mantissa."""
+    return 2.0 ** -(columns.bit_length() // 2)
+
+
+def _router(case: Case, noise: Noise) -> Tensor:
+    weight = noise.normal(case.experts, case.hidden) * (
+        _gain(case.hidden) * (32 if case.logit_values == "huge" else 2)
+    )
+    return weight[torch.arange(case.experts) // 2] if case.logit_values == "tied" else weight
+
+
+def _mlp_stacks(
+    case: Case, noise: Noise, count: int, inner: int, outer: int, *, shared: bool
+) -> dict[str, Stack]:
+    def stack(role: str, rows: int, columns: int, biased: bool) -> Stack:
+        place = "shared" if shared else "down" if role == "down" else "gate_up"
+        plain = case.left_unquantized == place or (shared and case.family is None)
+        return _stack(
+            case, noise, role, DENSE if plain else case.scheme, count, rows, columns, biased and not shared
+        )
+
+    stacks = {
+        "up": stack("up", inner, outer, case.w1_bias),
+        "down": stack("down", outer, inner, case.w2_bias),
+    }
+    if case.activation == "relu2":
+        return stacks
+    gate, up = stack("gate", inner, outer, case.w1_bias), stacks["up"]
+    tied = {"input_scale", "input_global_scale"}
+    if case.weight_values != "uneven":
+        tied |= {"weight_global_scale", "weight_scale_2"}
+    if case.joint_order:
+        tied |= {"g_idx", "weight_g_idx"}
+    if case.family is None and case.weight_scales == "tensor":  # a joined w1 has one scale
+        tied.add("weight_scale")
+    gate.parts.update({name: up.parts[name] for name in tied & up.parts.keys()})
+    return {"gate": gate, **stacks}
+
+
+def _stack(
+    case: Case, noise: Noise, role: str, scheme: Scheme, count: int, rows: int, columns: int, biased: bool
+) -> Stack:
+    noise /= role
+    dtype = TORCH_DTYPES[case.dtype]
+    gain = _gain(columns) * (_SMALL_GAINS.get(role, 1) if case.weight_values == "small" else 1)
+
+    def write(noise: Noise, count: int) -> dict[str, Tensor]:
+        draw = Draw(
+            noise,
+            scheme,
+            count,
+            rows,
+            columns,
+            gain,
+            case.weight_values,
+            dtype,
+            _scale_dtype(case),
+            case.act_order,
+        )
+        return WRITERS[scheme.storage](draw)
+
+    parts = noise.in_chunks(count, rows * columns, write)
+    if biased:
+        parts["bias"] = ((noise / "bias").normal(count, rows) * 0.5).to(dtype)
+    if scheme.inputs in _LARGEST_CODE:
+        parts |= _static_input_scales(case, noise / "input_scale", scheme, count)
+    return Stack(noise.name, rows, columns, scheme, parts)
+
+
+def _scale_dtype(case: Case) -> torch.dtype:
+    if case.scale_dtype:
+        return torch.float8_e8m0fnu if case.scale_dtype == "e8m0" else torch.float32
+    if case.family is None:  # a plain function's scales: fp32 for W8A8, else as the activations
+        return torch.float32 if case.input_quant else TORCH_DTYPES[case.dtype]
+    usual = {"gptq": torch.float16, "awq": torch.float16, "fp8": torch.float32, "modelopt": torch.float32}
+    return usual.get(FORMATS[case.format].tool, TORCH_DTYPES[case.dtype])
+
+
+def _static_input_scales(case: Case, noise: Noise, scheme: Scheme, count: int) -> dict[str, Tensor]:
+    mantissas = (noise.uniform(count if case.family else 1, 1) + 1).expand(count, 1)
+    if case.static_scales == "one":
+        mantissas, size = torch.ones_like(mantissas), 1.0
+    else:
+        size = _STATIC_AMAX[case.static_scales] / _LARGEST_CODE[str(scheme.inputs)]
+    if scheme.storage == "nvfp4":
+        return {"input_global_scale": mantissas / size}
+    return {
+        "input_scale": (mantissas * size).to(
+            torch.float32 if scheme.inputs == "nvfp4" else _scale_dtype(case)
+        )
+    }

@@ -1,0 +1,109 @@
+"""Every stored file names its format and that format's version."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput, slip, unknown
+from moehunt.cases.fields import parse_value
+from moehunt.cases.files import read_object, write_atomically
+
+VERSIONS = {
+    "moehunt-case": 1,
+    "moehunt-run": 1,
+    "moehunt-contract": 1,
+    "moehunt-known": 1,
+    "moehunt-tiles": 1,
+}
+_UNEDITED = "moehunt-run"  # no person writes one, and a report reads hundreds
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+def store(path: Path, format: str, content: msgspec.Struct, *, expanded_levels: int = 8) -> None:
+    """What lies deeper than `expanded_levels` stays on one line, so that a diff shows one change a line."""
+    whole = {"format": format, "version": VERSIONS[format], **msgspec.to_builtins(content)}
+    write_atomically(path, _indented(whole, expanded_levels, "\n") + "\n")
+
+
+def _indented(value: Any, levels: int, newline: str) -> str:
+    if not (levels and value and isinstance(value, dict | list | tuple)):
+        return json.dumps(value)
+    inner = newline + "  "
+    if isinstance(value, dict):
+        items = (
+            f"{inner}{json.dumps(key)}: {_indented(each, levels - 1, inner)}" for key, each in value.items()
+        )
+        return "{" + ",".join(items) + newline + "}"
+    return "[" + ",".join(inner + _indented(each, levels - 1, inner) for each in value) + newline + "]"
+
+
+def load(path: Path, format: str, kind: type[T]) -> T:
+    content = read_object(path)
+    try:
+        return decode(content, format, kind)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from error
+
+
+def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
+    body = dict(content)
+    for key in ("format", "version"):
+        if key not in body and (misspelt := slip(key, body)):
+            raise InvalidInput(unknown("key", misspelt, [key]))
+    name, version = body.pop("format", None), body.pop("version", None)
+    if name != format:
+        raise InvalidInput(f"its format is {name!r}, not {format!r}")
+    if type(version) is not int or version < 1:
+        raise InvalidInput(f"its version is {version!r}, not a positive number")
+    if version > VERSIONS[format]:
+        raise InvalidInput(
+            f"it is {format} version {version}, and this moehunt reads up to {VERSIONS[format]}: upgrade it"
+        )
+    try:
+        return msgspec.convert(body if format == _UNEDITED else respelt(body, kind), kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidInput(str(error).replace("`", "")) from error
+
+
+_type_info = cache(inspect.type_info)
+
+
+def respelt(content: Any, kind: type) -> Any:
+    """Whatever has the wrong type is left for msgspec to refuse."""
+    return _respelt(content, _type_info(kind), "")
+
+
+def _respelt(value: Any, kind: inspect.Type, place: str) -> Any:
+    match kind, value:
+        case inspect.UnionType(types=(only, inspect.NoneType())), _ if value is not None:
+            return _respelt(value, only, place)
+        case inspect.StructType() as struct, dict():
+            return _struct(value, struct, place)
+        case inspect.DictType(value_type=inner), dict():
+            return {key: _respelt(each, inner, f"{place}[{key!r}]") for key, each in value.items()}
+        case ((inspect.ListType(item_type=inner) | inspect.VarTupleType(item_type=inner)), list()):
+            return [_respelt(each, inner, f"{place}[{at}]") for at, each in enumerate(value)]
+        case inspect.LiteralType(values=known), _ if value not in known:
+            raise InvalidInput(unknown(place.lstrip("."), value, known))
+    return value
+
+
+def _struct(content: dict[str, Any], struct: inspect.StructType, place: str) -> dict[str, Any]:
+    fields = {each.name: each.type for each in struct.fields}
+    try:
+        if struct.cls is Case:
+            return {key: each if key == "knobs" else parse_value(key, each) for key, each in content.items()}
+        for key in (key for key in content if key not in fields):
+            # A record that may gain fields takes unknown ones, unless they look like a field that it lacks.
+            if struct.forbid_unknown_fields or slip(key, fields.keys() - content.keys()):
+                raise InvalidInput(unknown("key", key, fields))
+    except InvalidInput as error:
+        raise InvalidInput(f"{place.lstrip('.')}: {error}" if place else str(error)) from error
+    return content | {
+        key: _respelt(each, fields[key], f"{place}.{key}") for key, each in content.items() if key in fields
+    }

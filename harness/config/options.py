@@ -1,0 +1,93 @@
+"""Reading the values of the command line's options."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moehunt.cases.case import SIZES
+from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.fields import OPTIONS, parse_value
+from moehunt.cases.search.space import Space
+from moehunt.reports.records.run import Shard
+
+_UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What every command that runs a target takes."""
+
+    target: str
+    device: str = "auto"
+    workers: int | None = None
+    timeout: float | None = None
+    out: Path | None = None
+    contract: Path | None = None
+    known: Path | None = None
+    python: Path | None = None  # the target's own environment
+    ray: str | None = None  # a cluster's address
+    shard: Shard | None = None
+
+    @property
+    def replay_options(self) -> list[str]:
+        """What a finding's replay command must repeat, besides the target."""
+        device = None if self.device == "auto" else self.device
+        named = {"--device": device, "--contract": self.contract, "--python": self.python}
+        return [str(word) for flag, value in named.items() if value for word in (flag, value)]
+
+
+def parse_duration(option: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    spelt = text.strip().lower()
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, spelt))
+    if not re.fullmatch(rf"(\d+(\.\d+)?\s*[hms]\s*)*({_PART})?", spelt) or seconds <= 0:
+        raise InvalidInput(f"{option} {text!r} is no duration; write it like 90s, 5m or 1h30m")
+    return seconds
+
+
+def parse_shard(text: str | None) -> Shard | None:
+    if text is None:
+        return None
+    spelt = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
+    if not spelt or not 1 <= int(spelt[1]) <= int(spelt[2]):
+        raise InvalidInput(f"--shard {text!r} is not I/N with I from 1 to N; write it like 1/4")
+    return Shard(int(spelt[1]), int(spelt[2]))
+
+
+def choose_seed(seed: int | None, shard: Shard | None) -> int:
+    if seed is None and shard is not None:
+        raise InvalidInput(
+            "--shard needs a --seed that all the shards share, such as the number of the CI run"
+        )
+    return secrets.randbelow(2**31) if seed is None else seed
+
+
+def parse_only(settings: Sequence[str], spaces: Sequence[Space]) -> dict[str, tuple[Any, ...]]:
+    """KEY=VALUE or KEY=A,B. A key that is given twice may have any of its values."""
+    only: dict[str, tuple[Any, ...]] = {}
+    options = {name: values for space in spaces for name, values in space.options.items()}
+    for each in settings:
+        name, equals, values = (part.strip() for part in each.partition("="))
+        if not equals:
+            raise InvalidInput(f"--only {each!r} is not KEY=VALUE")
+        if name not in (*SIZES, *options):
+            raise InvalidInput(unknown("--only key", name, [*SIZES, *options]))
+        only[name] = (
+            *only.get(name, ()),
+            *(_value(name, text.strip(), options) for text in values.split(",")),
+        )
+    return only
+
+
+def _value(name: str, text: str, options: dict[str, tuple[Any, ...]]) -> Any:
+    spellings = {str(value).lower(): value for value in options.get(name, ())}
+    if text.lower() in spellings:
+        return spellings[text.lower()]
+    if name not in (*SIZES, *OPTIONS):
+        raise InvalidInput(unknown(name, text, spellings))
+    return parse_value(name, text)

@@ -1,0 +1,1 @@
+"""From failing cases to findings: shrinking, failure conditions and deduplication."""

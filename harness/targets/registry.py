@@ -1,0 +1,90 @@
+"""The targets that have a name: moehunt's adapters, and those that installed packages add."""
+
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+
+from moehunt.cases.errors import InvalidInput
+
+ENTRY_POINT_GROUP = "moehunt.targets"
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str  # as pip knows it
+    module: str
+
+    def is_installed(self) -> bool:
+        return find_spec(self.module) is not None
+
+    def version(self) -> str:
+        try:
+            return metadata.version(self.name)
+        except metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
+            return "(no version)"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    place: str  # package.module:name
+    packages: tuple[Package, ...]  # it uses the first that is installed; the last is the one to install
+    summary: str
+    needs_gpu: bool = False
+
+    def installed(self) -> Package | None:
+        return next(filter(Package.is_installed, self.packages), None)
+
+    @property
+    def install_command(self) -> str:
+        return f"pip install {self.packages[-1].name}"
+
+
+def _own(place: str, summary: str, *packages: str, needs_gpu: bool = False) -> Adapter:
+    needed = tuple(Package(name, name.replace("-", "_")) for name in packages)
+    return Adapter(f"moehunt.harness.adapters.{place}", needed, summary, needs_gpu)
+
+
+OWN = {
+    "triton": _own("builtin.layer:ENTRIES", "moehunt's own kernels", "triton"),
+    "transformers": _own("transformers.blocks:load", "each family's MoE block", "transformers"),
+    "vllm": _own("vllm.functions:ENTRIES", "its routers, Triton experts and Marlin", "vllm", needs_gpu=True),
+    "marlin": _own("vllm.functions:marlin", "vLLM's Marlin alone", "vllm", needs_gpu=True),
+    "triton_kernels": _own(
+        "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True
+    ),
+    "torch": _own("torch.grouped_mm:ENTRIES", "a layer around _grouped_mm", "torch"),
+    "sglang": _own("sglang.functions:ENTRIES", "its router and Triton experts", "sglang"),
+    "liger": _own("liger.experts:fused_experts", "its fused experts", "liger-kernel"),
+}
+
+
+def added() -> list[tuple[str, Adapter]]:
+    """What packages declare, read without importing them. Names may clash."""
+    return sorted(map(_added, metadata.entry_points(group=ENTRY_POINT_GROUP)), key=lambda each: each[0])
+
+
+def _added(point: metadata.EntryPoint) -> tuple[str, Adapter]:
+    assert point.dist is not None
+    place = "".join(point.value.partition("[")[0].split())  # extras may follow, and spaces are allowed
+    package = Package(point.dist.name, place.partition(":")[0].partition(".")[0])
+    return point.name, Adapter(place, (package,), f"an entry point for {place}")
+
+
+def names() -> list[str]:
+    return [*OWN, *(name for name, _ in added())]
+
+
+def find(name: str) -> Adapter | None:
+    """No package can take the name of one of moehunt's own."""
+    if name in OWN or ":" in name:
+        return OWN.get(name)
+    found = [adapter for each, adapter in added() if each == name]
+    if len({each.place for each in found}) > 1:
+        ways = " or ".join(sorted(f"{each.place} (from {each.packages[0].name})" for each in found))
+        raise InvalidInput(f"several packages add the target {name}; name one as {ways}")
+    if found and ":" not in found[0].place:
+        raise InvalidInput(
+            f"target {name}: {found[0].packages[0].name}'s entry point is {found[0].place}, "
+            "but must be package.module:name"
+        )
+    return found[0] if found else None

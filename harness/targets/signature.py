@@ -1,0 +1,151 @@
+"""What one of a target's functions takes, read from its signature and its `supports`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from moehunt.cases.case import DEFAULTS, SIZES
+from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.fields import OPTIONS, parse_value
+from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
+from moehunt.harness.targets import parameters
+from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS, NEEDED_FOR, SCALARS
+
+_SWITCHES = ("contiguous", "atomics", "claims", "knobs")
+_GPU_CLAIMS = ("cuda_graph",)
+_DAMAGE_CLAIM = "refuses_damage"
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    parameters: tuple[str, ...]  # those that the harness passes, knobs included
+    limits: dict[str, Limit]
+    atomics: bool  # its sums have no fixed order, so two calls may differ within the budget
+
+    @property
+    def is_loader(self) -> bool:
+        return "checkpoint" in self.parameters
+
+    def space(self) -> Space:
+        rules = parameters.loader_rules if self.is_loader else parameters.function_rules
+        return Space(self.limits, list(rules(self.parameters)))
+
+
+def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
+    inner = function.func if isinstance(function, partial) else function
+    supports = getattr(function, "supports", getattr(inner, "supports", {}))
+    if not isinstance(supports, Mapping):
+        raise InvalidInput(f"its `supports` is a {type(supports).__name__}, not a dict")
+    knobs = _knobs(supports.get("knobs", {}))
+    declared = [
+        each
+        for each in signature(function).parameters.values()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    is_loader = any(each.name == "checkpoint" for each in declared)
+    known = (*(LOADER_PARAMETERS if is_loader else FUNCTION_PARAMETERS), *knobs)
+    for each in declared:
+        if each.name not in known and each.default is each.empty:
+            raise InvalidInput(unknown("parameter", each.name, known))
+    named = tuple(each.name for each in declared if each.name in known)
+    if unnamed := knobs.keys() - set(named):
+        raise InvalidInput(f"supports has the knob {min(unnamed)}, but no parameter has that name")
+    parameters.check_companions(named)
+    optional = [each.name for each in declared if each.default is not each.empty]
+    limits: dict[str, Limit] = dict(
+        parameters.loader_limits(named) if is_loader else parameters.function_limits(named, optional)
+    )
+    for name, wanted in supports.items():
+        if name in SIZES:
+            limits[name] = _size_limit(name, wanted)
+        elif name in OPTIONS:
+            limits[name] = _values(name, wanted)
+            if not is_loader:
+                _check_passable(name, _values(name, wanted), named)
+        elif name not in _SWITCHES:
+            raise InvalidInput(unknown("key in supports", name, [*_SWITCHES, *SIZES, *OPTIONS]))
+    if supports.get("contiguous"):
+        limits["row_padding"] = (0,)
+    limits |= knobs | _claims(supports.get("claims", ()), is_loader=is_loader, gpu=gpu)
+    return Signature(
+        getattr(inner, "__name__", type(inner).__name__), named, limits, bool(supports.get("atomics"))
+    )
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError) as error:
+        raise InvalidInput("it has no readable signature; wrap it in a plain function") from error
+
+
+def listed(wanted: object) -> list[Any]:
+    if isinstance(wanted, set | frozenset):
+        return sorted(wanted, key=str)
+    return list(wanted) if isinstance(wanted, list | tuple | range) else [wanted]
+
+
+def _values(name: str, wanted: object) -> tuple[Any, ...]:
+    if not listed(wanted):
+        raise InvalidInput(f"supports lists no value for {name}")
+    return tuple(dict.fromkeys(parse_value(name, value) for value in listed(wanted)))
+
+
+def _size_limit(name: str, wanted: object) -> Limit:
+    if not isinstance(wanted, Mapping):
+        return _values(name, wanted)
+    widest = SIZE_RANGES[name]
+    bounds = {"min": widest.low, "max": widest.high, "multiple_of": 1}
+    for key, value in wanted.items():
+        if key not in bounds:
+            raise InvalidInput(unknown(f"key in supports[{name!r}]", key, bounds))
+        bounds[key] = parse_value(name, value)
+    return Range(bounds["min"], bounds["max"], max(1, bounds["multiple_of"]))
+
+
+def _check_passable(name: str, values: tuple[Any, ...], named: tuple[str, ...]) -> None:
+    """A fixed option needs no parameter, unless it comes with a tensor."""
+    needed = next((parameter for parameter, fields in NEEDED_FOR.items() if name in fields), None)
+    if (
+        needed is None
+        and len(values) > 1
+        and name in (*SCALARS, "out_dtype")
+        and name not in ("top_k", "weight_bits")
+    ):
+        needed = name
+    if needed and needed not in named and values != (DEFAULTS[name],):
+        raise InvalidInput(f"supports asks for {name}, so it must name {needed}")
+    if name == "routing" and (ways := set(values) - set(parameters.routings(named))):
+        raise InvalidInput(
+            f"supports asks for routing={min(ways)}, but it does not name the parameters for that"
+        )
+    if name in ("family", "damage") and values != (None,):
+        raise InvalidInput(f"supports asks for {name}, which only a loader can take")
+
+
+def _knobs(knobs: object) -> dict[str, Limit]:
+    if not isinstance(knobs, Mapping):
+        raise InvalidInput("supports['knobs'] must map parameter names to lists of values")
+    for name, values in knobs.items():
+        if name in (*OPTIONS, *SIZES, "seed", "knobs", *FUNCTION_PARAMETERS, *LOADER_PARAMETERS):
+            raise InvalidInput(f"the knob {name} has a name that moehunt uses")
+        if not listed(values) or not all(
+            isinstance(value, str | int | float | None) for value in listed(values)
+        ):
+            raise InvalidInput(f"the knob {name} needs a list of strings, numbers or None")
+    return {name: tuple(listed(values)) for name, values in knobs.items()}
+
+
+def _claims(claims: object, *, is_loader: bool, gpu: bool) -> dict[str, Limit]:
+    known = [*OPTIONS["claim"][1:], *[_DAMAGE_CLAIM] * is_loader]
+    for claim in listed(claims):
+        if claim not in known:
+            raise InvalidInput(unknown("claim", claim, known))
+    tested = [
+        claim for claim in listed(claims) if claim != _DAMAGE_CLAIM and (gpu or claim not in _GPU_CLAIMS)
+    ]
+    limits: dict[str, Limit] = {"claim": (None, *tested)} if tested else {}
+    return limits | ({"damage": OPTIONS["damage"]} if _DAMAGE_CLAIM in listed(claims) else {})

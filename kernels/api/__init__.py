@@ -1,0 +1,1 @@
+"""The public entry points: argument checks, custom ops and the module."""

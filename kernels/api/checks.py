@@ -1,0 +1,97 @@
+"""Checks of the arguments that `fused_moe` and `FusedMoE` share. None reads a tensor's values."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.spec import MAX_EXPERTS, GroupScore, Routing, Score
+from moehunt.kernels.api.dispatch import DTYPE_NAMES
+
+FLOATS = tuple(DTYPE_NAMES)
+RoutingFunction = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+_MOST_SLOTS = 2**30  # slot numbers are 32-bit, with room for the last tile's overhang
+
+
+def check_tensor(
+    name: str,
+    tensor: object,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+) -> None:
+    """A name in `shape` stands for any size."""
+    if not isinstance(tensor, Tensor):
+        raise InvalidInput(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise InvalidInput(f"{name} is {tensor.dtype}, not {' or '.join(map(str, dtypes))}")
+    sizes = zip(shape, tensor.shape, strict=False)
+    if tensor.ndim != len(shape) or any(not isinstance(want, str) and want != got for want, got in sizes):
+        raise InvalidInput(f"{name} has shape {list(tensor.shape)}, not [{', '.join(map(str, shape))}]")
+    if tensor.device != device:
+        raise InvalidInput(f"{name} is on {tensor.device}, not {device}")
+
+
+def check_out_dtype(out_dtype: torch.dtype) -> None:
+    if out_dtype not in FLOATS:
+        raise InvalidInput(f"out_dtype is {out_dtype}, not {' or '.join(map(str, FLOATS))}")
+
+
+def check_routing(routing: Routing, experts: int, has_bias: bool) -> None:
+    """Refuse what the top-k kernel cannot honour."""
+    if routing.score not in get_args(Score):
+        raise InvalidInput(unknown("scoring_func", routing.score, get_args(Score)))
+    if routing.group_score not in get_args(GroupScore):
+        raise InvalidInput(unknown("group_score", routing.group_score, get_args(GroupScore)))
+    if not 1 <= routing.top_k <= experts:
+        raise InvalidInput(f"top_k is {routing.top_k}, but must lie between 1 and the {experts} experts")
+    if (routing.groups is None) != (routing.kept_groups is None):
+        raise InvalidInput("num_expert_group and topk_group must be given together")
+    if routing.score in ("topk_softmax", "sparsemixer") and (has_bias or routing.groups is not None):
+        raise InvalidInput(
+            f"{routing.score} chooses by the logits, and takes no selection bias and no groups"
+        )
+    if routing.jitter < 0:
+        raise InvalidInput(f"router_jitter_noise is {routing.jitter}, but must not be negative")
+    if routing.groups is None or routing.kept_groups is None:
+        return
+    if routing.groups < 1 or experts % routing.groups:
+        raise InvalidInput(f"num_expert_group is {routing.groups}, which does not divide {experts} experts")
+    if not 1 <= routing.kept_groups <= routing.groups:
+        raise InvalidInput(f"topk_group is {routing.kept_groups}, but there are {routing.groups} groups")
+    size = experts // routing.groups
+    if routing.top_k > routing.kept_groups * size:
+        raise InvalidInput(f"top_k is {routing.top_k}, but the kept groups hold {routing.kept_groups * size}")
+    if routing.group_score == "top2" and size < 2:
+        raise InvalidInput("group_score 'top2' needs groups of two or more experts")
+
+
+def check_expert_count(experts: int) -> None:
+    if experts > MAX_EXPERTS:
+        raise NotImplementedError(f"{experts} experts are more than the {MAX_EXPERTS} that are supported")
+
+
+def check_one_routing(
+    router_logits: Tensor | None, weights: Tensor | None, ids: Tensor | None, function: RoutingFunction | None
+) -> None:
+    if (weights is None) != (ids is None):
+        raise InvalidInput("topk_weights and topk_ids must be given together")
+    if ids is not None and (router_logits is not None or function is not None):
+        raise InvalidInput("topk_weights and topk_ids leave no use for router_logits or a routing_function")
+
+
+def check_choices(x: Tensor, weights: Tensor | None, ids: Tensor | None) -> int:
+    """Check routing that the caller did, and return its top-k."""
+    check_tensor("topk_ids", ids, (x.shape[0], "top_k"), (torch.int32, torch.int64), x.device)
+    assert ids is not None
+    check_tensor("topk_weights", weights, ids.shape, FLOATS, x.device)
+    if ids.shape[1] == 0:
+        raise InvalidInput("topk_ids has no columns")
+    return ids.shape[1]
+
+
+def check_slot_count(tokens: int, top_k: int) -> None:
+    if tokens * top_k > _MOST_SLOTS:
+        raise NotImplementedError(f"{tokens} tokens times top_k {top_k} is over 2^30: split the batch")

@@ -1,0 +1,124 @@
+"""`FusedMoE`: a loaded layer, as the custom ops `moehunt::router_logits` and `moehunt::loaded_moe`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import torch
+from torch import Tensor
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.kernels import launch
+from moehunt.kernels.api import checks
+from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
+from moehunt.kernels.api.custom_ops import call, register
+from moehunt.kernels.layer import Layer, run_layer
+from moehunt.kernels.routing.logits import logits
+from moehunt.kernels.tiles import Tiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    weight: Tensor  # [experts, hidden], in fp32 or the layer's dtype
+    bias: Tensor | None = None  # fp32 [experts]
+    norm_eps: float | None = None
+
+
+def _flatten(layer: Layer) -> tuple[str, list[Tensor]]:
+    """An op takes only tensors and scalars: the layer as JSON, with each tensor replaced by its index."""
+    tensors: list[Tensor] = []
+
+    def index_of(tensor: Tensor) -> int:
+        tensors.append(tensor)
+        return len(tensors) - 1
+
+    return msgspec.json.encode(layer, enc_hook=index_of).decode(), tensors
+
+
+def _loaded_moe(
+    hidden_states: Tensor,
+    router_logits: Tensor | None,
+    topk_weights: Tensor | None,
+    topk_ids: Tensor | None,
+    tensors: Sequence[Tensor],
+    layout: str,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    layer = msgspec.json.decode(layout, type=Layer, dec_hook=lambda _, index: tensors[index])
+    checks.check_slot_count(
+        len(hidden_states), layer.routing.top_k if topk_ids is None else topk_ids.shape[1]
+    )
+    return run_layer(layer, hidden_states, router_logits, topk_weights, topk_ids, out_dtype)
+
+
+def _router_logits(
+    hidden_states: Tensor, weight: Tensor, bias: Tensor | None, norm_eps: float | None, tile: str | None
+) -> Tensor:
+    tiling = Tiling(launch.card_of(hidden_states.device), tile)
+    with launch.on_device_of(hidden_states):
+        return logits(launch.with_adjacent_columns(hidden_states), weight, tiling, bias, norm_eps)
+
+
+register("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[-1]))
+register(
+    "router_logits",
+    _router_logits,
+    lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32),
+)
+
+
+class FusedMoE(torch.nn.Module):
+    """One MoE layer of a checkpoint, or one rank's part of it. `load` makes it.
+
+    It can be moved to another device, but not cast: its scales and biases must stay in fp32.
+    """
+
+    router_weight: Tensor
+    router_bias: Tensor | None
+
+    def __init__(self, layer: Layer, router: Router, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype, self._top_k, self._tile = dtype, layer.routing.top_k, layer.tile
+        self._norm_eps = router.norm_eps
+        self._layout, tensors = _flatten(layer)
+        self._names = [f"part{index}" for index in range(len(tensors))]
+        self.register_buffer("router_weight", router.weight)
+        self.register_buffer("router_bias", router.bias)
+        for name, tensor in zip(self._names, tensors, strict=True):
+            self.register_buffer(name, tensor)
+        self._dtypes = {name: buffer.dtype for name, buffer in self.named_buffers(remove_duplicate=False)}
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        *,
+        router_logits: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        routing_function: RoutingFunction | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The layer on [tokens, hidden]. Whatever part of the routing is not given, it computes."""
+        x, (experts, hidden) = hidden_states, self.router_weight.shape
+        if any(getattr(self, name).dtype != dtype for name, dtype in self._dtypes.items()):
+            raise InvalidInput("this FusedMoE was cast to another dtype: load it with that dtype instead")
+        check_tensor("hidden_states", x, ("tokens", hidden), (self._dtype,), self.router_weight.device)
+        out_dtype = self._dtype if out_dtype is None else out_dtype
+        checks.check_out_dtype(out_dtype)
+        checks.check_one_routing(router_logits, topk_weights, topk_ids, routing_function)
+
+        if topk_ids is None:
+            if router_logits is None:
+                router = (self.router_weight, self.router_bias, self._norm_eps, self._tile)
+                router_logits = call(torch.ops.moehunt.router_logits.default, x, *router)
+            check_tensor("router_logits", router_logits, (x.shape[0], experts), FLOATS, x.device)
+            if routing_function is not None:
+                topk_weights, topk_ids = routing_function(router_logits, self._top_k)
+                router_logits = None
+        if router_logits is None:
+            checks.check_choices(x, topk_weights, topk_ids)
+        routing, tensors = (
+            (router_logits, topk_weights, topk_ids),
+            [getattr(self, name) for name in self._names],
+        )
+        return call(torch.ops.moehunt.loaded_moe.default, x, *routing, tensors, self._layout, out_dtype)

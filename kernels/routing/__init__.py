@@ -1,0 +1,1 @@
+"""Router logits, top-k, and the sort by expert."""

@@ -1,0 +1,1 @@
+"""Tile sizes: the default rule and the tuned tables."""

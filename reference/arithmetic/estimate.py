@@ -1,0 +1,82 @@
+"""An exact value, with the error that a correct kernel's value may have."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from moehunt.reference.arithmetic.floats import Float
+
+# Sums of bounded, independent errors have tails no heavier than a normal's, which passes 6 deviations
+# twice in a billion draws. The variances are also upper estimates, as few kernels make every rounding.
+SIGMAS = 6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """|error| <= SIGMAS * sqrt(variance) + bound + gain * |value|. Not finite: the kernel may overflow."""
+
+    value: Tensor
+    variance: Tensor  # of the errors that are independent from element to element
+    bound: Tensor  # on the errors that may not be
+    gain: Tensor | None = None  # [rows, 1]: one relative error for a whole row, on its way into a GEMM
+
+    @classmethod
+    def exactly(cls, values: Tensor) -> "Estimate":
+        zero = torch.zeros_like(values, dtype=torch.float64)
+        return cls(values.double(), zero, zero)
+
+    @classmethod
+    def between(cls, low: Tensor, value: Tensor, high: Tensor) -> "Estimate":
+        return cls(value, torch.zeros_like(value), torch.maximum(high - value, value - low).clamp(min=0))
+
+    @cached_property
+    def allowed(self) -> Tensor:
+        allowed = SIGMAS * self.variance.sqrt() + self.bound
+        return allowed if self.gain is None else allowed + self.gain * self.value.abs()
+
+    @property
+    def reach(self) -> Tensor:
+        """The largest magnitude that a correct kernel may hold."""
+        return self.value.abs() + self.allowed
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Estimate":
+        assert self.gain is None
+        return Estimate(move(self.value), move(self.variance), move(self.bound))
+
+    def widened(self, *, variance: Tensor | float = 0.0, bound: Tensor | float = 0.0) -> "Estimate":
+        return Estimate(self.value, self.variance + variance, self.bound + bound, self.gain)
+
+    def blurred(self, error: Tensor, alike: Tensor | bool = False) -> "Estimate":
+        """Add an error that is uniform within +-`error`. Where values are `alike`, so are their errors."""
+        shared = error * alike
+        return self.widened(variance=(error - shared).square() / 3, bound=shared)
+
+    def rounded(self, to: Float, alike: Tensor | bool = False) -> "Estimate":
+        """Allow a rounding to nearest here."""
+        reach = self.reach
+        error = torch.where(reach > to.largest, torch.inf, torch.minimum(to.half_step(reach), reach))
+        return self.blurred(error, (self.value.abs() < 2 * to.floor) | alike)  # what underflows all goes to 0
+
+    def mapped(self, function: Callable[[Tensor], Tensor], turning_point: float | None = None) -> "Estimate":
+        """Errors grow by the steepest secant that they can reach: a tangent misses kinks and tails."""
+        steps = self.allowed * self.value.new_tensor([-1, -1 / SIGMAS, 1 / SIGMAS, 1]).view(4, 1, 1)
+        if turning_point is not None:  # between the ends, the function strays farthest there
+            steps = torch.cat([steps, (turning_point - self.value).clamp(-self.allowed, self.allowed)[None]])
+        value = function(self.value)
+        rise = (function(self.value + steps) - value).abs()
+        slope = (rise / steps.abs().clamp(min=torch.finfo(steps.dtype).tiny)).amax(0)
+        return Estimate(value, self.variance * slope.square(), self.bound * slope)
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value + other.value, self.variance + other.variance, self.bound + other.bound)
+
+    def __mul__(self, other: "Estimate") -> "Estimate":
+        mine, theirs = self.value.abs() + self.bound, other.value.abs() + other.bound
+        return Estimate(
+            self.value * other.value,
+            self.variance * (theirs.square() + SIGMAS**2 * other.variance) + other.variance * mine.square(),
+            self.bound * theirs + other.bound * self.value.abs(),
+        )

@@ -1,0 +1,1 @@
+"""The layer's stages, on plain tensors."""

@@ -1,0 +1,160 @@
+"""A failure, the finding that it becomes, and the case file that keeps it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
+
+from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.fields import parse_value
+from moehunt.cases.files import read_object
+from moehunt.cases.search.constraints import check_sizes, validate
+from moehunt.cases.versioned import decode, store
+from moehunt.reports.records.migration import mistake_code_of_v1
+
+# Which of the judge's checks failed.
+Check = Literal[
+    "exception",
+    "crash",
+    "hang",
+    "output",
+    "inputs",
+    "bounds",
+    "repeat",
+    "finite",
+    "budget",
+    "rms",
+    "mean",
+    "rounding",
+    "contract",
+    "claim",
+    "damage",
+    "recorded",
+]
+
+
+_NAMED_BY_SITE = ("output", "inputs", "rounding", "contract", "claim", "damage")
+
+ERROR_LEVELS = (1, 10, 100, 1000)  # times the budget
+
+
+class ErrorMap(Struct, frozen=True):
+    """An output, downsampled. A digit counts the levels that the error exceeds; one more is not finite."""
+
+    tokens: int
+    columns: int
+    rows: tuple[Annotated[str, Meta(pattern="^[0-5]+$")], ...]
+
+
+class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What went wrong on one case.
+
+    `check`, `code`, `kind`, `stage` and `site` are identifiers, and never change their spelling.
+    `summary`, `evidence` and `mistake` are for people, and may be reworded: never compare them.
+    """
+
+    check: Check
+    code: str = ""  # that of the mistake, if one fits; otherwise filled in from the check
+    kind: str  # the diagnosis: "cast", "dropped option", "memory" and so on
+    summary: str
+    evidence: str = ""
+    stage: str = ""
+    site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
+    mistake: str = ""  # the change to the reference that reproduces the output
+    rounds: dict[str, str] | None = None  # the rounding that does, where it is the failure
+    errors: ErrorMap | None = None  # of the case that explained it, which is larger than the smallest
+
+    def __post_init__(self) -> None:
+        if not self.code:
+            named = f"{self.check}:{self.site}" if self.site and self.check in _NAMED_BY_SITE else self.check
+            structs.force_setattr(self, "code", mistake_code_of_v1(self.mistake) if self.mistake else named)
+
+    @property
+    def mistake_code(self) -> str:
+        """Empty where no simple mistake explains the output."""
+        return self.code if self.mistake else ""
+
+
+class Source(Struct, frozen=True):
+    """A real checkpoint, for a case whose weights are not generated."""
+
+    checkpoint: str
+    layer: int
+
+
+class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    failure: Failure
+    case: Case
+    after: tuple[Case, ...] = ()  # the calls that must come first, in the same process
+    source: Source | None = None
+    needs: tuple[str, ...] = ()
+    flaky: bool = False
+    first_seen: int = 0  # how many cases had been judged by then
+    occurrences: int = 1
+    replay: str = ""
+    known: str | None = None  # the reason for which it is accepted
+
+
+class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """It never names code to import: only the command line chooses the target."""
+
+    case: Case
+    after: tuple[Case, ...] = ()
+    source: Source | None = None
+    failure: Failure | None = None  # what was seen when it was saved
+    needs: tuple[str, ...] = ()
+    flaky: bool = False
+    note: str = ""
+
+
+CASE_FORMAT = "moehunt-case"
+
+
+def save_finding(finding: Finding, path: Path, note: str = "") -> None:
+    content = CaseFile(
+        case=finding.case,
+        after=finding.after,
+        source=finding.source,
+        failure=structs.replace(finding.failure, errors=None),
+        needs=finding.needs,
+        flaky=finding.flaky,
+        note=note,
+    )
+    store(path, CASE_FORMAT, content)
+
+
+def checked_case(case: Case) -> Case:
+    """A case from a file. Its type does not know the names of families and formats."""
+    for name in ("family", "format"):
+        parse_value(name, getattr(case, name))
+    return validate(case)
+
+
+def load_case(path: Path) -> CaseFile:
+    return case_file_of(read_object(path), path)
+
+
+def case_file_of(content: dict[str, Any], path: Path) -> CaseFile:
+    try:
+        saved = decode(content, CASE_FORMAT, CaseFile)
+        for case in (*saved.after, saved.case):
+            if saved.source:  # a real layer need not follow the rules
+                check_sizes(case, drawn_weights=False)
+            else:
+                validate(case)
+    except InvalidInput as error:
+        raise InvalidInput(f"{path}: {error}") from error
+    return saved
+
+
+def case_files(path: Path) -> list[Path]:
+    """A file, the case files of a folder, or the findings of a run."""
+    if not path.exists():
+        raise InvalidInput(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    folder = path / "findings" if (path / "run.json").exists() else path
+    # macOS leaves a ._NAME beside each file that it copies.
+    return sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]"))

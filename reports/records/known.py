@@ -1,0 +1,45 @@
+"""Known findings: accepted, each for a stated reason. They are shown, and do not fail a run."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.versioned import load, store
+from moehunt.reports.records.findings import CaseFile, Failure, checked_case
+
+KNOWN_FORMAT = "moehunt-known"
+
+
+class KnownFinding(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    id: str
+    reason: Annotated[str, Meta(min_length=1)]
+    case: Case
+    after: tuple[Case, ...] = ()
+    failure: Failure
+
+    def as_case_file(self) -> CaseFile:
+        return CaseFile(case=self.case, after=self.after, failure=self.failure, note=self.reason)
+
+
+class KnownFindings(Struct, frozen=True, forbid_unknown_fields=True):
+    findings: tuple[KnownFinding, ...]
+
+
+def save_known(findings: tuple[KnownFinding, ...], path: Path) -> None:
+    store(path, KNOWN_FORMAT, KnownFindings(findings))
+
+
+def load_known(path: Path) -> tuple[KnownFinding, ...]:
+    findings = load(path, KNOWN_FORMAT, KnownFindings).findings
+    for finding in findings:
+        try:
+            if "/" in finding.id or not finding.id.isprintable():
+                raise InvalidInput("an id becomes a file's name, so it has no slash and no control character")
+            for case in (*finding.after, finding.case):
+                checked_case(case)
+        except InvalidInput as error:
+            raise InvalidInput(f"{path}: {finding.id}: {error}") from error
+    return findings

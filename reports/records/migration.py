@@ -1,0 +1,37 @@
+"""Codes for failures that were stored without one, when a mistake was known only by its sentence."""
+
+import re
+
+# These sentences are in users' files, so this table never changes.
+_CODES = {
+    r"(\w+) has no effect": r"ignored:\1",
+    r"(\w+) and (\w+) have no effect": r"ignored:\1+\2",
+    "the routing weights have no effect": "ignored:topk_weights",
+    "the static input scales have no effect": "ignored:input_scale",
+    "weights are renormalized without being asked": "unasked:renormalize",
+    "the routing weight is on the input": "unasked:apply_router_weight_on_input",
+    "groups are ranked by their best member": "group_score:max",
+    "groups are ranked by their two best members": "group_score:top2",
+    r"experts are chosen with the (logits|scores) cast to (\w+)": r"selection_cast:\1:\2",
+    r"experts are chosen with the selection bias cast to (\w+)": r"selection_cast:selection_bias:\1",
+    "the selection bias is in the weights": "bias_in_weights",
+    "excluded groups are hidden with 0, which beats a negative score": "groups_masked_with_zero",
+    "routed_scaling_factor is applied twice": "repeated:routed_scaling_factor",
+    "w2_bias is added more than once": "repeated:w2_bias",
+    r"\w+ is computed as (\w+)": r"activation:\1",
+    "gate and up are swapped": "gate_up_swapped",
+    r"the inputs are quantized as (\w+), not (\w+)": r"input_quant:both:\2:\1",
+    r"the inputs are left unquantized, not (\w+)": r"input_quant:both:\1:none",
+    r"the inputs of (\w+) are quantized as (\w+), not (\w+)": r"input_quant:\1:\3:\2",
+    r"the inputs of (\w+) are left unquantized, not (\w+)": r"input_quant:\1:\2:none",
+    r"(\w+) uses (\w+)'s weight scales": r"scales_of:\2",
+    r"zero points are read as (\w+)'s, off by one": r"zero_points_as:\1",
+}
+
+
+def mistake_code_of_v1(sentence: str) -> str:
+    """A sentence that no release wrote is its own code, and so matches only itself."""
+    for pattern, code in _CODES.items():
+        if match := re.fullmatch(pattern, sentence):
+            return match.expand(code)
+    return sentence

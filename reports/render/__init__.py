@@ -1,0 +1,1 @@
+"""One run as text, JUnit and HTML."""
