@@ -11,7 +11,7 @@ from moehunt.cases.fields import parse_value
 from moehunt.cases.files import read_object
 from moehunt.cases.search.constraints import check_sizes, validate
 from moehunt.cases.versioned import decode, store
-from moehunt.reports.records.migration import mistake_code_of_v1
+from moehunt.reports.records.migration import error_ratio_of_v1, mistake_code_of_v1
 
 # Which of the judge's checks failed.
 Check = Literal[
@@ -62,10 +62,13 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stage: str = ""
     site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
     mistake: str = ""  # the change to the reference that reproduces the output
+    error_ratio: float | None = None  # error over budget of the worst element, where that is finite
     rounds: dict[str, str] | None = None  # the rounding that does, where it is the failure
     errors: ErrorMap | None = None  # of the case that explained it, which is larger than the smallest
 
     def __post_init__(self) -> None:
+        if self.error_ratio is None and self.check == "budget":
+            structs.force_setattr(self, "error_ratio", error_ratio_of_v1(self.evidence))
         if not self.code:
             named = f"{self.check}:{self.site}" if self.site and self.check in _NAMED_BY_SITE else self.check
             structs.force_setattr(self, "code", mistake_code_of_v1(self.mistake) if self.mistake else named)

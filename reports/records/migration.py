@@ -1,4 +1,4 @@
-"""Codes for failures that were stored without one, when a mistake was known only by its sentence."""
+"""Fields that the first release did not store with a failure, recovered from its sentences."""
 
 import re
 
@@ -35,3 +35,8 @@ def mistake_code_of_v1(sentence: str) -> str:
         if match := re.fullmatch(pattern, sentence):
             return match.expand(code)
     return sentence
+
+
+def error_ratio_of_v1(evidence: str) -> float | None:
+    match = re.match(r"(\d[\d,]*(?:\.\d+)?(?:e\+\d+)?)x over budget: ", evidence)
+    return float(match[1].replace(",", "")) if match else None
