@@ -1,13 +1,18 @@
-"""A case: sizes, dtypes, options, value regimes and a seed, never tensors.
+"""`Case`, one test input without its tensors, and the table that says what each of its fields means.
 
-The defaults are the neutral values, and a stored case leaves them out, so a default never changes.
+To add an option, add a field at the end of `Case`, a row to `FIELD_TABLE`, and its line in `Case.spec`.
+A stored case leaves out the fields that have their default, so a default must never change.
 """
 
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from sys import float_info
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta, Struct, field, structs
 
+from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.scheme import DENSE, Granularity, InputQuant, Scheme
 from moehunt.cases.spec import (
@@ -19,6 +24,7 @@ from moehunt.cases.spec import (
     LayerSpec,
     Routing,
     Score,
+    is_gated,
 )
 
 MAX_TOKENS = 2**22
@@ -33,6 +39,11 @@ Knob = str | int | float | bool | None
 class Case(
     Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True, forbid_unknown_fields=True
 ):
+    """The sizes, dtypes, options, value distributions and seed from which a test's tensors are generated.
+
+    The same case always gives the same tensors. An option at its default is switched off.
+    """
+
     tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
     experts: Count
     top_k: Count
@@ -46,7 +57,8 @@ class Case(
     topk_weights_dtype: DType = "fp32"
     topk_ids_dtype: Literal["int32", "int64"] = "int32"
 
-    # What the target is handed: logits; ids and weights; logits and a function; nothing (it has the router).
+    # What the target gets: router logits; ids and weights (given); logits and a routing function (custom);
+    # or nothing, because it loaded the router's weights itself (router).
     routing: Literal["logits", "given", "custom", "router"] = "logits"
     scoring_func: Score = "softmax"
     renormalize: bool = False
@@ -114,6 +126,7 @@ class Case(
     op: Literal["layer", "router"] = "layer"  # what is computed; `moehunt.cases.ops` has a row for each
 
     def replace(self, **changes: Any) -> "Case":
+        """A copy with the given fields changed."""
         return structs.replace(self, **changes)
 
     @property
@@ -170,7 +183,227 @@ class Case(
         )
 
 
+FIELD_TYPES = get_type_hints(Case, include_extras=True)
 SIZES = ("tokens", "experts", "top_k", "hidden", "intermediate")
+# The default of each option: every field but the sizes, the seed and the knobs.
 DEFAULTS: dict[str, Any] = {
     each.name: each.default for each in structs.fields(Case) if each.name not in (*SIZES, "seed", "knobs")
 }
+
+Stage = Literal["routing", "gate and up", "activation", "down", "combine", "quantizing", "loading"]
+Role = Literal[
+    "code",  # selects code in the target
+    "variant",  # selects code, and each of its values brings other options with it
+    "detail",  # a dtype or a secondary size: more often it makes a bug visible than causes it
+    "size",
+    "distribution",  # shapes the random values
+    "magnitude",  # a distribution that mainly changes how large the values are
+    "other",  # never varied as an option
+]
+FailureKind = Literal["routing", "activation", "quantization", "sharding", "layout", "cast"]
+
+
+class Condition(NamedTuple):
+    """Something that a case may satisfy. The parameters of `holds` name the case fields that it reads."""
+
+    description: str
+    holds: Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Field:
+    """What one field of `Case` means to the search, the targets and the judge.
+
+    Attributes:
+        name: The field's name in `Case`.
+        stage: The stage of the layer that it acts in, or None if it acts in several.
+        role: Whether it selects code, is a size, or shapes the values.
+        drawn: The values to draw besides the default. Not needed for a `bool` or a `Literal`.
+        draw_weight: In how many of eight drawn cases it differs from the default.
+        requires: It keeps its default unless this condition holds.
+        passed: A target that has a parameter of this name gets the value as it is.
+        parameter: It is not passed itself, but can be set only for a target that names this parameter.
+        drawn_with: It is drawn for a target that names this parameter. Others can ask for it in `supports`.
+        always_drawn: It is drawn for every function, whichever parameters that names.
+        loader_opt_in: It is drawn for a checkpoint loader only if its `supports` asks for it.
+        set_by_family: In a checkpoint, the model family decides which values it can have.
+        in_router: It acts only where the target chooses the experts itself.
+        adds_weights: Switching it on adds tensors to the layer.
+        needs_proof: A target could ignore it and still return a tensor, so a case counts as coverage
+            only if ignoring it would have failed.
+        recompiles: Another value usually compiles other kernels.
+        own_path: Changing it alone gives a code path whose rounding is fingerprinted.
+        failure_kind: The kind of an undiagnosed wrong result that needs this option.
+    """
+
+    name: str
+    stage: Stage | None
+    role: Role = "code"
+    _: KW_ONLY
+    drawn: tuple[Any, ...] = ()
+    draw_weight: int = 3
+    requires: Condition | None = None
+    passed: bool = False
+    parameter: str | None = None
+    drawn_with: str | None = None
+    always_drawn: bool = False
+    loader_opt_in: bool = False
+    set_by_family: bool = False
+    in_router: bool = False
+    adds_weights: bool = False
+    needs_proof: bool = False
+    recompiles: bool = False
+    own_path: bool = True
+    failure_kind: FailureKind | None = None
+
+    @property
+    def default(self) -> Any:
+        """None for a field that is not an option."""
+        return DEFAULTS.get(self.name)
+
+    @cached_property
+    def values(self) -> tuple[Any, ...]:
+        """The values that a hunt draws, the default first. Empty for a field that is not an option."""
+        if self.name not in DEFAULTS:
+            return ()
+        return tuple(dict.fromkeys([self.default, *(self.drawn or _literals(FIELD_TYPES[self.name]))]))
+
+
+def _literals(annotation: Any) -> list[Any]:
+    """Every value of a `bool`, a `Literal` or an optional `Literal`."""
+    if annotation is bool:
+        return [False, True]
+    nested = [_literals(each) if get_args(each) else [each] for each in get_args(annotation)]
+    return [value for values in nested for value in values if value is not type(None)]
+
+
+def _scalar(name: str, stage: Stage, role: Role = "code", **settings: Any) -> Field:
+    """A row for an option that a target takes as a plain argument, and a checkpoint from its config."""
+    usual: dict[str, Any] = {"passed": True, "set_by_family": True, "needs_proof": True}
+    kinds: dict[Stage, FailureKind] = {"routing": "routing", "activation": "activation"}
+    return Field(name, stage, role, failure_kind=kinds.get(stage), **(usual | settings))
+
+
+def _tensor(name: str, stage: Stage, **settings: Any) -> Field:
+    """A row for an option that adds a tensor, which a target takes under the same name."""
+    usual: dict[str, Any] = {"parameter": name, "adds_weights": True}
+    return Field(name, stage, set_by_family=True, needs_proof=True, **(usual | settings))
+
+
+def _quantization(name: str, role: Role = "code", *, stage: Stage = "loading", **settings: Any) -> Field:
+    """A row for a setting of the quantized format."""
+    return Field(name, stage, role, recompiles=True, failure_kind="quantization", **settings)
+
+
+def _distribution(name: str, stage: Stage | None, role: Role, **settings: Any) -> Field:
+    """A row for a choice of how values are generated."""
+    return Field(name, stage, role, always_drawn=True, own_path=False, **settings)
+
+
+_GATED = Condition("a gated activation", lambda activation: is_gated(activation))
+_SILU = Condition("silu", lambda activation: activation == "silu")
+
+# One row for each field of `Case`, in the same order. `moehunt.cases.fields` has the queries.
+FIELD_TABLE = (
+    Field("tokens", None, "size"),
+    Field("experts", None, "size", recompiles=True),
+    Field("top_k", "routing", "size", passed=True),
+    Field("hidden", None, "size", recompiles=True),
+    Field("intermediate", None, "size", recompiles=True),
+    Field("seed", None, "other"),
+    # Dtypes
+    Field("dtype", None, "detail", draw_weight=5, always_drawn=True, recompiles=True, own_path=False),
+    Field("logits_dtype", "routing", "detail", draw_weight=4, drawn_with="router_logits"),
+    Field(
+        "out_dtype",
+        "combine",
+        draw_weight=2,
+        drawn_with="out_dtype",
+        loader_opt_in=True,
+        recompiles=True,
+        failure_kind="cast",
+    ),
+    Field("topk_weights_dtype", "routing", loader_opt_in=True, failure_kind="cast"),
+    Field("topk_ids_dtype", "routing", loader_opt_in=True, failure_kind="cast"),
+    # Routing
+    Field("routing", "routing", draw_weight=4),
+    _scalar("scoring_func", "routing", draw_weight=4, in_router=True),
+    _scalar("renormalize", "routing", draw_weight=4, in_router=True),
+    _scalar("num_expert_group", "routing", drawn=(2, 3, 4, 8, 1), in_router=True),
+    _scalar(
+        "topk_group",
+        "routing",
+        "detail",
+        drawn=(1, 2, 3, 4),
+        draw_weight=8,
+        in_router=True,
+        set_by_family=False,
+        own_path=False,
+    ),
+    _scalar("group_score", "routing", in_router=True),
+    _tensor("e_score_correction_bias", "routing", in_router=True, failure_kind="routing"),
+    _scalar("routed_scaling_factor", "routing", drawn=(2.5, 0.3, 16.0)),
+    _scalar("router_jitter_noise", "routing", drawn=(0.25,), in_router=True, set_by_family=False),
+    _scalar("apply_router_weight_on_input", "gate and up", draw_weight=2),
+    Field("empty_slots", "routing", drawn_with="expert_map", loader_opt_in=True, failure_kind="routing"),
+    Field("repeated_ids", "routing", loader_opt_in=True, failure_kind="routing"),
+    # Experts
+    _scalar("activation", "activation"),
+    _scalar("swiglu_limit", "activation", drawn=(0.5, 1.5, 7.0), requires=_GATED),
+    _scalar("swiglu_alpha", "activation", drawn=(1.702,), requires=_SILU),
+    _scalar("swiglu_beta", "activation", drawn=(1.0,), requires=_SILU),
+    _tensor("w1_bias", "gate and up"),
+    _tensor("w2_bias", "down"),
+    _tensor("shared_experts", "combine", drawn=(1, 2), parameter="shared_w1"),
+    Field(
+        "shared_intermediate",
+        "combine",
+        "detail",
+        drawn=(24, 33, 64, 128),
+        parameter="shared_w1",
+        set_by_family=True,
+        recompiles=True,
+    ),
+    _tensor("shared_gate", "combine"),
+    Field("latent", None, drawn=(24, 32, 128), set_by_family=True, adds_weights=True),
+    _tensor("expert_map", "routing", adds_weights=False, failure_kind="routing"),
+    # Quantization
+    _quantization(
+        "format", "variant", drawn=tuple(FORMATS), draw_weight=6, parameter="w1_scale", own_path=False
+    ),
+    _quantization("weight_bits", passed=True),
+    _quantization("weight_scales"),
+    _quantization("group_size", "detail", drawn=(32, 16, 48, 64, 128), draw_weight=8, always_drawn=True),
+    _quantization("block_rows", drawn=(16, 64), always_drawn=True),
+    _quantization("zero_points", parameter="w1_zp", needs_proof=True),
+    _quantization("act_order", needs_proof=True),
+    _quantization("joint_order"),
+    _quantization("scale_dtype"),
+    _quantization("input_quant", stage="quantizing", needs_proof=True, own_path=False),
+    _distribution("static_scales", "quantizing", "magnitude"),
+    _quantization("left_unquantized", draw_weight=2),
+    # Checkpoints
+    Field("family", "loading", "variant", drawn=tuple(FAMILIES)),
+    Field("fused_layout", "loading", failure_kind="layout"),
+    Field("files", "loading", drawn=(3,), own_path=False, failure_kind="layout"),
+    Field("other_layers", "loading", draw_weight=1, own_path=False, failure_kind="layout"),
+    Field(
+        "tp_size",
+        "loading",
+        drawn=(2, 3, 4),
+        draw_weight=2,
+        parameter="tp_size",
+        recompiles=True,
+        failure_kind="sharding",
+    ),
+    Field("ep_size", "loading", drawn=(2, 3), draw_weight=1, parameter="ep_size", failure_kind="sharding"),
+    Field("damage", "loading", draw_weight=1, loader_opt_in=True, own_path=False),
+    # Values and memory layout
+    _distribution("hidden_values", None, "magnitude", draw_weight=4),
+    _distribution("logit_values", "routing", "distribution", draw_weight=4, failure_kind="routing"),
+    _distribution("weight_values", None, "magnitude", draw_weight=2),
+    Field("row_padding", None, drawn=(8, 3), always_drawn=True, recompiles=True, failure_kind="layout"),
+    Field("claim", None, draw_weight=1, loader_opt_in=True, own_path=False),
+    Field("knobs", None, "other"),
+    Field("op", None, "other", drawn=("layer",)),  # never varied: a target's signature decides it
+)

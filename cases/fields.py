@@ -1,118 +1,106 @@
-"""The fields of a case as dimensions: the values that a hunt tries, and how people write them."""
+"""Queries on the table of case fields, and a case as a flat mapping and as text. No torch.
 
-from collections.abc import Mapping
-from typing import Any, get_args, get_type_hints
+`moehunt.cases.case.Field` documents the columns. Every result is in the order of `Case`'s fields.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, get_args
 
 import msgspec
 
-from moehunt.cases.case import DEFAULTS, SIZES, Case
-from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.case import DEFAULTS, FIELD_TABLE, FIELD_TYPES, SIZES, Case, FailureKind, Field
 from moehunt.cases.dtypes import short_name
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.ops import OPS
 
-Values = dict[str, Any]  # a case as one flat mapping, its knobs included
+Values = dict[str, Any]  # a case, or a part of one, as one flat mapping that includes its knobs
 
-_TYPES = get_type_hints(Case, include_extras=True)
-_NUMBERS: dict[str, tuple[Any, ...]] = {
-    "num_expert_group": (2, 3, 4, 8, 1),
-    "topk_group": (1, 2, 3, 4),
-    "routed_scaling_factor": (2.5, 0.3, 16.0),
-    "router_jitter_noise": (0.25,),
-    "swiglu_limit": (0.5, 1.5, 7.0),
-    "swiglu_alpha": (1.702,),
-    "swiglu_beta": (1.0,),
-    "shared_experts": (1, 2),
-    "shared_intermediate": (24, 33, 64, 128),
-    "latent": (24, 32, 128),
-    "group_size": (32, 16, 48, 64, 128),
-    "block_rows": (16, 64),
-    "files": (3,),
-    "tp_size": (2, 3, 4),
-    "ep_size": (2, 3),
-    "row_padding": (8, 3),
-}
-_NAMES = {"family": tuple(FAMILIES), "format": tuple(FORMATS)}
-_DTYPE_FIELDS = [name for name in DEFAULTS if name.endswith("dtype")]
+FIELDS: dict[str, Field] = {field.name: field for field in FIELD_TABLE}
 
 
-def _literals(annotation: Any) -> list[Any]:
-    if annotation is bool:
-        return [False, True]
-    nested = [_literals(each) if get_args(each) else [each] for each in get_args(annotation)]
-    return [value for values in nested for value in values if value is not type(None)]
+def names_where(condition: Callable[[Field], object]) -> tuple[str, ...]:
+    """The names of the fields whose row meets `condition`, such as `lambda field: field.recompiles`."""
+    return tuple(name for name, field in FIELDS.items() if condition(field))
 
 
-# What is drawn for each option, the neutral value first.
-OPTIONS: dict[str, tuple[Any, ...]] = {
-    name: tuple(
-        dict.fromkeys([neutral, *(_NUMBERS.get(name) or _NAMES.get(name) or _literals(_TYPES[name]))])
+# The values that are drawn for each option, the default first.
+OPTIONS: dict[str, tuple[Any, ...]] = {name: field.values for name, field in FIELDS.items() if field.values}
+# Fields that choose how the random values are generated, and those of them that mainly set the magnitude.
+DISTRIBUTIONS = names_where(lambda field: field.role in ("distribution", "magnitude"))
+MAGNITUDES = names_where(lambda field: field.role == "magnitude")
+# Fields that more often make a bug visible than select the code that has it.
+INCIDENTAL = names_where(lambda field: field.role in ("size", "detail", "distribution", "magnitude"))
+# Fields whose every value brings other options with it.
+VARIANTS = names_where(lambda field: field.role == "variant")
+# Options that count as covered only by a case that would have failed had they been ignored.
+NEEDS_PROOF = frozenset(names_where(lambda field: field.needs_proof))
+# Fields that a target gets as they are, through a parameter of the same name.
+PASSED = names_where(lambda field: field.passed)
+# Options that stay at their default for a checkpoint loader unless its `supports` asks for them.
+LOADER_OPT_IN = names_where(lambda field: field.loader_opt_in)
+
+
+def drawn_for(parameters: Collection[str]) -> tuple[str, ...]:
+    """The fields that are varied for a function that names these `parameters`."""
+    return names_where(
+        lambda field: (
+            field.always_drawn
+            or (field.passed and field.name in parameters)
+            or field.parameter in parameters
+            or field.drawn_with in parameters
+        )
     )
-    for name, neutral in DEFAULTS.items()
-}
-OPTIONS["op"] = ("layer",)  # never drawn: a target's signature decides it
-DISTRIBUTIONS = ("hidden_values", "logit_values", "weight_values", "static_scales")
 
-# Where two wishes conflict, the earlier one stands.
-_FIRST = (
-    "format",
-    "family",
-    "routing",
-    "damage",
-    "weight_scales",
-    "input_quant",
-    "activation",
-    "scoring_func",
-)
-PRIORITY = (
-    *_FIRST,
-    *(name for name in OPTIONS if name not in _FIRST),
-    "experts",
-    "top_k",
-    "hidden",
-    "intermediate",
-    "tokens",
-)
+
+def failure_kind(names: Collection[str]) -> FailureKind | None:
+    """The kind of a wrong result that needs the fields `names`. Of several, the last in `FailureKind`."""
+    kinds = {FIELDS[name].failure_kind for name in names if name in FIELDS}
+    return next((kind for kind in reversed(get_args(FailureKind)) if kind in kinds), None)
 
 
 def flatten(case: Case) -> Values:
+    """The fields and the knobs of `case` in one mapping."""
     values = msgspec.structs.asdict(case)
     return values.pop("knobs") | values  # type: ignore[no-any-return]
 
 
 def unflatten(values: Mapping[str, Any]) -> Case:
-    knobs = {name: value for name, value in values.items() if name not in _TYPES and value is not None}
+    """The inverse of `flatten`: a key of `values` that is not a field becomes a knob."""
+    knobs = {name: value for name, value in values.items() if name not in FIELD_TYPES and value is not None}
     # msgspec leaves a default out of a file only if it is that very object.
     fields = {
         name: value
         for name, value in values.items()
-        if name in _TYPES and (name not in DEFAULTS or value != DEFAULTS[name])
+        if name in FIELD_TYPES and (name not in DEFAULTS or value != DEFAULTS[name])
     }
     return Case(**fields, knobs=knobs)
 
 
 def parse_value(name: str, value: object) -> Any:
-    """The value of a field, from a file, a `supports` dict or the command line."""
-    if name not in _TYPES or name == "knobs":
+    """Converts `value`, from a file, a `supports` dict or the command line, to the type of field `name`."""
+    if name not in FIELD_TYPES or name == "knobs":
         raise InvalidInput(unknown("case field", name, [*SIZES, *OPTIONS, *{"seed", "knobs"} - {name}]))
-    if name in _DTYPE_FIELDS and value is not None:
+    if name.endswith("dtype") and value is not None:
         value = short_name(value)
     if isinstance(value, str) and value.strip().lower() in ("none", "null"):
         value = None
+    drawn = FIELDS[name].drawn
+    is_number = name not in OPTIONS or any(not isinstance(each, str) for each in drawn)
     try:
         value = msgspec.convert(
-            value.strip() if isinstance(value, str) else value, _TYPES[name], strict=False
+            value.strip() if isinstance(value, str) else value, FIELD_TYPES[name], strict=False
         )
     except (msgspec.ValidationError, UnicodeError) as error:
-        if name in OPTIONS and name not in _NUMBERS:
+        if not is_number:
             raise InvalidInput(unknown(name, value, OPTIONS[name])) from error
         raise InvalidInput(f"{name} cannot be {value!r}: {str(error).replace('`', '').lower()}") from error
-    if name in _NAMES and value not in OPTIONS[name]:
-        raise InvalidInput(unknown(name, value, _NAMES[name]))
+    if name in VARIANTS and value not in OPTIONS[name]:
+        raise InvalidInput(unknown(name, value, drawn))
     return value
 
 
 def active_options(case: Case) -> Values:
+    """The options and knobs of `case` that differ from their default."""
     return {
         name: value
         for name, value in flatten(case).items()
@@ -121,14 +109,21 @@ def active_options(case: Case) -> Values:
 
 
 def describe(case: Case) -> str:
-    def count(number: int, noun: str) -> str:
-        return f"{number} {noun}{'' if number == 1 else 's'}"
+    """`case` in one line: the sizes and the dtype that its op has, then its active options."""
+    op = OPS[case.op]
+    sizes = [_describe_size(name, getattr(case, name)) for name in op.sizes]
+    options = [
+        setting(name, value) for name, value in active_options(case).items() if name not in (op.dtype, "op")
+    ]
+    return ", ".join([*sizes, getattr(case, op.dtype), *options])
 
-    sizes = [count(case.tokens, "token"), count(case.experts, "expert"), f"top-{case.top_k}"]
-    sizes += [f"hidden {case.hidden}", f"intermediate {case.intermediate}", case.dtype]
-    options = [setting(name, value) for name, value in active_options(case).items() if name != "dtype"]
-    return ", ".join(sizes + options)
+
+def _describe_size(name: str, size: int) -> str:
+    if name in ("tokens", "experts"):
+        return f"{size} {name.removesuffix('s') if size == 1 else name}"
+    return f"top-{size}" if name == "top_k" else f"{name} {size}"
 
 
 def setting(name: str, value: object) -> str:
+    """`name=value`, or only the name for a flag that is on."""
     return name if value is True else f"{name}={value}"

@@ -1,7 +1,9 @@
-"""JSON files: read as editors save them, written whole or not at all."""
+"""Reading JSON files, and writing any file atomically."""
 
 import json
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ MAX_BYTES = 2**28  # the shard indexes of the largest models have tens of MiB
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in the file at `path`. Anything else raises `InvalidInput`."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
@@ -24,16 +27,28 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replaces the file at `path` whole or not at all. An existing file keeps its permissions.
+
+    Args:
+        path: Its folders are created. A symbolic link is replaced, so resolve it to write through it.
+        content: Text is written as UTF-8.
+    """
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.write_bytes(data)
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
     except (FileExistsError, NotADirectoryError) as error:
         raise InvalidInput(f"cannot write {path}: a part of its path is a file, not a folder") from error
     except OSError as error:
         raise InvalidInput(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):  # it is gone already, unless the write failed
+            partial.unlink()
 
 
 def write_object(path: Path, content: dict[str, Any]) -> None:

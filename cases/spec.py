@@ -1,15 +1,23 @@
 """What a layer computes, apart from its weights."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 DType = Literal["fp32", "fp16", "bf16"]
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus", "topk_softmax", "sparsemixer"]
 GroupScore = Literal["max", "top2"]
-ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+GatedKind = Literal["silu", "gelu", "gelu_tanh"]  # act(gate) * up, so w1 has 2I rows
+UngatedKind = Literal["relu2"]  # act(up), so w1 has I rows
+ActivationKind = Literal[GatedKind, UngatedKind]
 
 MAX_EXPERTS = 1024
+_UNGATED = get_args(UngatedKind)
+
+
+def is_gated(kind: str) -> bool:
+    """Whether an expert with this activation has a gate projection."""
+    return kind not in _UNGATED
 
 
 class Routing(Struct, frozen=True, kw_only=True):
@@ -31,9 +39,10 @@ class Routing(Struct, frozen=True, kw_only=True):
 
 
 class Activation(Struct, frozen=True, kw_only=True):
-    """h = act(min(gate, limit)) * (clip(up, -limit, limit) + beta), or relu(up)^2 for `relu2`.
+    """h = act(min(gate, limit)) * (clip(up, -limit, limit) + beta), or h = act(up) if it is not gated.
 
     For `silu`, act(g) = g * sigmoid(alpha * g). gpt-oss has alpha 1.702, beta 1 and limit 7.
+    For `relu2`, act(u) = relu(u)^2.
     """
 
     kind: ActivationKind = "silu"
@@ -43,7 +52,7 @@ class Activation(Struct, frozen=True, kw_only=True):
 
     @property
     def gated(self) -> bool:
-        return self.kind != "relu2"
+        return is_gated(self.kind)
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):

@@ -94,7 +94,7 @@ def _respelt(value: Any, kind: inspect.Type, place: str) -> Any:
 
 
 def _struct(content: dict[str, Any], struct: inspect.StructType, place: str) -> dict[str, Any]:
-    fields = {each.name: each.type for each in struct.fields}
+    fields = {each.encode_name: each.type for each in struct.fields}
     try:
         if struct.cls is Case:
             return {key: each if key == "knobs" else parse_value(key, each) for key, each in content.items()}

@@ -7,13 +7,27 @@ from itertools import count, islice
 from typing import Any
 
 from moehunt.cases.case import DEFAULTS, MAX_TOKENS, MAX_WIDTH, SIZES, Case
-from moehunt.cases.fields import OPTIONS, PRIORITY, Values, flatten, unflatten
+from moehunt.cases.fields import OPTIONS, Values, flatten, unflatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.search.constraints import RULES, Rule
 from moehunt.cases.spec import MAX_EXPERTS
 
 _MOST_REPAIRS = 150  # tried for one wish; those that can be met take a few dozen at most
 _SIZE_REACH = 1024  # how far a size moves to satisfy a rule: 8 ranks of 128-wide groups
+
+# Where two fields conflict, the earlier one keeps its value.
+_FIRST = (
+    "format",
+    "family",
+    "routing",
+    "damage",
+    "weight_scales",
+    "input_quant",
+    "activation",
+    "scoring_func",
+)
+_LAST = ("experts", "top_k", "hidden", "intermediate", "tokens")
+PRIORITY = (*_FIRST, *(name for name in OPTIONS if name not in _FIRST), *_LAST)
 
 
 @dataclass(frozen=True)
