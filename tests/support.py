@@ -1,16 +1,23 @@
 """Running moehunt as a user does, and judging single cases in this process."""
 
+import os
+import signal
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from io import StringIO
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 import torch
 
 from moehunt.cases.case import Case
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import Sweep
+from moehunt.harness import cli
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.jobs import CheckJob, RoundingQuery
 from moehunt.harness.targets.entry import Entry
@@ -41,11 +48,33 @@ class Ran:
         return True
 
 
-def moehunt(folder, *arguments, env=None):
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], cwd=folder, env=env, capture_output=True, text=True, timeout=600
-    )
-    return Ran(done.returncode, done.stdout, done.stderr, Path(folder))
+def moehunt(folder, *arguments, env=None, new_process=False):
+    """Runs a command line in `folder`. By default it runs in this process, which has already imported torch.
+
+    `new_process` is for what only a real process shows, such as its imports or what its children print.
+    `env` is the whole environment. It implies a new process, since libraries read theirs at import.
+    """
+    words = [str(each) for each in arguments]
+    if new_process or env is not None:
+        done = subprocess.run(
+            [*COMMAND, *words], cwd=folder, env=env, capture_output=True, text=True, timeout=600
+        )
+        return Ran(done.returncode, done.stdout, done.stderr, Path(folder))
+    with (
+        chdir(folder),
+        patch.dict(os.environ),
+        patch.object(sys, "argv", ["moehunt", *words]),
+        patch.object(sys, "path", list(sys.path)),
+        redirect_stdout(StringIO()) as out,
+        redirect_stderr(StringIO()) as err,
+        pytest.raises(SystemExit) as raised,
+    ):
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        try:
+            cli.main()
+        finally:
+            signal.signal(signal.SIGTERM, on_sigterm)
+    return Ran(raised.value.code or 0, out.getvalue(), err.getvalue(), Path(folder))
 
 
 def edited(*edits, file="correct.py"):
@@ -70,18 +99,18 @@ def function(name, *edits, file="correct.py"):
 class Judge:
     def __init__(self, target):
         entry = Entry(target, read_signature(target, gpu=DEVICE == "cuda"))
-        self.space, self._trials = entry.signature.space(), CaseRunner([entry], DEVICE)
+        self.space, self._runner = entry.signature.space(), CaseRunner([entry], DEVICE)
 
     def __call__(self, case, **options):
-        return self._trials.run(CheckJob(case, 0, **{"explain": True, "rounding": RoundingQuery()} | options))
+        return self._runner.run(CheckJob(case, 0, **{"explain": True, "rounding": RoundingQuery()} | options))
 
     def cases(self, count, seed=0):
         """The sweep, then random cases, as a hunt draws them."""
-        wishes = draw_partial_cases(self.space, seed)
+        partial_cases = draw_partial_cases(self.space, seed)
 
         def stream():
-            yield from Sweep(self.space, wishes, seed).round()
-            yield from filter(None, map(self.space.nearest_valid, wishes))
+            yield from Sweep(self.space, partial_cases, seed).round()
+            yield from filter(None, map(self.space.nearest_valid, partial_cases))
 
         return islice(stream(), count)
 
