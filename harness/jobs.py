@@ -1,5 +1,6 @@
 """What the hunt and its workers say to each other. Tensors never cross, so the hunt needs no torch."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,6 +55,31 @@ class Preloaded:
     """The revision replaces a library that was imported before the fork, so it needs a nursery of its own."""
 
     module: str
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What a forked worker takes from its pool, and not from the fork server, which may be older."""
+
+    device: str  # as the user asked for it
+    index: int  # among this machine's workers; it decides the GPU
+    threads: int
+    cwd: Path
+    variables: dict[str, str]  # the whole of os.environ
+
+    @property
+    def python_path(self) -> list[Path]:
+        entries = self.variables.get("PYTHONPATH")
+        return (
+            [Path(os.path.normpath(self.cwd / each)) for each in entries.split(os.pathsep)] if entries else []
+        )
+
+
+def device_of(index: int, asked: str, gpus: int) -> str:
+    """The device of worker `index`. Unless `asked` names one GPU, workers go round-robin over all `gpus`."""
+    if asked == "auto":
+        asked = "cuda" if gpus else "cpu"
+    return f"cuda:{index % gpus}" if asked == "cuda" and gpus > 1 else asked
 
 
 def check_device_name(device: str) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import importlib
 import os
 import platform
 import resource
@@ -30,13 +31,14 @@ from moehunt.harness.jobs import (
     TargetInfo,
     TimeJob,
     WorkerExiting,
+    WorkerSetup,
+    device_of,
     missing_gpu,
 )
 from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.registry import Package
 from moehunt.harness.targets.resolve import import_target
 from moehunt.harness.targets.signature import read_signature
-from moehunt.harness.workers.cores import device_of
 from moehunt.kernels import interpreter
 
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
@@ -46,37 +48,42 @@ _MOST_NEW_PAGES = 2**13  # 32 MiB, after which a worker gives back what it has f
 
 @dataclass(frozen=True)
 class Prepared:
-    device: str
-    gpus: int  # over which the workers are spread
+    """What the fork server found out for all of its workers."""
+
+    gpus: int
     flaw: str  # why no Triton kernel can be judged here
+    variables: dict[str, str]  # what the libraries put into os.environ as they loaded
 
 
-def prepare(asked: str, seat: int) -> Prepared | Exception:
+def preload(kind: str, before: dict[str, str]) -> Prepared:
     """What every worker shares, done before the fork. It starts no thread and no CUDA context."""
     torch.set_num_threads(1)
     gpus, flaw = torch.cuda.device_count(), ""
-    device = device_of(seat, asked, gpus)
-    if device == "cpu":
+    if (kind == "cpu" or not gpus) and find_spec("triton"):  # a target's own environment may do without
         try:
-            if find_spec("triton"):  # a target's own environment may do without
-                interpreter.enable()
+            interpreter.enable()
         except interpreter.InterpreterUnsound as error:
             flaw = str(error)
-    elif missing := missing_gpu(device, gpus, torch.__version__):
-        return missing
     gc.freeze()  # or each worker's first collection copies every page
-    return Prepared(device, gpus if device != asked and ":" in device else 1, flaw)
+    return Prepared(gpus, flaw, dict(os.environ.items() - before.items()))
 
 
-def serve_and_exit(connection: Connection, prepared: Prepared | Exception, threads: int) -> NoReturn:
+def serve_and_exit(connection: Connection, prepared: Prepared) -> NoReturn:
     try:
-        target, origin = connection.recv()
+        setup, target, origin = connection.recv()
+        os.chdir(setup.cwd)
+        inherited = os.environ.get("PYTHONPATH")  # the server has one only if libraries may come from there
+        os.environ.clear()
+        os.environ.update(setup.variables | prepared.variables)
+        if inherited:
+            os.environ["PYTHONPATH"] = inherited
+        else:
+            sys.path[:0] = map(str, setup.python_path)
+        importlib.invalidate_caches()
         if origin and (module := importing.preloaded(origin)):
             connection.send(Preloaded(module))
-        elif isinstance(prepared, Exception):
-            raise prepared
         else:
-            _serve(connection, target, origin, prepared, threads)
+            _serve(connection, target, origin, prepared, setup)
     except (EOFError, ConnectionError):  # the hunt is over
         os._exit(0)
     except (InvalidInput, InternalError) as error:
@@ -89,9 +96,11 @@ def serve_and_exit(connection: Connection, prepared: Prepared | Exception, threa
 
 
 def _serve(
-    connection: Connection, target: str, origin: Revision | None, prepared: Prepared, threads: int
+    connection: Connection, target: str, origin: Revision | None, prepared: Prepared, setup: WorkerSetup
 ) -> None:
-    device = prepared.device
+    device, threads = device_of(setup.index, setup.device, prepared.gpus), setup.threads
+    if device != "cpu" and (missing := missing_gpu(device, prepared.gpus, torch.__version__)):
+        raise missing
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
@@ -113,7 +122,9 @@ def _serve(
         for at, (entry, name) in enumerate(zip(entries, names, strict=True))
     )
     _refuse_unsound_kernels(prepared)
-    environment = environment_of(device) | ({"gpus": str(prepared.gpus)} if prepared.gpus > 1 else {})
+    environment = environment_of(device) | (
+        {"gpus": str(prepared.gpus)} if ":" in device and device != setup.device else {}
+    )
     connection.send(
         TargetInfo(interfaces, device, environment, memory_of(device), _has_kernels("InterpretedFunction"))
     )

@@ -1,4 +1,4 @@
-"""How many processes to start when the user names no number, and which GPU each takes."""
+"""How many processes to start when the user names no number."""
 
 import os
 
@@ -11,10 +11,3 @@ def usable_cores() -> int:
 
 def default_workers(gpus: int = 1) -> int:
     return max(gpus, min(usable_cores(), _MOST_WORKERS * gpus))
-
-
-def device_of(seat: int, asked: str, gpus: int) -> str:
-    """The device of the worker with this number. Unless one GPU is named, they are sharded out in turn."""
-    if asked == "auto":
-        asked = "cuda" if gpus else "cpu"
-    return f"cuda:{seat % gpus}" if asked == "cuda" and gpus > 1 else asked

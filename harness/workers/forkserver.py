@@ -1,42 +1,219 @@
-"""A process that imports the heavy libraries once, and forks a fresh worker whenever it is asked.
+"""The fork server: a process that imports torch once, and forks a fresh worker on each request.
 
-Run as `python -m moehunt.harness.workers.forkserver FD DEVICE THREADS SEAT`. For each socket that
-arrives on FD it forks a worker that serves it, and answers with the worker's pid and then its exit code.
+`ForkServer` is the parent's handle. The rest runs in the server, as `python -m ... FD KIND`. A request on FD
+carries three descriptors: the worker's job connection, its log, and a status socket. On the status socket the
+server writes the worker's pid and later its exit code. Closing that socket asks it to kill the worker.
 """
 
+import atexit
+import contextlib
 import ctypes
 import os
+import select
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
-NUMBER_BYTES = 4
+_NUMBER_BYTES = 4
+_MAX_IDLE_SERVERS = 3  # each holds torch, about 200 MiB
+# Prefixes of the variables that Python, the C library, torch, Triton or numpy read as they load.
+_IMPORT_TIME_VARIABLES = (
+    *("PYTHON", "COVERAGE_", "HOME", "XDG_", "TMP", "TEMP", "LANG", "LC_", "TZ"),
+    *("LD_", "DYLD_", "MALLOC_", "GLIBC_"),
+    *("CUDA", "NVIDIA_", "NCCL_", "HIP_", "ROCM_", "ROCR_", "HSA_", "GPU_"),
+    *("TORCH", "PYTORCH_", "ATEN_", "C10_", "TRITON_", "NPY_", "NUMPY_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_"),
+)
 
 
-def die_with_parent() -> None:
-    """A hung target must not outlive a hunt that was killed."""
+class ForkServer:
+    """One running fork server. Workers share it, also those of later pools, and it ends with this process."""
+
+    def __init__(self, command: Sequence[str], kind: str, variables: Mapping[str, str]) -> None:
+        self.users = 0
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
+        self._control, theirs = socket.socketpair()
+        # Linux signals a child when the thread that started it ends, so this thread lasts until `close`.
+        self._launcher = ThreadPoolExecutor(1)
+        with theirs:
+            self._process = self._launcher.submit(
+                lambda: subprocess.Popen(
+                    [*command, str(theirs.fileno()), kind],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    env=variables,
+                    start_new_session=True,  # Ctrl-C is for the parent alone
+                )
+            ).result()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, connection: int, log: int) -> socket.socket:
+        """Asks for a worker that serves `connection` and prints to `log`. Returns its status socket."""
+        status, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(ConnectionError):  # a dead server shows as a closed status socket
+            socket.send_fds(self._control, [b"w"], [connection, log, theirs.fileno()])
+        return status
+
+    def stop(self) -> str:
+        """Ends the server and its workers. Returns what the server printed."""
+        self._process.terminate()
+        self._process.wait()
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        self._control.close()
+        self.stop()
+        self._log.close()
+        self._launcher.shutdown()
+
+
+_servers: list[tuple[object, ForkServer]] = []  # with their keys, the most recently used last
+_servers_lock = threading.Lock()
+os.register_at_fork(after_in_child=_servers.clear)
+
+
+def acquire(command: Sequence[str], kind: str, variables: Mapping[str, str]) -> ForkServer:
+    """A running server that has loaded its libraries as a new one would. Give it back with `release`.
+
+    Args:
+        command: starts the server, without its own arguments.
+        kind: "cpu" if Triton is to be interpreted even where there is a GPU, else "gpu".
+        variables: the server's environment. Only those that are read at import time tell servers apart.
+    """
+    relevant = {name: value for name, value in variables.items() if name.startswith(_IMPORT_TIME_VARIABLES)}
+    key = list(command), kind, relevant
+    with _servers_lock:
+        entry = next((each for each in _servers if each[0] == key and each[1].is_running), None)
+        if entry:
+            _servers.remove(entry)
+        else:
+            entry = key, ForkServer(command, kind, variables)
+        _servers.append(entry)
+        entry[1].users += 1
+        return entry[1]
+
+
+def release(server: ForkServer, *, keep: bool) -> None:
+    """Gives up one use of `server`. With `keep`, it stays for later pools after its last user has left."""
+    with _servers_lock:
+        server.users -= 1
+        idle = [each for _, each in _servers if not each.users]
+        for each in idle:
+            if each in idle[:-_MAX_IDLE_SERVERS] or not each.is_running or (each is server and not keep):
+                _servers[:] = [entry for entry in _servers if entry[1] is not each]
+                each.close()
+
+
+@atexit.register
+def _stop_servers() -> None:
+    for _, server in _servers:
+        server.stop()
+
+
+def read_number(status: socket.socket) -> int | None:
+    """The next number on a status socket, or None if the server has gone."""
+    with contextlib.suppress(ConnectionError):
+        if len(data := status.recv(_NUMBER_BYTES, socket.MSG_WAITALL)) == _NUMBER_BYTES:
+            return int.from_bytes(data, "little", signed=True)
+    return None
+
+
+def kill_group(pid: int) -> None:
+    """Kills a worker, and the helper processes that its target started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+    """Has the kernel send this signal when the parent ends, even if the parent is killed."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
-def main(descriptor: str, device: str, threads: str, seat: str) -> None:
-    die_with_parent()
-    control = socket.socket(fileno=int(descriptor))
-    from moehunt.harness.execute import loop as serving
+def _write_number(status: socket.socket, number: int) -> None:
+    with contextlib.suppress(ConnectionError):  # nobody waits for it any more
+        status.sendall(number.to_bytes(_NUMBER_BYTES, "little", signed=True))
 
-    prepared = serving.prepare(device, int(seat))
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        pid = os.fork()
-        if pid == 0:
+
+def _serve(control: socket.socket, run_worker: Callable[[Connection], NoReturn]) -> None:
+    """Forks and reaps workers until `control` is closed or SIGTERM comes, then kills those that are left."""
+    workers: dict[int, socket.socket] = {}  # status sockets, by pid
+    killed: set[int] = set()
+    signals, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno())
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # they are read from `signals`
+
+    def fork(connection: int, log: int, status: socket.socket) -> None:
+        if (pid := os.fork()) == 0:
             die_with_parent()
-            control.close()
-            serving.serve_and_exit(Connection(descriptors[0]), prepared, int(threads))
-        os.close(descriptors[0])
-        control.sendall(pid.to_bytes(NUMBER_BYTES, "little", signed=True))
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        control.sendall(code.to_bytes(NUMBER_BYTES, "little", signed=True))
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            for inherited in (control, signals, wakeup, status, *workers.values()):
+                inherited.close()
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.close(log)
+            os.set_inheritable(connection, False)
+            run_worker(Connection(connection))
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.setpgid(pid, pid)  # on both sides, so that the group exists whichever runs first
+        os.close(connection)
+        os.close(log)
+        workers[pid] = status
+        _write_number(status, pid)
+
+    try:
+        while True:
+            watched = {status: pid for pid, status in workers.items() if pid not in killed}
+            ready = select.select([control, signals, *watched], [], [])[0]
+            for status in watched.keys() & ready:
+                kill_group(watched[status])
+                killed.add(watched[status])
+            if signals in ready and signal.SIGTERM in signals.recv(4096):
+                return
+            while workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in workers:
+                    kill_group(ended[0])
+                    killed.discard(ended[0])
+                    with workers.pop(ended[0]) as status:
+                        _write_number(status, os.waitstatus_to_exitcode(ended[1]))
+            if control in ready:
+                if not (descriptors := socket.recv_fds(control, 1, 3)[1]):
+                    return
+                fork(descriptors[0], descriptors[1], socket.socket(fileno=descriptors[2]))
+    finally:
+        for pid in workers:
+            kill_group(pid)
+        for pid in workers:
+            os.waitpid(pid, 0)
+
+
+def main(descriptor: str, kind: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    die_with_parent(signal.SIGTERM)
+    variables = dict(os.environ)
+    from moehunt.harness.execute import loop
+
+    preloaded = loop.preload(kind, variables)
+    _serve(socket.socket(fileno=int(descriptor)), lambda jobs: loop.serve_and_exit(jobs, preloaded))
+    os._exit(0)  # unloading torch would take a second
 
 
 if __name__ == "__main__":

@@ -43,7 +43,6 @@ class Roster:
         self._switches = 0
         self._taken: Counter[tuple[str, str]] = Counter()  # bytes, by machine and device
         self._changed, self._closed = Condition(), False
-        # A nursery dies with the thread that launched it, and these last until `close`.
         self._starters = ThreadPoolExecutor(max_workers=2**16)
 
     def add(self, workers: Sequence[Member]) -> None:

@@ -1,9 +1,12 @@
 """Workers on several GPUs, workers that are killed, and workers in the target's own environment."""
 
+import os
 import shlex
+import subprocess
 import sys
 import sysconfig
 import threading
+import time
 import venv
 from collections import Counter
 from importlib import metadata
@@ -11,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import SMALL
+from support import SMALL, edited
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli.running import running
@@ -19,7 +22,7 @@ from moehunt.harness.config.options import RunOptions
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.tasks import Task
-from moehunt.harness.jobs import CheckJob, InternalError, TargetInfo, Verdict
+from moehunt.harness.jobs import CheckJob, InternalError, TargetInfo, Verdict, device_of
 from moehunt.harness.workers import cores, environment, pool
 from moehunt.harness.workers.environment import find_environment
 from moehunt.harness.workers.pool import Pool
@@ -41,7 +44,7 @@ CASE = SMALL.replace(routing="given")
     ],
 )
 def test_workers_are_dealt_out_to_the_gpus(asked, gpus, devices):
-    assert Counter(cores.device_of(seat, asked, gpus) for seat in range(7)) == devices
+    assert Counter(device_of(seat, asked, gpus) for seat in range(7)) == devices
 
 
 class OnPaper:
@@ -51,7 +54,7 @@ class OnPaper:
 
     def __init__(self, device="auto", threads=1, *, seat, environment=None):
         self.device, self.card = (
-            cores.device_of(seat, device, len(self.cards)),
+            device_of(seat, device, len(self.cards)),
             self.cards[seat % len(self.cards)],
         )
 
@@ -108,6 +111,80 @@ def test_workers_that_keep_dying_end_the_run(monkeypatch, failing, words):
         for name in failing:
             monkeypatch.setattr(OnPaper, name, die)
         workers.submit(CheckJob(CASE, 0)).result()
+
+
+START = "    return like_a_kernel("
+# A helper that keeps the worker's connection open, and says which process it is.
+FORK_A_HELPER = """    import os, pathlib, time
+    if (helper := os.fork()) == 0:
+        time.sleep(600)
+    pathlib.Path("pids.new").write_text(f"{os.getppid()} {os.getpid()} {helper}")
+    os.rename("pids.new", "pids")
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_crash_is_seen_while_a_forked_helper_holds_the_connection(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    crash = '    __import__("ctypes").string_at(8)\n'
+    Path("kernel.py").write_text(edited((START, FORK_A_HELPER + crash + START)))
+    with Pool("kernel.py:minimal", device="cpu", workers=1, timeout=200) as workers:
+        assert "SIGSEGV" in workers.submit(CheckJob(CASE, 0)).result().verdict.failure.summary
+        wait_until(lambda: is_gone(Path("pids").read_text().split()[2]))
+
+
+def test_no_process_outlives_a_parent_that_is_killed(tmp_path):
+    (tmp_path / "kernel.py").write_text(edited((START, FORK_A_HELPER + "    time.sleep(600)\n" + START)))
+    hunt = ["-m", "moehunt.harness", "hunt", "kernel.py:minimal", "--workers", "1", "--device", "cpu"]
+    with subprocess.Popen([sys.executable, *hunt], cwd=tmp_path) as parent:
+        try:
+            wait_until((tmp_path / "pids").exists)
+        finally:
+            parent.kill()
+    wait_until(lambda: all(map(is_gone, (tmp_path / "pids").read_text().split())))
+
+
+def test_pools_share_a_fork_server_unless_its_imports_could_differ(tmp_path, monkeypatch):
+    report = """    import os, beside
+    print("from", os.getpid())
+    raise NotImplementedError(f"{os.getppid()} {beside.NAME} {os.environ['NAME']} {os.getcwd()}")
+"""
+
+    def servers_of(name, *more_modules):
+        (folder := tmp_path / name / "path").mkdir(parents=True)
+        for module in ("beside", *more_modules):
+            (folder / f"{module}.py").write_text(f"NAME = {name!r}")
+        monkeypatch.chdir(folder.parent)
+        monkeypatch.setenv("PYTHONPATH", "path", prepend=os.pathsep)
+        monkeypatch.setenv("NAME", name)
+        Path("kernel.py").write_text(edited((START, report + START)))
+        with Pool("kernel.py:minimal", device="cpu", workers=2) as workers:
+            monkeypatch.setenv("NAME", "too late")
+            said = [workers.submit(CheckJob(CASE, 0), after=()).result().verdict.refusal for _ in range(4)]
+            assert len(set(workers.printed().splitlines())) == 2  # a log for each worker
+        assert {each.partition(" ")[2] for each in said} == {f"{name} {name} {folder.parent}"}
+        return {each.partition(" ")[0] for each in said}
+
+    first = servers_of("first")
+    assert len(first) == 1
+    assert servers_of("second") == first
+    with monkeypatch.context() as changed:
+        changed.setenv("TRITON_F32_DEFAULT", "ieee")
+        assert servers_of("variable") != first
+    assert servers_of("shadow", "sitecustomize") != first
 
 
 def new_environment(folder, *borrowed):
