@@ -32,7 +32,7 @@ READERS = {
 def holds(read, stored):
     """A later release may add fields, but loses and changes none."""
     if isinstance(read, msgspec.Struct):  # with its defaults, which a file may spell out
-        read = msgspec.structs.asdict(read)
+        read = {each.encode_name: getattr(read, each.name) for each in msgspec.structs.fields(read)}
     if isinstance(stored, dict):
         return all(key in read and holds(read[key], value) for key, value in stored.items())
     if isinstance(stored, list):

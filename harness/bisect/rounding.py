@@ -8,7 +8,7 @@ from moehunt.cases.fields import describe
 from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Inconclusive, Look, at_end
 from moehunt.harness.config.options import parse_only
-from moehunt.harness.hunt.paths import code_paths, plain_layer
+from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
 from moehunt.harness.hunt.tasks import narrowed
 from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool

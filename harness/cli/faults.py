@@ -25,8 +25,8 @@ from moehunt.harness.faults.grid import grid_fails
 from moehunt.harness.faults.planting import COPY, Fault, catalog, plant, unplantable
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Limits
+from moehunt.harness.hunt.schedule.shards import shard_of, sharded
 from moehunt.harness.hunt.session import large_tasks, search
-from moehunt.harness.hunt.shards import shard_of, sharded
 from moehunt.harness.jobs import InternalError
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.records.findings import Finding, save_finding

@@ -27,8 +27,8 @@ from moehunt.harness.config.options import RunOptions, choose_seed, parse_durati
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.replay import lack_of_memory
+from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of
 from moehunt.harness.hunt.session import DEFAULT_LIMITS, SAVED_CASES, large_tasks, search
-from moehunt.harness.hunt.shards import WHOLE, shard_of
 from moehunt.harness.hunt.tasks import adapted, narrowed, supporting_functions
 from moehunt.reports.records.findings import CaseFile, case_files, load_case
 

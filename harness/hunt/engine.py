@@ -15,8 +15,8 @@ from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
 from moehunt.harness.hunt.coverage import Coverage
 from moehunt.harness.hunt.hints import Hints
-from moehunt.harness.hunt.paths import code_paths, plain_layer
-from moehunt.harness.hunt.steering import Steering
+from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
+from moehunt.harness.hunt.schedule.steering import Steering
 from moehunt.harness.hunt.tasks import Task, supporting_functions
 from moehunt.harness.hunt.triage.dedupe import is_as_recorded
 from moehunt.harness.hunt.triage.triage import Triage

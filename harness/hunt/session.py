@@ -8,10 +8,10 @@ from moehunt import cases
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.search.space import Space
 from moehunt.cases.shapes import LARGE_SIZES, peak_bytes
-from moehunt.harness.hunt import quick
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.schedule import Schedule
-from moehunt.harness.hunt.shards import WHOLE, sharded
+from moehunt.harness.hunt.schedule import quick
+from moehunt.harness.hunt.schedule.order import Schedule
+from moehunt.harness.hunt.schedule.shards import WHOLE, sharded
 from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Result

@@ -21,7 +21,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.versioned import store
 from moehunt.harness.execute.dumps.reading import read_dump
-from moehunt.harness.hunt.real_layers import case_of
+from moehunt.harness.hunt.schedule.real_layers import case_of
 from moehunt.kernels.tuning.tile_table import read_table
 from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reports.records.contracts import load_contract

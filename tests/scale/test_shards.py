@@ -11,8 +11,8 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import flatten
 from moehunt.harness.cli.report import report
 from moehunt.harness.config.options import choose_seed, parse_shard
-from moehunt.harness.hunt.schedule import Schedule
-from moehunt.harness.hunt.shards import WHOLE, shard_of
+from moehunt.harness.hunt.schedule.order import Schedule
+from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of
 from moehunt.harness.targets.signature import read_signature
 from moehunt.reports.history.reading import read_history
 from moehunt.reports.records.findings import CaseFile, Failure, Finding

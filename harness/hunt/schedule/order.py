@@ -14,7 +14,7 @@ from moehunt.cases.search.space import Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import Sweep
 from moehunt.cases.shapes import BIAS_CASE, LONG_SIZES, RACE_CASES, REAL_SIZE_CASES
-from moehunt.harness.hunt.shards import WHOLE, DealtSweep, own_case, own_seed, sharded
+from moehunt.harness.hunt.schedule.shards import WHOLE, DealtSweep, own_case, own_seed, sharded
 from moehunt.harness.hunt.tasks import Task, supporting_functions
 from moehunt.reports.records.findings import CaseFile
 from moehunt.reports.records.run import Shard

@@ -1,0 +1,1 @@
+"""Which cases a hunt runs, and in which order."""
