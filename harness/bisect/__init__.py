@@ -1,1 +1,1 @@
-"""From a good and a bad revision to the one that made the difference."""
+"""Finds the first bad commit or release between a good and a bad one. `session.bisect` is the entry."""

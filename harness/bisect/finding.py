@@ -1,5 +1,6 @@
-"""Following one finding: a revision is bad if its case fails in the same way."""
+"""Bisecting a finding: a revision is bad if the saved case fails there in the same way as at --bad."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -7,160 +8,175 @@ from msgspec.structs import replace
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
-from moehunt.harness.bisect.likeness import is_same_failure, times_over_budget
-from moehunt.harness.bisect.rig import Rig
-from moehunt.harness.bisect.search import Look, at_end
+from moehunt.harness.bisect.history import Checkouts
+from moehunt.harness.bisect.search import Predicate, ResultPair, RevisionResult
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
 from moehunt.harness.hunt.replay import entries_for
 from moehunt.harness.hunt.tasks import supporting_functions
+from moehunt.harness.hunt.triage.attempts import VALUES, symptom_of
 from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.records.findings import CaseFile, Failure
 
-_STEADY = 3  # failures in a row, after which one pass is trusted until the last step
-_ENOUGH_FAILURES, _MOST_TRIES = 8, 100  # to learn how often a flaky case fails
-_TRIES_OF_A_PASS = 10  # before a case that is not known as flaky counts as passing at the bad end
-_LUCKY_PASS = 0.005  # the chance that a bad revision passes every try
+_STEADY = 3  # failures in a row at --bad, after which each revision is tried only once
+_FLAKY_FAILURES, _MAX_TRIES = 8, 100  # to estimate how often a flaky case fails
+_PASSES_AT_BAD = 10  # after which a case that was not saved as flaky counts as passing there
+_FALSE_PASS_RATE = 0.005  # the accepted chance that a bad revision passes every try
 
 
-class FindingQuestion:
+class FindingPredicate(Predicate):
+    """Runs `saved` in fresh processes of `pool`, and at --good in those of `good_pool` if there is one."""
+
     def __init__(
-        self, rig: Rig, saved: CaseFile, terms: Baseline, pool: Pool, baseline: Pool | None = None
+        self,
+        checkouts: Checkouts,
+        saved: CaseFile,
+        baseline: Baseline,
+        pool: Pool,
+        good_pool: Pool | None = None,
     ) -> None:
-        """`baseline` runs the good end, if `pool` is to stay at the bad one."""
-        self._rig, self._saved, self._terms, self._pool = rig, saved, terms, pool
-        # The saved diagnosis came from a larger case, so this one's is taken from the bad end.
+        self._checkouts, self._saved, self._baseline, self._pool = checkouts, saved, baseline, pool
+        # The saved diagnosis came from a larger case, so this case's own is taken from --bad.
         self._failure = saved.failure and replace(saved.failure, mistake="", code=saved.failure.check)
-        self._size: float | None = None
-        self._function: str | None = None  # of several, the one that fails
-        with at_end(rig, rig.history.bad):
-            failures, tries = self._study(rig.start(pool, rig.history.bad))
-        self._failure, rate = failures[0], f"fails {len(failures)} of {tries} tries"
-        is_flaky = saved.flaky or tries > len(failures)
-        self._hard_tries = tries_to_trust(len(failures), tries)
-        self._tries = self._hard_tries if is_flaky else 1
-        sizes = {times_over_budget(each) for each in failures}
-        self._size = sizes.pop() if len(sizes) == 1 and not is_flaky else None
-        with at_end(rig, rig.history.good):
-            good = self._look(rig.start(baseline or pool, rig.history.good), max(self._tries, _STEADY))
+        self._error_ratio: float | None = None  # set if it is the same on every try
+        self._function: str | None = None  # the one of the target's functions that fails
+        with checkouts.at_end("bad") as revision:
+            failures, tries = self._reproduce(checkouts.start(pool, revision))
+        self._failure, is_flaky = failures[0], saved.flaky or tries > len(failures)
+        self._tries_if_flaky = tries_to_trust(len(failures), tries)
+        self._tries = self._tries_if_flaky if is_flaky else 1
+        ratios = {each.error_ratio for each in failures}
+        self._error_ratio = ratios.pop() if len(ratios) == 1 and not is_flaky else None
+        with checkouts.at_end("good") as revision:
+            good = self._test(checkouts.start(good_pool or pool, revision), max(self._tries, _STEADY))
             if good.mark != "good":
                 raise InvalidInput(f"the case must pass, but it {good.summary}")
-        self.ends = good, Look("bad", rate if is_flaky else "fails", self._evidence(failures[0]))
+        self.ends = (
+            good,
+            self._bad(f"fails {len(failures)} of {tries} tries" if is_flaky else "fails", failures[0]),
+        )
         self.subject = f"{self._failure.kind}: {self._failure.summary}\non {describe(saved.case)}"
 
-    def look(self, revision: str) -> Look:
-        return self._look(self._rig.start(self._pool, revision), self._tries)
+    def test(self, revision: str) -> RevisionResult:
+        return self._test(self._checkouts.start(self._pool, revision), self._tries)
 
-    def confirm(self, before: str, culprit: str, seen: Look) -> tuple[Look, Look]:
-        self._tries = self._hard_tries  # if the search has to go on, the case is flaky after all
-        return self.look(before), seen
+    def confirm(self, parent: str, culprit: str, result: RevisionResult) -> ResultPair:
+        self._tries = self._tries_if_flaky  # if the search has to go on, the case is flaky after all
+        return self.test(parent), result
 
-    def _study(self, pool: Pool) -> tuple[list[Failure], int]:
-        """The failures at the bad end, and how many tries they took."""
+    def _reproduce(self, pool: Pool) -> tuple[list[Failure], int]:
+        """The failures at --bad, and how many tries they took."""
         failures: list[Failure] = []
-        for tries, (function, verdict) in enumerate(islice(self._tries_on(pool), _MOST_TRIES), 1):
-            if self._shows(verdict):
-                assert verdict.failure is not None
+        for tries, (function, verdict) in enumerate(islice(self._attempts(pool), _MAX_TRIES), 1):
+            if verdict.failure and self._matches(verdict.failure):
                 failures.append(verdict.failure)
                 self._function, self._failure = function, failures[0]
             is_steady = tries == len(failures) and not self._saved.flaky
-            needed = (1 if failures[0].check == "hang" else _STEADY) if is_steady else _ENOUGH_FAILURES
-            if len(failures) >= needed or not (failures or self._saved.flaky or tries < _TRIES_OF_A_PASS):
+            needed = (1 if failures[0].check == "hang" else _STEADY) if is_steady else _FLAKY_FAILURES
+            if len(failures) >= needed or not (failures or self._saved.flaky or tries < _PASSES_AT_BAD):
                 break
         if not failures:
-            raise InvalidInput(
-                f"the case must fail{' as saved' * bool(self._failure)}, but it {_did(verdict)}"
-            )
+            expected = "fail as saved" if self._failure else "fail"
+            raise InvalidInput(f"the case must {expected}, but it {_outcome_text(verdict)}")
         return failures, tries
 
-    def _look(self, pool: Pool, most: int) -> Look:
-        for tries, (_, verdict) in enumerate(islice(self._tries_on(pool), most), 1):
-            if verdict.failure and self._shows(verdict):
-                summary = f"fails at try {tries}" if tries > 1 else "fails"
-                return Look("bad", summary, self._evidence(verdict.failure))
+    def _test(self, pool: Pool, max_tries: int) -> RevisionResult:
+        for tries, (_, verdict) in enumerate(islice(self._attempts(pool), max_tries), 1):
+            if verdict.failure and self._matches(verdict.failure):
+                return self._bad(f"fails at try {tries}" if tries > 1 else "fails", verdict.failure)
             if verdict.outcome != "passed":
-                return Look("skip", self._rig.without_folders(_did(verdict)))
-            if self._failure and _is_of_rounding(self._failure) and verdict.rounding is None:
-                return Look("skip", "has a rounding that cannot be read")
-        summary = f"passes {most} of {most} tries" if most > 1 else "passes"
-        return Look("good", summary, f"{verdict.error_ratio:.0%} of the error budget used")
+                return RevisionResult("skip", self._checkouts.relative_paths(_outcome_text(verdict)))
+            if self._failure and _is_about_rounding(self._failure) and verdict.rounding is None:
+                return RevisionResult("skip", "has a rounding that cannot be identified")
+        summary = f"passes {max_tries} of {max_tries} tries" if max_tries > 1 else "passes"
+        return RevisionResult("good", summary, f"{verdict.error_ratio:.0%} of the error budget used")
 
-    def _tries_on(self, pool: Pool) -> Iterator[tuple[str | None, Verdict]]:
-        """Without end, each in a fresh process. Of the target's functions, the one that looks worst."""
-        description, saved = pool.info, self._saved
-        spaces = [interface.space() for interface in description.signatures]
-        names = [interface.name for interface in description.signatures]
+    def _attempts(self, pool: Pool) -> Iterator[tuple[str | None, Verdict]]:
+        """Endless tries. Each yields the name and verdict of the target's function that did worst."""
+        info, saved = pool.info, self._saved
+        spaces = [signature.space() for signature in info.signatures]
+        names = [signature.name for signature in info.signatures]
         after = [
-            CheckJob(case, entry) for case in saved.after for entry in supporting_functions(spaces, case)[:1]
+            CheckJob(case, index) for case in saved.after for index in supporting_functions(spaces, case)[:1]
         ]
-        entries = entries_for(saved, description, spaces)
-        lost = [each for each, _ in self._terms.losses(description) if self._is_same(each)]
+        indices = entries_for(saved, info, spaces)
+        lost = [each for each, _ in self._baseline.losses(info) if self._failure and self._matches(each)]
         refusal = Verdict("refused", refusal=str(spaces[-1].why_unsupported(saved.case)))
+        while lost:  # a pinned parameter or function is gone, which no call can show
+            yield None, Verdict("failed", lost[0])
         while True:
-            if lost and self._failure:
-                yield None, Verdict("failed", lost[0])
-                continue
-            chosen = [entry for entry in entries if names[entry] == self._function] or entries
-            runs = [
-                (names[entry], pool.submit(self._request(pool, entry), after=after, urgent=True))
-                for entry in chosen
+            chosen = [index for index in indices if names[index] == self._function] or indices
+            runs = {index: pool.submit(self._job(pool, index), after=after, urgent=True) for index in chosen}
+            verdicts = [
+                (names[index], self._with_refusal(run.result().verdict)) for index, run in runs.items()
             ]
-            verdicts = [(name, self._as_finding(run.result().verdict)) for name, run in runs]
             yield max(
-                verdicts or [(self._function or "", self._as_finding(refusal))],
-                key=lambda each: (self._shows(each[1]), each[1].failure is not None, each[1].is_judged),
+                verdicts or [(self._function or "", self._with_refusal(refusal))],
+                key=lambda each: (self._matches(each[1].failure), bool(each[1].failure), each[1].is_judged),
             )
 
-    def _request(self, pool: Pool, entry: int) -> CheckJob:
-        saved, failure, question = self._saved, self._failure, None
-        if failure is None or _is_of_rounding(failure):
-            paths = self._terms.paths(pool.info, entry).values()
-            question = RoundingQuery(
+    def _job(self, pool: Pool, index: int) -> CheckJob:
+        saved, failure, query = self._saved, self._failure, None
+        if failure is None or _is_about_rounding(failure):
+            paths = self._baseline.paths(pool.info, index).values()
+            query = RoundingQuery(
                 (failure.rounds,) if failure and failure.rounds else (),
-                self._terms.accepted(pool.info, entry),
+                self._baseline.accepted(pool.info, index),
                 next((path.rounds for path in paths if path.case == saved.case), None),
             )
         suspect = saved.failure.mistake_code if saved.failure else ""
-        return CheckJob(saved.case, entry, saved.source, explain=True, suspect=suspect, rounding=question)
+        return CheckJob(saved.case, index, saved.source, explain=True, suspect=suspect, rounding=query)
 
-    def _as_finding(self, verdict: Verdict) -> Verdict:
-        """A refusal is the failure, where a pinned path's is followed."""
+    def _with_refusal(self, verdict: Verdict) -> Verdict:
+        """Turn a refusal into a failure, if the finding is that a pinned path is refused."""
         refusal = refusal_of_pinned_path(verdict.refusal)
-        follows_it = verdict.outcome == "refused" and self._failure and self._failure.site == refusal.site
-        return Verdict("failed", refusal) if follows_it else verdict
+        is_followed = verdict.outcome == "refused" and self._failure and self._failure.site == refusal.site
+        return Verdict("failed", refusal) if is_followed else verdict
 
-    def _shows(self, verdict: Verdict) -> bool:
-        return verdict.failure is not None and self._is_same(verdict.failure)
+    def _matches(self, failure: Failure | None) -> bool:
+        """Whether this is the failure that is followed. A bug's source line may move between revisions."""
+        followed = self._failure
+        if failure is None or followed is None:
+            return failure is not None
+        if followed.check == failure.check == "exception":
+            message, other = (symptom_of(each)[1].removeprefix(each.site) for each in (followed, failure))
+            return followed.site == failure.site or message == other
+        if symptom_of(followed) != symptom_of(failure):
+            return False
+        if symptom_of(followed) != VALUES or followed.mistake_code:
+            return followed.mistake_code == failure.mistake_code
+        # Only its size tells unexplained errors apart. Other roundings move it by two budgets at most.
+        ratio = failure.error_ratio or math.inf
+        return self._error_ratio is None or math.isclose(ratio, self._error_ratio, rel_tol=0.1, abs_tol=2)
 
-    def _is_same(self, failure: Failure) -> bool:
-        return self._failure is None or is_same_failure(self._failure, failure, self._size)
-
-    def _evidence(self, failure: Failure) -> str:
-        return self._rig.without_folders(f"{failure.summary}\n{failure.evidence}".strip())
+    def _bad(self, summary: str, failure: Failure) -> RevisionResult:
+        evidence = f"{failure.summary}\n{failure.evidence}".strip()
+        return RevisionResult("bad", summary, self._checkouts.relative_paths(evidence))
 
 
 def tries_to_trust(failures: int, tries: int) -> int:
-    """Passes in a row that a revision as flaky as that would reach only by `_LUCKY_PASS`.
+    """How many passes in a row make a revision good, for a case with `failures` in `tries` at --bad.
 
-    The rate is uncertain too: under a flat prior, each further pass has the chance in the loop.
+    The failure rate is itself uncertain, so the chance of each further pass is Laplace's rule of succession.
     """
     passes, chance = 0, 1.0
-    while chance > _LUCKY_PASS and passes < 10 * _MOST_TRIES:
+    while chance > _FALSE_PASS_RATE and passes < 10 * _MAX_TRIES:
         chance *= (tries - failures + passes + 1) / (tries + passes + 2)
         passes += 1
     return passes
 
 
-def _is_of_rounding(failure: Failure) -> bool:
-    return failure.check == "rounding" or (
-        failure.kind in ("cast", "changed rounding") and failure.check == "contract"
-    )
+def _is_about_rounding(failure: Failure) -> bool:
+    is_changed_pin = failure.check == "contract" and failure.kind in ("cast", "changed rounding")
+    return failure.check == "rounding" or is_changed_pin
 
 
-def _did(verdict: Verdict) -> str:
+def _outcome_text(verdict: Verdict) -> str:
     if failure := verdict.failure:
-        size = f" ({times:,g}x)" if (times := times_over_budget(failure)) else ""
-        return f"fails in another way: {failure.summary}{size}"
+        ratio = f" ({failure.error_ratio:,.1f}x)" if failure.error_ratio else ""
+        return f"fails in another way: {failure.summary}{ratio}"
     if verdict.outcome == "passed":
-        return "passes, but no contract fits its rounding" if verdict.unread else "passes"
-    return f"is refused: {verdict.refusal}" if verdict.refusal else "has a budget larger than its signal"
+        return "passes, but its rounding is not identified" if verdict.unread else "passes"
+    return (
+        f"is refused: {verdict.refusal}" if verdict.refusal else "has an error budget larger than its output"
+    )

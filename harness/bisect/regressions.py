@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bisect.finding import FindingQuestion
-from moehunt.harness.bisect.rig import Rig
-from moehunt.harness.bisect.search import at_end
+from moehunt.harness.bisect.finding import FindingPredicate
+from moehunt.harness.bisect.history import Checkouts
 from moehunt.harness.cli.running import ProgressBar
 from moehunt.harness.config.options import parse_only
 from moehunt.harness.hunt.baseline import Baseline
@@ -32,10 +31,10 @@ class _Found(Exception):
 class RegressionHunt(Triage):
     """A failure is shrunk only if its case passes at the good end, so that old bugs cost little time."""
 
-    def __init__(self, rig: Rig, pool: Pool, baseline: Pool, terms: Baseline) -> None:
-        with at_end(rig, rig.history.good):
+    def __init__(self, rig: Checkouts, pool: Pool, baseline: Pool, terms: Baseline) -> None:
+        with rig.at_end("good"):
             self._baseline = rig.start(baseline, rig.history.good)
-        with at_end(rig, rig.history.bad):
+        with rig.at_end("bad"):
             rig.start(pool, rig.history.bad)
         self._rig, self._terms = rig, Baseline(known=terms.known)  # a pinned contract is of neither end
         self._good_spaces = [interface.space() for interface in baseline.info.signatures]
@@ -43,9 +42,9 @@ class RegressionHunt(Triage):
         self._engine = Engine(pool, self.record, Path(), self._terms)
         super().__init__(pool, self._engine.spaces, self.record.counts, lambda each: each, lambda each: None)
         self._engine.triage = self
-        self._found: tuple[Finding, FindingQuestion] | None = None
+        self._found: tuple[Finding, FindingPredicate] | None = None
 
-    def run(self, only: Sequence[str], limits: Limits, seed: int) -> tuple[Finding, FindingQuestion] | None:
+    def run(self, only: Sequence[str], limits: Limits, seed: int) -> tuple[Finding, FindingPredicate] | None:
         engine = self._engine
         spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
         saved = [file for file in map(load_case, case_files(SAVED_CASES)) if not file.source]
@@ -68,9 +67,9 @@ class RegressionHunt(Triage):
                     raise _Found
         return cured
 
-    def _question(self, finding: Finding) -> FindingQuestion:
+    def _question(self, finding: Finding) -> FindingPredicate:
         saved = CaseFile(case=finding.case, after=finding.after, failure=finding.failure, flaky=finding.flaky)
-        return FindingQuestion(self._rig, saved, self._terms, self._pool, self._baseline)
+        return FindingPredicate(self._rig, saved, self._terms, self._pool, self._baseline)
 
     def _passes_at_good(self, result: Result[CheckJob]) -> bool:
         job, failure = result.job, result.verdict.failure

@@ -1,53 +1,60 @@
-"""The search itself, whatever is followed and whatever the revisions are."""
+"""The binary search, for any predicate and any kind of revision."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bisect.history import Mark
-from moehunt.harness.bisect.rig import Rig
+from moehunt.harness.bisect.history import Checkouts, Mark
 from moehunt.harness.jobs import InternalError
 
-_MOST_SKIPS = 25  # in a row; git would go on through every commit that is left
-_MOST_UNDECIDED = 3
+_MAX_SKIPS = 25  # in a row; git would go on through every commit that is left
+_MAX_NOISY = 3
 
 
 @dataclass(frozen=True)
-class Look:
-    """What one revision showed."""
-
+class RevisionResult:
     mark: Mark
     summary: str
     evidence: str = ""
-    undecided: bool = False  # skipped for noise, which the next revision will have too
+    noisy: bool = False  # skipped because of timing noise, which the next revision will have too
+
+
+ResultPair = tuple[RevisionResult, RevisionResult]  # of an older revision and a newer one
 
 
 class Inconclusive(Exception):
-    """No one revision can be blamed."""
+    """No single revision can be blamed."""
 
 
-class Question(Protocol):
-    """What is followed. It has checked both ends by the time it exists."""
+class Predicate(Protocol):
+    """Decides whether a revision is good or bad. Its constructor tests --good and --bad, and sets `ends`."""
 
-    subject: str
-    ends: tuple[Look, Look]
+    subject: str  # what is being followed, for the log
+    ends: ResultPair
 
-    def look(self, revision: str) -> Look: ...
+    def test(self, revision: str) -> RevisionResult: ...
 
-    def confirm(self, before: str, culprit: str, seen: Look) -> tuple[Look, Look]:
-        """A harder look at the last step. `seen` is what the culprit showed."""
+    def confirm(self, parent: str, culprit: str, result: RevisionResult) -> ResultPair:
+        """Test the last step again: from `parent` to `culprit`, whose earlier result is `result`."""
+        return self.test(parent), result
 
 
 class Search:
-    """Its fields hold what is known so far, also if `run` is interrupted."""
+    """One bisection. `suspects` stays valid if `run` is interrupted; `show` is called with each result."""
 
-    def __init__(self, rig: Rig, question: Question, show: Callable[[str, Look], None]) -> None:
-        self._rig, self._history, self._question, self._show = rig, rig.history, question, show
-        self.looks: dict[str, Look] = {}
-        for revision, look in zip((self._history.good, self._history.bad), question.ends, strict=True):
-            self._note(revision, look)
+    def __init__(
+        self, checkouts: Checkouts, predicate: Predicate, show: Callable[[str, RevisionResult], None]
+    ) -> None:
+        self._checkouts, self._history, self._predicate, self._show = (
+            checkouts,
+            checkouts.history,
+            predicate,
+            show,
+        )
+        self._results: dict[str, RevisionResult] = {}
+        self._record(self._history.good, predicate.ends[0])
+        self._record(self._history.bad, predicate.ends[1])
 
     @property
     def suspects(self) -> list[str]:
@@ -55,13 +62,13 @@ class Search:
 
     @property
     def _marks(self) -> dict[str, Mark]:
-        return {revision: look.mark for revision, look in self.looks.items()}
+        return {revision: result.mark for revision, result in self._results.items()}
 
-    def run(self) -> tuple[str, Look, Look]:
-        """The culprit, and the evidence before and after it."""
+    def run(self) -> tuple[str, RevisionResult, RevisionResult]:
+        """The first bad revision, its parent's result and its own."""
         while True:
             culprit = self._narrow()
-            parent = self._history.before(culprit)
+            parent = self._history.parent(culprit)
             before, after = self._confirm(parent, culprit)
             if before.mark == "skip":  # at a fork, a parent can count as good without having run
                 parent = self._history.good
@@ -71,52 +78,37 @@ class Search:
             if before.mark != "bad" or parent == self._history.good:
                 doubt = after if before.mark == "good" else before
                 raise Inconclusive(f"the last step does not hold up: {doubt.summary}")
-            # It had passed by luck, and so may others have.
-            self.looks = {name: look for name, look in self.looks.items() if look.mark != "good"}
-            self.looks[self._history.good] = self._question.ends[0]
-            self._note(parent, before)
+            # The parent had passed by luck, so no other pass can be trusted either.
+            self._results = {name: result for name, result in self._results.items() if result.mark != "good"}
+            self._results[self._history.good] = self._predicate.ends[0]
+            self._record(parent, before)
 
-    def _confirm(self, before: str, culprit: str) -> tuple[Look, Look]:
+    def _confirm(self, parent: str, culprit: str) -> ResultPair:
         try:
-            return self._question.confirm(before, culprit, self.looks[culprit])
+            return self._predicate.confirm(parent, culprit, self._results[culprit])
         except (InvalidInput, InternalError) as error:
-            return self._skipped(error), self.looks[culprit]
+            return RevisionResult("skip", self._checkouts.relative_paths(str(error))), self._results[culprit]
 
     def _narrow(self) -> str:
-        skips = undecided = 0
+        skips = noisy = 0
         while revision := self._history.next(self._marks):
             try:
-                look = self._question.look(revision)
+                result = self._predicate.test(revision)
             except (InvalidInput, InternalError) as error:
-                look = self._skipped(error)
-            self._note(revision, look)
-            skips, undecided = skips + 1 if look.mark == "skip" else 0, undecided + look.undecided
-            if undecided >= _MOST_UNDECIDED:
+                result = RevisionResult("skip", self._checkouts.relative_paths(str(error)))
+            self._record(revision, result)
+            skips = skips + 1 if result.mark == "skip" else 0
+            if (noisy := noisy + result.noisy) >= _MAX_NOISY:
                 raise Inconclusive("the timings are too noisy to decide")
-            if skips >= _MOST_SKIPS:
+            if skips >= _MAX_SKIPS:
                 raise Inconclusive(f"{skips} {self._history.noun}s in a row could not be tested")
         if len(suspects := self.suspects) > 1:
             raise Inconclusive(f"the {self._history.noun}s that would tell were skipped")
         return suspects[0]
 
-    def _skipped(self, error: Exception) -> Look:
-        return Look("skip", self._rig.without_folders(str(error)))
-
-    def _note(self, revision: str, look: Look) -> None:
-        self.looks.pop(revision, None)
-        self.looks[revision] = look
-        self._show(revision, look)
-        latest = {each.mark: name for name, each in self.looks.items() if each.mark != "skip"}
-        self._rig.keep_only({self._history.good, self._history.bad, *latest.values()})
-
-
-@contextmanager
-def at_end(rig: Rig, revision: str) -> Iterator[None]:
-    """An end cannot be skipped, so what would skip another revision is the user's to mend."""
-    try:
-        yield
-    except InvalidInput as error:
-        option = "--good" if revision == rig.history.good else "--bad"
-        raise InvalidInput(
-            f"at {option} ({rig.history.title(revision)}): {rig.without_folders(str(error))}"
-        ) from error
+    def _record(self, revision: str, result: RevisionResult) -> None:
+        self._results.pop(revision, None)  # so that it moves to the end
+        self._results[revision] = result
+        self._show(revision, result)
+        latest = {each.mark: name for name, each in self._results.items() if each.mark != "skip"}
+        self._checkouts.keep_only({self._history.good, self._history.bad, *latest.values()})

@@ -1,121 +1,139 @@
-"""Following a slowdown."""
+"""Bisecting a slowdown, from interleaved timings of two revisions."""
 
-from typing import Protocol
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.cells import BenchConfig, parse_cell
-from moehunt.harness.bisect.ratio import Ratio, Sampler, measure
-from moehunt.harness.bisect.rig import Rig
-from moehunt.harness.bisect.search import Inconclusive, Look, at_end
+from moehunt.harness.bench.interval import median_interval
+from moehunt.harness.bisect.history import Checkouts
+from moehunt.harness.bisect.search import Inconclusive, Predicate, ResultPair, RevisionResult
 from moehunt.harness.jobs import TimeJob
 from moehunt.harness.workers.pool import Pool
 
+Sampler = Callable[[], float]  # times the target once, in microseconds
+
 # Two processes with the same code can differ a little for as long as they live, which no interval shows.
-LEAST_SLOWDOWN = 0.02
-_DEFAULT_CELLS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:even"}
+_MIN_SLOWDOWN = 0.02
+_PAIR_COUNTS = (16, 32, 64, 128, 256, 512)  # the interval is computed only at these counts
+_RISK = 0.001  # that the truth is beyond one end of one interval; six intervals of two ends make about 1%
+_MAX_SECONDS = 120  # after which the count is not doubled again
+_DEFAULT_CONFIGS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:even"}
 
 
-class Clocks(Protocol):
-    """Two revisions can be timed at once. Each raises InvalidInput if its revision cannot be."""
+@dataclass(frozen=True)
+class Slowdown:
+    """The median of new time / old time - 1 with its confidence interval, so 0.1 is 10% slower."""
 
-    cell: BenchConfig | None
+    median: float
+    low: float
+    high: float
+    pairs: int
+    old_us: float  # the median time of each side
+    new_us: float
 
-    def baseline(self, revision: str, *, fresh: bool = False) -> Sampler: ...
-
-    def candidate(self, revision: str, *, fresh: bool = False) -> Sampler: ...
-
-
-class SpeedQuestion:
-    """Each revision is timed against the good end, and the culprit again against the one before it."""
-
-    def __init__(self, rig: Rig, clocks: Clocks) -> None:
-        self._clocks, self._good = clocks, rig.history.good
-        with at_end(rig, rig.history.good):
-            baseline = clocks.baseline(rig.history.good)
-        with at_end(rig, rig.history.bad):
-            whole = measure(baseline, clocks.candidate(rig.history.bad), _is_sized)
-        if whole.low <= LEAST_SLOWDOWN:
-            doubt = "is not" if whole.high < LEAST_SLOWDOWN else "is too noisy to be shown"
-            raise Inconclusive(f"--bad {doubt} over {LEAST_SLOWDOWN:.0%} slower: {_against(whole, '--good')}")
-        self._whole = whole.median
-        self._fast, self._slow = 0.0, whole.median  # at the ends of the remaining range
-        self.subject = f"a slowdown of {whole.median:.1%}" + (
-            f"\non {clocks.cell.name}" if clocks.cell else ""
-        )
-        self.ends = _base(whole), Look("bad", _against(whole, "--good"))
-
-    def look(self, revision: str) -> Look:
-        """The two zones overlap, so that a revision with half of the slowdown is decided too."""
-        third = (self._slow - self._fast) / 3
-        if 3 * third < LEAST_SLOWDOWN:
-            raise Inconclusive(f"the slowdown is gradual: under {LEAST_SLOWDOWN:.0%} of it is in this range")
-
-        def is_slow(ratio: Ratio) -> bool:
-            return ratio.low > self._fast + third
-
-        def is_fast(ratio: Ratio) -> bool:
-            return ratio.high < self._slow - third
-
-        def is_decided(ratio: Ratio) -> bool:
-            return (is_slow(ratio) or is_fast(ratio)) and ratio.high - ratio.low < 1.5 * third
-
-        ratio = measure(self._clocks.baseline(self._good), self._clocks.candidate(revision), is_decided)
-        summary = _against(ratio, "--good")
-        # Where the slowdown came in several steps, the rest of the search is for the part in its range.
-        if is_slow(ratio):
-            self._slow = ratio.median if ratio.high < self._slow else self._slow
-            return Look("bad", summary)
-        if is_fast(ratio):
-            self._fast = ratio.median if ratio.low > self._fast else self._fast
-            return Look("good", summary)
-        return Look("skip", f"undecided: {summary}", undecided=True)
-
-    def confirm(self, before: str, culprit: str, seen: Look) -> tuple[Look, Look]:
-        """In new processes. A drift over many revisions crosses the line somewhere too, but fails here."""
-        pair = self._clocks.baseline(before, fresh=True), self._clocks.candidate(culprit, fresh=True)
-        ratio = measure(*pair, _is_sized)
-        summary = _against(ratio, "the one before")
-        if ratio.low <= LEAST_SLOWDOWN:
-            return _base(ratio), Look(
-                "skip", f"{summary}, so the slowdown is gradual or noise", undecided=True
-            )
-        return _base(ratio), Look("bad", summary, f"--bad is {self._whole:.1%} slower than --good")
+    def text(self, old_name: str) -> str:
+        interval = f"{self.low:+.1%} to {self.high:+.1%}, {self.pairs} pairs"
+        return f"{self.new_us:,.1f} us, {self.median:+.1%} ({interval}) against {old_name}"
 
 
-def _is_sized(ratio: Ratio) -> bool:
-    is_narrow = ratio.high - ratio.low < ratio.median / 2
-    return ratio.high < LEAST_SLOWDOWN or (ratio.low > LEAST_SLOWDOWN and is_narrow)
+def measure(old: Sampler, new: Sampler, is_decided: Callable[[Slowdown], bool]) -> Slowdown:
+    """Time `old` and `new` in pairs until `is_decided`. They alternate in going first, so drift cancels."""
+    pairs: list[tuple[float, float]] = []
+    started = monotonic()
+    for count in _PAIR_COUNTS:
+        while len(pairs) < count:
+            pairs += [(old(), new()), (new(), old())[::-1]]
+        interval = median_interval((after / before - 1 for before, after in pairs), _RISK)
+        old_us, new_us = map(statistics.median, zip(*pairs, strict=True))
+        slowdown = Slowdown(*interval, len(pairs), old_us, new_us)
+        if is_decided(slowdown) or monotonic() - started > _MAX_SECONDS:
+            break
+    return slowdown
 
 
-def _base(ratio: Ratio) -> Look:
-    return Look("good", f"{ratio.baseline:,.1f} us")
+class Timers:
+    """Times two revisions side by side on `config`. A worker judges its output before it times it."""
 
+    def __init__(self, checkouts: Checkouts, new: Pool, old: Pool, config: BenchConfig | None) -> None:
+        self._checkouts, self._new, self._old, self.config = checkouts, new, old, config
 
-def _against(ratio: Ratio, what: str) -> str:
-    return f"{ratio.candidate:,.1f} us, {ratio} against {what}"
+    def old(self, revision: str, *, fresh: bool = False) -> Sampler:
+        return self._sampler(self._checkouts.start(self._old, revision, fresh=fresh))
 
-
-class WorkerClocks:
-    """Each revision in a worker, which judges its output before it times it."""
-
-    def __init__(self, rig: Rig, pool: Pool, baseline: Pool, cell: BenchConfig | None) -> None:
-        self._rig, self._pool, self._baseline, self.cell = rig, pool, baseline, cell
-
-    def baseline(self, revision: str, *, fresh: bool = False) -> Sampler:
-        return self._sampler(self._rig.start(self._baseline, revision, fresh=fresh))
-
-    def candidate(self, revision: str, *, fresh: bool = False) -> Sampler:
-        return self._sampler(self._rig.start(self._pool, revision, fresh=fresh))
+    def new(self, revision: str, *, fresh: bool = False) -> Sampler:
+        return self._sampler(self._checkouts.start(self._new, revision, fresh=fresh))
 
     def _sampler(self, pool: Pool) -> Sampler:
-        cell = self.cell = self.cell or parse_cell(_DEFAULT_CELLS["cuda" if pool.on_gpu else "cpu"])
+        config = self.config = self.config or parse_cell(_DEFAULT_CONFIGS["cuda" if pool.on_gpu else "cpu"])
 
         def sample() -> float:
-            verdict = pool.submit(TimeJob(cell.case, 0, cell)).result().verdict
+            verdict = pool.submit(TimeJob(config.case, 0, config)).result().verdict
             if verdict.outcome != "passed":
                 reason = verdict.failure.summary if verdict.failure else verdict.refusal
-                raise InvalidInput(f"{cell.name} is not timed: {reason}")
+                raise InvalidInput(f"{config.name} is not timed: {reason}")
             return verdict.microseconds
 
-        sample()  # the first loads, compiles and judges
+        sample()  # the first call loads, compiles and judges
         return sample
+
+
+class SpeedPredicate(Predicate):
+    """Times each revision against --good, and at the end the culprit against its parent."""
+
+    def __init__(self, checkouts: Checkouts, timers: Timers) -> None:
+        self._timers, self._good = timers, checkouts.history.good
+        with checkouts.at_end("good") as revision:
+            good = timers.old(revision)
+        with checkouts.at_end("bad") as revision:
+            total = measure(good, timers.new(revision), _is_precise)
+        if total.low <= _MIN_SLOWDOWN:
+            doubt = "is not" if total.high < _MIN_SLOWDOWN else "is too noisy to be shown"
+            raise Inconclusive(f"--bad {doubt} over {_MIN_SLOWDOWN:.0%} slower: {total.text('--good')}")
+        self._total = total.median
+        self._fast, self._slow = 0.0, total.median  # the slowdowns at the ends of the remaining range
+        self.subject = f"a slowdown of {total.median:.1%}\non {timers.config and timers.config.name}"
+        self.ends = (
+            RevisionResult("good", f"{total.old_us:,.1f} us"),
+            RevisionResult("bad", total.text("--good")),
+        )
+
+    def test(self, revision: str) -> RevisionResult:
+        """Bad is over 1/3 of the remaining slowdown and good is under 2/3, so that a half is decided too."""
+        third = (self._slow - self._fast) / 3
+        if 3 * third < _MIN_SLOWDOWN:
+            raise Inconclusive(f"the slowdown is gradual: under {_MIN_SLOWDOWN:.0%} of it is in this range")
+        bad_above, good_below = self._fast + third, self._slow - third
+
+        def is_decided(so_far: Slowdown) -> bool:
+            return (
+                so_far.low > bad_above or so_far.high < good_below
+            ) and so_far.high - so_far.low < 1.5 * third
+
+        found = measure(self._timers.old(self._good), self._timers.new(revision), is_decided)
+        # If the slowdown came in several steps, the search goes on for the part that is still in range.
+        if found.low > bad_above:
+            self._slow = found.median if found.high < self._slow else self._slow
+            return RevisionResult("bad", found.text("--good"))
+        if found.high < good_below:
+            self._fast = found.median if found.low > self._fast else self._fast
+            return RevisionResult("good", found.text("--good"))
+        return RevisionResult("skip", f"undecided: {found.text('--good')}", noisy=True)
+
+    def confirm(self, parent: str, culprit: str, result: RevisionResult) -> ResultPair:
+        """In new processes. A gradual drift also crosses the threshold somewhere, but fails this test."""
+        old, new = self._timers.old(parent, fresh=True), self._timers.new(culprit, fresh=True)
+        step = measure(old, new, _is_precise)
+        before, summary = RevisionResult("good", f"{step.old_us:,.1f} us"), step.text("the one before")
+        if step.low <= _MIN_SLOWDOWN:
+            return before, RevisionResult(
+                "skip", f"{summary}, so the slowdown is gradual or noise", noisy=True
+            )
+        return before, RevisionResult("bad", summary, f"--bad is {self._total:.1%} slower than --good")
+
+
+def _is_precise(slowdown: Slowdown) -> bool:
+    is_narrow = slowdown.high - slowdown.low < slowdown.median / 2
+    return slowdown.high < _MIN_SLOWDOWN or (slowdown.low > _MIN_SLOWDOWN and is_narrow)

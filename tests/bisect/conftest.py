@@ -1,4 +1,4 @@
-"""Real git histories, and bisections of them that share two nurseries."""
+"""Real git histories, and bisections of them that share two fork servers."""
 
 import itertools
 import os
@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from support import Ran, edited
 
-from moehunt.harness.cli.bisect import Span, Trail, bisect
-from moehunt.harness.config.options import RunOptions
+from moehunt.harness.bisect.session import BisectOptions, bisect
 from moehunt.harness.workers.pool import Pool
 
 
@@ -71,8 +70,8 @@ def repo(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def pools():
-    with Pool(None, device="cpu", workers=1) as candidate, Pool(None, device="cpu", workers=1) as baseline:
-        yield candidate, baseline
+    with Pool(None, device="cpu", workers=1) as tested, Pool(None, device="cpu", workers=1) as good:
+        yield tested, good
 
 
 @pytest.fixture
@@ -81,12 +80,9 @@ def run_bisect(pools, capsys, tmp_path, monkeypatch):
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
 
-    def run(target="kernel.py:moe", *, out=None, contract=None, **options):
-        span = Span(**{name: options.pop(name) for name in list(options) if name in Span.__annotations__})
+    def run(target="kernel.py:moe", **options):
         try:
-            code = bisect(
-                RunOptions(target=target, out=out, contract=contract), span, Trail(**options), pools
-            )
+            code = bisect(BisectOptions(target=target, **options), () if "python" in options else pools)
         finally:
             assert not list(scratch.iterdir())
         return Ran(code, *capsys.readouterr(), Path.cwd())

@@ -13,16 +13,15 @@ from support import COMMAND, write_target
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.versioned import store
-from moehunt.harness.bisect.commits import Commits
+from moehunt.harness.bisect.commits import Commits, repository
 from moehunt.harness.bisect.finding import tries_to_trust
-from moehunt.harness.bisect.layout import repository
-from moehunt.harness.bisect.rig import Rig
-from moehunt.harness.hunt.engine import Limits
+from moehunt.harness.bisect.history import Checkouts
 from moehunt.harness.jobs import CheckJob, Revision
 from moehunt.reports.records.contracts import PinnedContract, PinnedFunction, PinnedPath, save_contract
 from moehunt.reports.records.findings import CASE_FORMAT, CaseFile, Failure, load_case
 
 ROOT = Path(__file__).parents[2]
+FIRST_RELEASE = "fa045d9"
 TINY = Case(tokens=1, experts=1, top_k=1, hidden=4, intermediate=4, routing="given")
 SUM = "return results.float().sum(1).to(dtype)"
 WRONG = (SUM, "return (results.float().sum(1) + 0.5).to(dtype)")
@@ -32,7 +31,7 @@ UNRELATED = ("weighted.to(dtype)", "(weighted + 9).to(dtype)")
 HARMLESS = ("activate(gate_up.float(), ", "activate(gate_up.float() * 1, ")
 
 
-def tangled(repo, bug):
+def long_history(repo, bug):
     """40 commits. The one that git tries first has another bug, and ours comes in on a side branch."""
     repo.pad(4)
     repo.commit("Break the import", {"layers/__init__.py": "import ("})
@@ -52,7 +51,7 @@ def tangled(repo, bug):
     return planted
 
 
-def short(repo, *edits):
+def short_history(repo, *edits):
     repo.pad(1)
     planted = repo.commit("Plant the bug", repo.layer(*edits))
     repo.pad(1)
@@ -72,7 +71,7 @@ def culprit(ran):
 def test_it_names_the_planted_commit_and_leaves_the_repository_alone(
     repo, run_bisect, case_file, bug, evidence
 ):
-    planted = tangled(repo, bug)
+    planted = long_history(repo, bug)
     repo.write({"layers/plain.py": "uncommitted = (", "notes.txt": "untracked"})
     before = repo.contents()
     ran = run_bisect(good=repo.first, case=case_file)
@@ -88,7 +87,7 @@ def test_it_names_the_planted_commit_and_leaves_the_repository_alone(
 def test_with_nothing_named_it_hunts_and_passes_over_an_old_bug(repo, run_bisect, tmp_path):
     old = ("    dtype = hidden_states.dtype\n", "    dtype = hidden_states.dtype\n    assert len(w1) != 4\n")
     good = repo.commit("Have an old bug", repo.layer(old))
-    planted = short(repo, old, (SUM, "return results[:, :2].float().sum(1).to(dtype)"))
+    planted = short_history(repo, old, (SUM, "return results[:, :2].float().sum(1).to(dtype)"))
     before = repo.contents()
     ran = run_bisect(good=good, seed=1, only=["dtype=fp32"], out=tmp_path / "out")
     assert culprit(ran) == planted
@@ -102,9 +101,9 @@ def test_with_no_failing_case_it_follows_one_step_of_the_rounding(repo, run_bise
     gemm1 = ("w1, None, expert).to(dtype)\n        product", "w1, None, expert)\n        product")
     gemm2 = ("linear(product, w2, None, expert) *", "linear(product, w2, None, expert).to(dtype) *")
     repo.commit("Keep gemm1 in fp32", repo.layer(gemm1))
-    planted = short(repo, gemm1, gemm2)
+    planted = short_history(repo, gemm1, gemm2)
     only = ["dtype=bf16", "tokens=16", "hidden=64", "intermediate=64"]
-    ran = run_bisect(good=repo.first, seed=1, limits=Limits(examples=2), only=only)
+    ran = run_bisect(good=repo.first, seed=1, examples=2, only=only)
     assert culprit(ran) == planted
     assert "gemm2 is now rounded to bf16" in ran.out
 
@@ -177,7 +176,7 @@ def test_setup_builds_each_commit_from_a_clean_tree(repo, run_bisect, case_file)
 
 
 def test_an_uncommitted_caller_gets_each_commit_despite_an_editable_install(repo, run_bisect, case_file):
-    planted = short(repo, WRONG)
+    planted = short_history(repo, WRONG)
     hook = f"""import importlib.util, sys
 class Editable:
     def find_spec(name, path, target=None):
@@ -193,7 +192,7 @@ from installed.plain import minimal as moe
 
 
 def test_code_from_elsewhere_is_never_judged_as_the_commits(repo, run_bisect, case_file, tmp_path):
-    short(repo, WRONG)
+    short_history(repo, WRONG)
     shutil.copy(repo.folder / "layers" / "plain.py", tmp_path / "copy_of_it.py")
     with pytest.raises(InvalidInput, match="imports nothing from this revision"):
         run_bisect(f"{tmp_path}/copy_of_it.py:minimal", good=repo.first, case=case_file)
@@ -207,17 +206,34 @@ from plain import minimal as moe
         run_bisect(good=repo.first, case=case_file)
 
 
-def test_the_built_in_kernels_come_from_each_commit(repo, pools, tmp_path):
-    shutil.copytree(ROOT / "kernels", "kernels", ignore=shutil.ignore_patterns("__pycache__"))
-    good = repo.commit("Add the kernels")
+def outcome_at(checkouts, pool, revision):
+    return checkouts.start(pool, revision).submit(CheckJob(TINY, 0)).result().verdict.outcome
+
+
+def test_the_built_in_kernels_and_what_they_import_come_from_each_commit(repo, pools, tmp_path):
+    for name in ("cases", "harness", "kernels", "reference", "reports"):
+        shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("__pycache__"))
+    good = repo.commit("Add moehunt")
     wrapped = """
 import functools
-fused_moe = functools.wraps(fused_moe)(lambda hidden_states, **others: hidden_states + 1)
+from moehunt.cases.since_removed import OFFSET
+fused_moe = functools.wraps(fused_moe)(lambda hidden_states, **others: hidden_states + OFFSET)
 """
-    planted = repo.commit("Plant the bug", {"kernels/moe.py": Path("kernels/moe.py").read_text() + wrapped})
-    rig = Rig(Commits("triton", repository("triton", None), good, planted, tmp_path), tmp_path)
-    for revision, outcome in ((planted, "failed"), (good, "passed")):
-        assert rig.start(pools[0], revision).submit(CheckJob(TINY, 0)).result().verdict.outcome == outcome
+    files = {
+        "kernels/moe.py": Path("kernels/moe.py").read_text() + wrapped,
+        "cases/since_removed.py": "OFFSET = 1",
+    }
+    planted = repo.commit("Plant the bug", files)
+    checkouts = Checkouts(Commits("triton", repository("triton", None), good, planted, tmp_path), tmp_path)
+    assert [outcome_at(checkouts, pools[0], each) for each in (planted, good)] == ["failed", "passed"]
+    assert "moehunt_revision" not in Path("kernels/moe.py").read_text()
+
+
+def test_the_kernels_of_the_first_release_run_under_this_harness(pools, tmp_path):
+    if subprocess.run(["git", "-C", ROOT, "cat-file", "-e", FIRST_RELEASE], check=False).returncode:
+        pytest.skip("this copy of moehunt lacks its git history")
+    commits = Commits("triton", ROOT.resolve(), FIRST_RELEASE, "HEAD", tmp_path)
+    assert outcome_at(Checkouts(commits, tmp_path), pools[0], commits.good) == "passed"
 
 
 def test_the_harness_stays_when_its_own_checkout_is_searched(pools, tmp_path):
@@ -229,7 +245,7 @@ def test_the_harness_stays_when_its_own_checkout_is_searched(pools, tmp_path):
 
 def test_a_shallow_clone_is_searched_from_outside(repo, run_bisect, case_file, tmp_path, monkeypatch):
     good = repo.pad(2)[-1]
-    planted = short(repo, WRONG)
+    planted = short_history(repo, WRONG)
     repo.git("clone", "--quiet", "--depth=4", f"file://{repo.folder}", str(tmp_path / "a clone"))
     monkeypatch.chdir(tmp_path)
     assert culprit(run_bisect("kernel:moe", good=good, case=case_file, repo=Path("a clone"))) == planted
@@ -238,7 +254,7 @@ def test_a_shallow_clone_is_searched_from_outside(repo, run_bisect, case_file, t
 
 
 def test_wrong_ends_and_options_are_refused(repo, run_bisect, case_file, tmp_path):
-    planted = short(repo, WRONG)
+    planted = short_history(repo, WRONG)
     for options, message in (
         ({"good": planted}, "at --good .*Plant the bug.* must pass, but it fails"),
         ({"bad": f"{planted}~"}, "at --bad .* must fail, but it passes"),
@@ -256,7 +272,7 @@ def test_wrong_ends_and_options_are_refused(repo, run_bisect, case_file, tmp_pat
 
 
 def test_ctrl_c_ends_the_build_and_leaves_nothing(repo, case_file, tmp_path):
-    short(repo, WRONG)
+    short_history(repo, WRONG)
     before, scratch, pid_file = repo.contents(), tmp_path / "scratch", tmp_path / "pid"
     scratch.mkdir()
     build = f"echo $$ > {pid_file}.new; mv {pid_file}.new {pid_file}; exec sleep 600"

@@ -10,17 +10,16 @@ from typer.testing import CliRunner
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bisect.commits import Commits
-from moehunt.harness.bisect.ratio import measure
+from moehunt.harness.bisect.history import Checkouts
 from moehunt.harness.bisect.releases import Releases
-from moehunt.harness.bisect.rig import Rig
 from moehunt.harness.bisect.search import Inconclusive, Search
-from moehunt.harness.bisect.speed import SpeedQuestion, WorkerClocks
+from moehunt.harness.bisect.speed import SpeedPredicate, Timers, measure
 from moehunt.harness.cli import app, bisect
 
 REVISIONS, RUNS = 32, 40
 
 
-class Line(Releases):
+class NumberedReleases(Releases):
     """Revisions "0" to "31", with nothing to install."""
 
     def __init__(self):
@@ -28,16 +27,16 @@ class Line(Releases):
         self.good, self.bad = self._versions[0], self._versions[-1]
 
 
-class Clocks:
+class SimulatedTimers:
     """Noise in each sample, a bias in each process, a clock that drifts, and now and then a stall."""
 
-    cell = None
+    config = None
 
     def __init__(self, steps, noise, seed, broken):
         self._steps, self._noise, self._random, self._broken = steps, noise, random.Random(seed), broken
         self._ticks = 0
 
-    def candidate(self, revision, *, fresh=False):
+    def new(self, revision, *, fresh=False):
         if int(revision) in self._broken:
             raise InvalidInput("it does not build")
         level = math.prod(factor for at, factor in self._steps.items() if at <= int(revision))
@@ -51,7 +50,7 @@ class Clocks:
 
         return sample
 
-    baseline = candidate
+    old = new
 
 
 @pytest.fixture
@@ -59,10 +58,10 @@ def outcomes(tmp_path):
     """How often each revision is blamed; None counts the inconclusive searches."""
 
     def blamed(*simulation):
-        rig = Rig(Line(), tmp_path)
+        checkouts = Checkouts(NumberedReleases(), tmp_path)
         try:
-            question = SpeedQuestion(rig, Clocks(*simulation))
-            return int(Search(rig, question, lambda revision, look: None).run()[0])
+            predicate = SpeedPredicate(checkouts, SimulatedTimers(*simulation))
+            return int(Search(checkouts, predicate, lambda revision, result: None).run()[0])
         except Inconclusive:
             return None
 
@@ -116,32 +115,32 @@ def test_the_two_take_turns_at_going_first():
     order = []
     ratio = measure(lambda: order.append("a") or 2, lambda: order.append("b") or 3, lambda ratio: True)
     assert "".join(order) == "abba" * 8
-    assert (ratio.low, ratio.high, ratio.baseline, ratio.candidate) == (0.5, 0.5, 2, 3)
+    assert (ratio.low, ratio.high, ratio.old_us, ratio.new_us) == (0.5, 0.5, 2, 3)
 
 
 def test_workers_time_only_an_output_that_passed(repo, pools, tmp_path):
     once = "import torch; torch.library.define('my::op', '() -> ()'); from layers.plain import minimal as moe"
     good = repo.commit("Register an op, which a second import could not", {"kernel.py": once})
     bad = repo.commit("Be quick and wrong", repo.layer(("weighted.to(dtype)", "0")))
-    rig = Rig(Commits("kernel.py:moe", repo.folder, good, bad, tmp_path), tmp_path)
-    clocks = WorkerClocks(rig, *pools, parse_cell("4x2x32x32:bf16:4:even"))
-    assert clocks.baseline(good)() > 0
+    checkouts = Checkouts(Commits("kernel.py:moe", repo.folder, good, bad, tmp_path), tmp_path)
+    timers = Timers(checkouts, *pools, parse_cell("4x2x32x32:bf16:4:even"))
+    assert timers.old(good)() > 0
     with pytest.raises(InvalidInput, match="not timed: the output is outside its error budget"):
-        clocks.candidate(bad)
+        timers.new(bad)
 
 
 @pytest.mark.parametrize(
-    ("words", "cell"),
+    ("words", "config"),
     [
         ("--bench --good A", ""),
         ("--good A --bench", ""),
-        ("--bench CELL --good A", "CELL"),
+        ("--bench CONFIG --good A", "CONFIG"),
         ("--good A", None),
     ],
 )
-def test_the_cell_may_be_left_out(monkeypatch, words, cell):
+def test_the_benchmark_config_may_be_left_out(monkeypatch, words, config):
     calls = []
     monkeypatch.setattr(bisect, "bisect", lambda *arguments: calls.append(arguments))
     CliRunner().invoke(app, ["bisect", "vllm", *words.split()])
-    ((setup, span, trail),) = calls
-    assert (setup.target, span.good, trail.bench) == ("vllm", "A", cell)
+    ((options,),) = calls
+    assert (options.target, options.good, options.bench) == ("vllm", "A", config)
