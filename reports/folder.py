@@ -15,7 +15,13 @@ RUNS = Path(".moehunt", "runs")
 
 
 def run_folder(requested: Path | None, started: datetime, runs: Path = RUNS) -> Path:
-    """Where the run will go. An earlier run is never overwritten."""
+    """Chooses the folder of a new run, and checks that it is writable and holds no earlier run.
+
+    Args:
+        requested: The folder that the user named, if any.
+        started: The run's start, which otherwise names a new folder.
+        runs: The parent of that new folder.
+    """
     folder = requested or runs / f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     option = "--out" if runs is RUNS else "--runs"
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
@@ -33,6 +39,7 @@ def finding_path(folder: Path, finding_id: str) -> Path:
 
 
 def write_run(run: Run, folder: Path) -> None:
+    """Writes `run` into `folder` as run.json, junit.xml and report.html."""
     save_run(run, folder)
     write_atomically(folder / "junit.xml", junit_xml(run))
     write_atomically(folder / "report.html", run_html(run))

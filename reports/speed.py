@@ -1,15 +1,15 @@
-"""Timings against each other: a target against its rivals, and a run against an earlier one."""
+"""Comparisons of timings: a target with its peers, and a run with an earlier one."""
 
 from collections.abc import Iterable, Sequence
 
 from moehunt.reports.records.timings import CellName, Timing
 
-# Runs differ by more than one run's intervals say, so a smaller change is no slowdown, however sure it looks.
-LEAST_CHANGE = 0.03
+# Runs vary more than the confidence intervals within a run suggest, so a smaller change is never a slowdown.
+MIN_SLOWDOWN = 0.03
 
 
 def leads(timings: Iterable[Timing], target: str) -> dict[CellName, float]:
-    """The best other target's time over this one's, in each cell that has both."""
+    """For each config in `timings` that has both: the fastest peer's time over that of `target`."""
     timed = [each for each in timings if each.outcome == "timed" and each.median > 0]
     best: dict[CellName, float] = {}
     for each in timed:
@@ -23,14 +23,15 @@ def leads(timings: Iterable[Timing], target: str) -> dict[CellName, float]:
 
 
 def hold_against(timings: Sequence[Timing], earlier: Sequence[Timing]) -> None:
-    """Set `before` and `slower`, wherever the same target was timed on the same work."""
+    """Sets `before` and `slower` on each of `timings` whose target, config and routing are in `earlier`."""
     known = {(each.target, each.cell): each for each in earlier if each.outcome == "timed"}
     for timing in timings:
         old = known.get((timing.target, timing.cell))
         if old is not None and timing.outcome == "timed" and timing.case.routing == old.case.routing:
             timing.before = old.median
-            timing.slower = timing.low > old.high and timing.median > old.median * (1 + LEAST_CHANGE)
+            timing.slower = timing.low > old.high and timing.median > old.median * (1 + MIN_SLOWDOWN)
 
 
 def change(timing: Timing) -> float | None:
+    """The relative change in time since the earlier run, if it was compared with one."""
     return None if timing.before is None else timing.median / timing.before - 1

@@ -1,4 +1,4 @@
-"""From run folders, of any machines and in any order, to each target's nights on each card."""
+"""Reads run folders, from any machines and in any order, and groups them into histories."""
 
 import gc
 from collections import defaultdict
@@ -7,112 +7,117 @@ from datetime import UTC, timedelta
 from pathlib import Path
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.reports.history.nights import Night, Recorded, Track
-from moehunt.reports.history.shards import are_siblings, whole_of
+from moehunt.reports.history.nights import History, Night, StoredRun, shard_group
 from moehunt.reports.records.run import Run, load_run
 
-_COMMANDS = ("hunt", "faults", "bench")
-_PAGES = (".html", ".md")  # what `moehunt report` may have left among the runs
+_COMMANDS = ("hunt", "faults", "bench")  # other commands count only as a part of a nightly
+_REPORT_SUFFIXES = (".html", ".md")  # what `moehunt report` may have written among the runs
 _LONGEST_NIGHT = timedelta(hours=18)
+_SEARCHED_NIGHTS = 8  # named nights may overlap, so a run need not belong to the latest
 
 
-def read_history(places: Sequence[Path]) -> tuple[list[Track], list[str]]:
-    """The tracks, the latest first, and a warning for each file that was skipped."""
-    gc.disable()  # a year is millions of objects without a cycle, which it would search again and again
+def read_history(folders: Sequence[Path]) -> tuple[list[History], list[str]]:
+    """Returns a history for each target and device, the latest first, and a warning for each skipped file.
+
+    Args:
+        folders: These are searched for runs, at any depth.
+    """
+    gc.disable()  # a year is millions of objects without a cycle, which it would scan again and again
     try:
-        runs, warnings = _read(places)
+        runs, warnings = _read_runs(folders)
     finally:
         gc.enable()
-    return _tracks(sorted(runs, key=lambda each: each.run.started)), warnings
+    return _group(sorted(runs, key=lambda each: each.run.started)), warnings
 
 
-def _read(places: Sequence[Path]) -> tuple[list[Recorded], list[str]]:
+def _read_runs(folders: Sequence[Path]) -> tuple[list[StoredRun], list[str]]:
     warnings, runs = [], {}
     visited: set[Path] = set()
-    for place in places:
-        if not place.exists():
-            raise InvalidInput(f"{place}: no such folder of runs; name one, or run `moehunt nightly` first")
-        for file in _files(place, visited):
+    for folder in folders:
+        if not folder.exists():
+            raise InvalidInput(f"{folder}: no such folder of runs; name one, or run `moehunt nightly` first")
+        for file in _files(folder, visited):
             try:
                 if file.name != "run.json":
-                    raise InvalidInput(f"{file} is no run folder")
+                    raise InvalidInput(f"{file} is not a run folder")
                 run = load_run(file.parent)
             except InvalidInput as error:
                 warnings.append(f"skipped: {error}")
                 continue
             run.started = run.started.replace(tzinfo=run.started.tzinfo or UTC).astimezone(UTC)
             if run.command in _COMMANDS or "night" in run.environment:
-                # A folder that was copied twice is one run.
-                key = run.started, run.command, run.target, run.seed, run.shard, _card(run)
-                runs[key] = Recorded(file.parent, run)
+                # Two copies of a folder are one run.
+                key = run.started, run.command, run.target, run.seed, run.shard, _device(run)
+                runs[key] = StoredRun(file.parent, run)
     return list(runs.values()), warnings
 
 
-def _files(place: Path, visited: set[Path]) -> Iterator[Path]:
-    if place.resolve() in visited:
+def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
+    """The run.json of each run folder, and each file outside the run folders."""
+    if path.resolve() in visited:
         return
-    visited.add(place.resolve())
-    if not place.is_dir():
-        yield place
-    elif (place / "run.json").exists() or (place / "findings").is_dir():
-        yield place / "run.json"
+    visited.add(path.resolve())
+    if not path.is_dir():
+        yield path
+    elif (path / "run.json").exists() or (path / "findings").is_dir():
+        yield path / "run.json"
     else:
-        for each in sorted(place.iterdir()):
-            if not each.name.startswith(".") and each.suffix not in _PAGES:
+        for each in sorted(path.iterdir()):
+            if not each.name.startswith(".") and each.suffix not in _REPORT_SUFFIXES:
                 yield from _files(each, visited)
 
 
-def _tracks(runs: Sequence[Recorded]) -> list[Track]:
-    """`runs` is in the order in which they began."""
+def _group(runs: Sequence[StoredRun]) -> list[History]:
+    """`runs` is in the order in which they started."""
     nights: dict[tuple[str, str], list[Night]] = defaultdict(list)
-    last_card: dict[str, str] = {}
+    last_device: dict[str, str] = {}
     night_target: dict[str | None, str] = {}
     first_shards: dict[object, Run] = {}
     for each in runs:
         run, name = each.run, each.run.environment.get("night")
         target = _target(run)
-        if name and run.command == "faults":  # it tests the hunt, whatever that night hunted
+        if name and run.command == "faults":  # it always runs on `triton`, but belongs to the night's target
             target = night_target.get(name, target)
         night_target[name] = target
-        # The runners of one CI matrix do not all have the same processor.
-        matrix = (whole_of(run), name, run.environment.get("commit"), run.environment.get("gpu"))
+        # The runners of one CI matrix may differ in their CPU, so all shards take the first one's.
+        matrix = (shard_group(run), name, run.environment.get("commit"), run.environment.get("gpu"))
         first = first_shards.setdefault(matrix, run) if run.shard else run
-        # A run that could not start never saw its device.
-        card = last_card[target] = _card(first) or last_card.get(target, "an unknown device")
-        earlier = nights[target, card]
-        if night := next((night for night in earlier[:-9:-1] if _belongs(run, night, earlier[-1])), None):
-            night.recorded.append(each)
+        # A run that could not start has recorded no device.
+        device = last_device[target] = _device(first) or last_device.get(target, "an unknown device")
+        earlier = nights[target, device]
+        candidates = reversed(earlier[-_SEARCHED_NIGHTS:])
+        if night := next((night for night in candidates if _belongs(run, night, earlier[-1])), None):
+            night.stored.append(each)
         else:
             earlier.append(Night([each]))
-    found = [Track(target, card, each) for (target, card), each in nights.items()]
-    return sorted(found, key=lambda track: track.tonight.started, reverse=True)
+    histories = [History(target, device, each) for (target, device), each in nights.items()]
+    return sorted(histories, key=lambda history: history.tonight.started, reverse=True)
 
 
 def _target(run: Run) -> str:
-    """A benchmark names its targets in a row, and all but the first are peers."""
+    """A benchmark's `target` lists all of its targets. The first is under test, and the others are peers."""
     timed = {each.target for each in run.timings}
     return next((each for each in timed if f"{run.target} ".startswith(f"{each} ")), run.target)
 
 
-def _card(run: Run) -> str | None:
+def _device(run: Run) -> str | None:
     facts = run.environment
     return facts.get("gpu") or (facts.get("processor", "CPU") if "device" in facts else None)
 
 
 def _belongs(run: Run, night: Night, latest: Night) -> bool:
-    """Runs without a night's name are one night until the commit changes or a command is repeated.
-
-    A run beside another is no repeat, and neither is another shard.
-    """
+    """Runs with the same name are one night. Without a name, a new commit or a repeat starts the next."""
     first, name = night.runs[0].environment, run.environment.get("night")
     if name != first.get("night") or run.started - night.started > _LONGEST_NIGHT:
         return False
     return bool(name) or (
         night is latest
         and run.environment.get("commit") == first.get("commit")
-        and all(
-            are_siblings(run, each) or run.started < each.started + timedelta(seconds=each.seconds)
-            for each in night.runs
-            if each.command == run.command
-        )
+        and not any(_repeats(run, each) for each in night.runs_of(run.command))
     )
+
+
+def _repeats(run: Run, earlier: Run) -> bool:
+    """Another shard of the same command is not a repeat, and neither is a run that overlaps in time."""
+    is_other_shard = shard_group(run) == shard_group(earlier) and run.shard != earlier.shard
+    return not is_other_shard and run.started >= earlier.started + timedelta(seconds=earlier.seconds)

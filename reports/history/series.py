@@ -1,81 +1,96 @@
-"""A track's measurements as series: times, and shares of the error budget."""
+"""A history's times and error ratios, as arrays with one column for each night."""
 
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from moehunt.reports.history.nights import Track
-from moehunt.reports.history.noise import Floats
-from moehunt.reports.history.steps import ERROR, MOST_MEASUREMENTS, TIME, Signals
-from moehunt.reports.records.timings import CellName
-from moehunt.reports.render.tables import mean_error_ratios
+from moehunt.reports.history.nights import History
+from moehunt.reports.history.steps import ERROR, MAX_MEASUREMENTS, TIME, Floats, StepDetector
+from moehunt.reports.records.timings import CellName, Timing
+from moehunt.reports.render.tables import FormatAccuracy, accuracy_by_format
 
-_FEWEST_CASES = 8  # the mean of fewer says more about the seed than about the target
+_MIN_CASES = 8  # the mean of fewer says more about the seed than about the target
 
 
 @dataclass(frozen=True)
 class Series:
-    track: Track
+    """Each array is computed on first use, so make a new `Series` after adding a run to the history."""
+
+    history: History
 
     @cached_property
-    def _timings(self) -> pd.DataFrame:
-        rows = [
-            (night, timing.cell, timing.median, timing.share)
-            for night, each in enumerate(self.track.nights)
-            for run in each.runs
-            for timing in run.timings
-            if timing.target == self.track.target and timing.outcome == "timed" and 0 < timing.median < np.inf
-        ]
-        return pd.DataFrame(rows, columns=["night", "name", "median", "share"])
+    def configs(self) -> list[CellName]:
+        """The benchmark configs on which the target was timed: the rows of `times` and `config_errors`."""
+        return list(dict.fromkeys(timing.cell for _, timing in self._timings[self.history.target]))
 
     @cached_property
-    def _shares(self) -> pd.DataFrame:
-        shares = mean_error_ratios(
-            [[each for run in night.of("hunt") for each in run.paths] for night in self.track.nights]
-        )
-        return shares.assign(
-            name=pd.Series(list(zip(shares["weights"], shares["dtype"], strict=True)), dtype=object)
-        )
+    def times(self) -> StepDetector:
+        return StepDetector(self._time_samples(self.history.target), TIME)
 
     @cached_property
-    def cells(self) -> list[CellName]:
-        """The rows of `times` and `cell_errors`."""
-        return list(dict.fromkeys(self._timings["name"]))
-
-    @cached_property
-    def paths(self) -> list[tuple[str, str]]:
-        """The rows of `path_errors` and `path_shares`: the weights' format, and the dtype."""
-        return list(dict.fromkeys(self._shares["name"]))
-
-    @cached_property
-    def times(self) -> Signals:
-        return Signals(self._samples(self._timings, self._timings["median"]), TIME)
-
-    @cached_property
-    def cell_errors(self) -> Signals:
+    def config_errors(self) -> StepDetector:
+        ratios = [(each.cell, night, each.share) for night, each in self._timings[self.history.target]]
         # A repeat has the same inputs, so it adds nothing.
-        return Signals(self._samples(self._timings, self._timings["share"])[:, :, :1], ERROR)
+        return StepDetector(self._samples(self.configs, ratios)[:, :, :1], ERROR)
 
     @cached_property
-    def path_shares(self) -> Floats:
-        return self._samples(self._shares, self._shares["mean"])[:, :, 0]
+    def formats(self) -> list[tuple[str, str]]:
+        """Each (format, dtype) with a passing case: the rows of `format_means` and `format_errors`."""
+        return list(dict.fromkeys((each.format, each.dtype) for _, each in self._accuracy))
 
     @cached_property
-    def path_errors(self) -> Signals:
-        shares = self._shares
-        return Signals(self._samples(shares, shares["mean"].where(shares["passed"] >= _FEWEST_CASES)), ERROR)
+    def format_means(self) -> Floats:
+        """[format, night]: the mean error ratio of the passing cases, however few they are."""
+        return self._accuracy_samples(min_cases=1)[:, :, 0]
 
-    def _samples(self, frame: pd.DataFrame, values: "pd.Series[float]") -> Floats:
-        rows, names = pd.factorize(frame["name"])
-        nights, numbers = frame["night"].to_numpy(int), values.to_numpy(float)
-        repeats = frame.groupby([rows, nights]).cumcount().to_numpy(int)
-        kept = (repeats < MOST_MEASUREMENTS) & (numbers > 0) & np.isfinite(numbers)
-        samples = np.full((len(names), len(self.track.nights), repeats[kept].max(initial=0) + 1), np.nan)
-        samples[rows[kept], nights[kept], repeats[kept]] = numbers[kept]
-        return samples
+    @cached_property
+    def format_errors(self) -> StepDetector:
+        return StepDetector(self._accuracy_samples(min_cases=_MIN_CASES), ERROR)
 
-    def suspects(self) -> list[CellName]:
-        """The cells to measure once more tonight."""
-        return [cell for row, cell in enumerate(self.cells) if self.times.is_suspect(row)]
+    def configs_to_repeat(self) -> list[CellName]:
+        """Those that may have become slower tonight, and need another measurement to tell."""
+        return [config for row, config in enumerate(self.configs) if self.times.needs_repeat(row)]
+
+    @cached_property
+    def _timings(self) -> dict[str, list[tuple[int, Timing]]]:
+        """By target: each valid timing, with the index of its night."""
+        timings = defaultdict(list)
+        for index, night in enumerate(self.history.nights):
+            for each in night.timings:
+                if each.outcome == "timed" and 0 < each.median < np.inf:
+                    timings[each.target].append((index, each))
+        return timings
+
+    @cached_property
+    def _accuracy(self) -> list[tuple[int, FormatAccuracy]]:
+        return [
+            (index, each)
+            for index, night in enumerate(self.history.nights)
+            for each in accuracy_by_format(path for run in night.runs_of("hunt") for path in run.paths)
+        ]
+
+    def _time_samples(self, target: str) -> Floats:
+        times = [(each.cell, night, each.median) for night, each in self._timings[target]]
+        return self._samples(self.configs, times)
+
+    def _accuracy_samples(self, *, min_cases: int) -> Floats:
+        means = [
+            ((each.format, each.dtype), night, each.mean)
+            for night, each in self._accuracy
+            if each.passed >= min_cases
+        ]
+        return self._samples(self.formats, means)
+
+    def _samples(self, names: Sequence[Hashable], measured: Iterable[tuple[Hashable, int, float]]) -> Floats:
+        """[name, night, measurement] from (name, night, value). What is missing or not positive is NaN."""
+        rows = {name: row for row, name in enumerate(names)}
+        samples = np.full((len(names), len(self.history.nights), MAX_MEASUREMENTS), np.nan)
+        counts = Counter[tuple[int, int]]()
+        for name, night, value in measured:
+            if name in rows and 0 < value < np.inf and counts[at := (rows[name], night)] < MAX_MEASUREMENTS:
+                samples[*at, counts[at]] = value
+                counts[at] += 1
+        return samples[:, :, : max(counts.values(), default=1)]

@@ -8,6 +8,8 @@ from moehunt.cases.case import Case
 
 
 class CellName(NamedTuple):
+    """The name of a benchmark config, written shape:format:tokens:routing."""
+
     shape: str  # a named shape, or a config's model type and sizes
     format: str
     tokens: int
@@ -18,7 +20,7 @@ class CellName(NamedTuple):
 
 
 class Timing(Struct, kw_only=True):
-    """One target on one cell."""
+    """One target on one benchmark config. The field names are stored in run.json."""
 
     target: str
     shape: str
@@ -28,17 +30,17 @@ class Timing(Struct, kw_only=True):
     case: Case
     outcome: Literal["timed", "refused", "failed"] = "timed"
     reason: str = ""  # why it was not timed
-    share: float = 0.0  # of the error budget, by the worst element
+    share: float = 0.0  # the largest ratio of error to budget in the output
     median: float = 0.0
     low: float = 0.0  # the median's confidence interval
     high: float = 0.0
     eager: float | None = None  # with the launch overhead
-    floor: float | None = None  # from the card's measured bandwidth and FLOP rate
+    floor: float | None = None  # the roofline, from the GPU's measured bandwidth and FLOP rate
     peak_bytes: int | None = None  # beyond the weights and inputs
     kernels: dict[str, float] = field(default_factory=dict)
     samples: int = 0
     weight_bytes: int = 0  # of the experts that one call touches, on average
-    before: float | None = None  # the median in the run that this one was held against
+    before: float | None = None  # the median in the run that this one was compared with
     slower: bool = False  # than in that run, by more than noise and by enough to matter
 
     @property

@@ -15,7 +15,12 @@ def run_html(run: Run) -> str:
 
 
 def render(template: str, **values: object) -> str:
-    """Every value is escaped, so what a target or a commit says stays text."""
+    """Fills a template. Every value is escaped, so a target's name or a commit's subject stays text.
+
+    Args:
+        template: The name of a file in `reports/templates`.
+        values: Its variables.
+    """
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("moehunt.reports"),
         autoescape=True,
@@ -29,18 +34,18 @@ def render(template: str, **values: object) -> str:
 
 
 def _stripes(errors: ErrorMap) -> Iterator[tuple[int, int, int, str]]:
-    """The row, first column, width and level of each run of equal cells that are over budget."""
-    for row, cells in enumerate(errors.rows):
+    """The row, first column, width and level of each horizontal stretch of one level over the budget."""
+    for row, levels in enumerate(errors.rows):
         column = 0
-        for level, equal in groupby(cells):
+        for level, equal in groupby(levels):
             width = len(list(equal))
             if level != "0":
                 yield row, column, width, level
             column += width
 
 
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if share < 0.0995 else f"{share:.0%}"
+def _percent(ratio: float) -> str:
+    return f"{ratio:.1%}" if ratio < 0.0995 else f"{ratio:.0%}"
 
 
 def _microseconds(time: float | None) -> str:

@@ -1,34 +1,34 @@
-"""The tables that a run's page and the nightly page share."""
+"""The contents of the tables that both a run's page and the nightly page show."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import pandas as pd
 from msgspec.structs import replace
 
 from moehunt.reports.records.run import PathResult
-from moehunt.reports.records.timings import Timing
+from moehunt.reports.records.timings import CellName, Timing
 from moehunt.reports.speed import leads
 
 
-class Layer(NamedTuple):
-    """The cells that differ only in their number of tokens."""
+class SpeedTable(NamedTuple):
+    """The timings of one layer: the benchmark configs that differ only in their token count."""
 
     name: str
-    targets: list[str]  # the first is the one under test
-    rows: dict[int, dict[str, Timing]]  # by tokens, then by target
+    targets: list[str]  # the first is the one under test, and the others are its peers
+    rows: dict[int, dict[str, Timing]]  # by ascending token count, then by target
 
     def median(self, tokens: int, target: str) -> float | None:
         timing = self.rows[tokens].get(target)
         return timing.median if timing and timing.outcome == "timed" and timing.median > 0 else None
 
     @property
-    def floors(self) -> list[float | None]:
+    def rooflines(self) -> list[float | None]:
         return [next((each.floor for each in row.values() if each.floor), None) for row in self.rows.values()]
 
     def lead(self, tokens: int) -> float | None:
+        """The fastest peer's time over the target's."""
         return next(iter(leads(self.rows[tokens].values(), self.targets[0]).values()), None)
 
     @property
@@ -37,49 +37,53 @@ class Layer(NamedTuple):
         return statistics.geometric_mean(known) if known else None
 
     @property
-    def untimed(self) -> list[str]:
-        every = (each for row in self.rows.values() for each in row.values())
+    def reasons_not_timed(self) -> list[str]:
+        timings = (each for row in self.rows.values() for each in row.values())
         return list(
-            dict.fromkeys(f"{each.target} {each.outcome}: {each.reason}" for each in every if each.reason)
+            dict.fromkeys(f"{each.target} {each.outcome}: {each.reason}" for each in timings if each.reason)
         )
 
 
-def layers(timings: Sequence[Timing]) -> list[Layer]:
-    """A cell that was measured several times gets the median of its times."""
+def speed_tables(timings: Sequence[Timing]) -> list[SpeedTable]:
+    """A table for each layer in `timings`. A config that was measured several times gets their median."""
     repeats: dict[str, dict[tuple[int, str], list[Timing]]] = defaultdict(lambda: defaultdict(list))
     for each in timings:
-        repeats[layer_name(each.shape, each.format, each.routing)][each.tokens, each.target].append(each)
-    targets, found = list(dict.fromkeys(each.target for each in timings)), []
-    for name, cells in repeats.items():
-        rows: dict[int, dict[str, Timing]] = {tokens: {} for tokens, _ in sorted(cells)}
-        for (tokens, target), every in cells.items():
-            times = [each.median for each in every if each.outcome == "timed"]
-            rows[tokens][target] = replace(every[0], median=statistics.median(times or [0]))
-        found.append(Layer(name, targets, rows))
-    return found
+        repeats[layer_name(each.cell)][each.tokens, each.target].append(each)
+    targets, tables = list(dict.fromkeys(each.target for each in timings)), []
+    for name, measured in repeats.items():
+        rows: dict[int, dict[str, Timing]] = {tokens: {} for tokens, _ in sorted(measured)}
+        for (tokens, target), same in measured.items():
+            times = [each.median for each in same if each.outcome == "timed"]
+            rows[tokens][target] = replace(same[0], median=statistics.median(times or [0]))
+        tables.append(SpeedTable(name, targets, rows))
+    return tables
 
 
-def layer_name(shape: str, format: str, routing: str) -> str:
-    return f"{shape}, {format}, {routing} routing"
+def layer_name(config: CellName) -> str:
+    return f"{config.shape}, {config.format}, {config.routing} routing"
 
 
-def mean_error_ratios(nights: Iterable[Iterable[PathResult]]) -> pd.DataFrame:
-    """The cases that passed, by night, format and dtype: how many, and their mean and worst share."""
-    rows = [
-        (
-            night,
-            f"{each.format} {each.input_quant or ''}".strip(),
-            each.dtype,
-            passed,
-            passed * each.mean_error_ratio,
-            each.max_error_ratio,
+class FormatAccuracy(NamedTuple):
+    """The error ratios, error over budget, of the passing cases of one format and dtype."""
+
+    format: str  # that of the weights, followed by the inputs' quantization if there is one
+    dtype: str
+    passed: int
+    mean: float
+    max: float
+
+
+def accuracy_by_format(paths: Iterable[PathResult]) -> list[FormatAccuracy]:
+    """Merges `paths` over output dtypes and runs, and sorts them. Those with no passing case are left out."""
+    groups = defaultdict(list)
+    for each in paths:
+        if (passed := each.judged - each.failed) > 0:
+            groups[f"{each.format} {each.input_quant or ''}".strip(), each.dtype].append((passed, each))
+    merged = []
+    for (format, dtype), group in sorted(groups.items()):
+        total = sum(passed for passed, _ in group)
+        mean = sum(passed * each.mean_error_ratio for passed, each in group) / total
+        merged.append(
+            FormatAccuracy(format, dtype, total, mean, max(each.max_error_ratio for _, each in group))
         )
-        for night, paths in enumerate(nights)
-        for each in paths
-        if (passed := each.judged - each.failed) > 0
-    ]
-    frame = pd.DataFrame(rows, columns=["night", "weights", "dtype", "passed", "total", "worst"])
-    merged = frame.groupby(["night", "weights", "dtype"], as_index=False).agg(
-        {"passed": "sum", "total": "sum", "worst": "max"}
-    )
-    return merged.assign(mean=merged["total"] / merged["passed"])
+    return merged

@@ -1,16 +1,16 @@
-"""A run's timings as one aligned table, and what they come to."""
+"""A run's timings as one aligned table, followed by a summary."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
 from moehunt.reports.records.timings import Timing
-from moehunt.reports.speed import LEAST_CHANGE, change, leads
+from moehunt.reports.speed import MIN_SLOWDOWN, change, leads
 
-# For a target that takes no logits: its mark, and what that means.
-_MARKS = {
+# By `Case.routing`: the footnote for a target that does not take logits, and so does other work.
+_FOOTNOTES = {
     "given": ("*", "timed with the routing given, so without its top-k"),
-    "router": ("+", "timed with its own router, so with the product that makes the logits"),
+    "router": ("+", "timed with its own router, so with the GEMM that computes the logits"),
 }
 _LEFT_ALIGNED = ("shape", "format", "routing", "target", "kernels, us")
 
@@ -22,9 +22,10 @@ def timing_outcome(timing: Timing) -> str:
 
 
 def timing_lines(timings: Sequence[Timing]) -> list[str]:
+    """What `moehunt bench` prints. The first of `timings` is of the target under test."""
     timed = [each for each in timings if each.outcome == "timed"]
     routings = {each.case.routing for each in timed}
-    legend = [" ".join(mark) for routing, mark in _MARKS.items() if routing in routings]
+    legend = [" ".join(mark) for routing, mark in _FOOTNOTES.items() if routing in routings]
     table = [*_table(timed, timings[0].target), *legend, ""] if timed else []
     return [*table, *_untimed(timings), *_changes(timed), *_leads(timings)]
 
@@ -41,33 +42,33 @@ def _table(timed: Sequence[Timing], first: str) -> Iterator[str]:
         "format": lambda each: each.format,
         "routing": lambda each: each.routing,
         "tokens": lambda each: str(each.tokens),
-        "target": lambda each: each.target + _MARKS.get(each.case.routing, ("",))[0],
+        "target": lambda each: each.target + _FOOTNOTES.get(each.case.routing, ("",))[0],
         "us": lambda each: _time(each.median),
         "95% interval": lambda each: f"{_time(each.low)}-{_time(each.high)}",
         "x first": lambda each: (
             f"{each.median / firsts[each.cell]:.2f}" if each.target != first and each.cell in firsts else ""
         ),
         "change": lambda each: "" if each.before is None else f"{change(each):+.1%}",
-        "x floor": lambda each: f"{each.median / each.floor:.2f}" if each.floor else "",
+        "x roofline": lambda each: f"{each.median / each.floor:.2f}" if each.floor else "",
         "eager us": lambda each: f"{each.eager:.0f}" if each.eager else "",
         "peak MiB": lambda each: "" if each.peak_bytes is None else f"{each.peak_bytes / 2**20:.2f}",
         "budget": lambda each: f"{each.share:.0%}",
         "kernels, us": lambda each: " ".join(f"{time:.1f}" for time in each.kernels.values()),
     }
     aligned = []
-    for name, cell in columns.items():
-        if any(texts := [cell(each) for each in timed]):
+    for name, text_of in columns.items():
+        if any(texts := [text_of(each) for each in timed]):
             width, justify = max(map(len, [name, *texts])), str.ljust if name in _LEFT_ALIGNED else str.rjust
             aligned.append([justify(text, width) for text in (name, *texts)])
     return ("  ".join(row).rstrip() for row in zip(*aligned, strict=True))
 
 
 def _untimed(timings: Sequence[Timing]) -> Iterator[str]:
-    alike: dict[tuple[str, str, str], list[Timing]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[Timing]] = defaultdict(list)
     for each in timings:
         if each.outcome != "timed":
-            alike[each.target, each.outcome, each.reason].append(each)
-    for (target, outcome, reason), (first, *others) in alike.items():
+            groups[each.target, each.outcome, each.reason].append(each)
+    for (target, outcome, reason), (first, *others) in groups.items():
         more = f" and {len(others)} more" if others else ""
         yield f"{target} {'FAILED' if outcome == 'failed' else outcome} {first.cell}{more}: {reason}"
 
@@ -78,10 +79,10 @@ def _changes(timed: Sequence[Timing]) -> Iterator[str]:
         if each.slower:
             yield f"{each.target} is {ratio:.1%} SLOWER on {each.cell}: {timing_outcome(each)}"
     if changes:
-        agreeing = sum(abs(ratio) <= LEAST_CHANGE for ratio, _ in changes)
+        agreeing = sum(abs(ratio) <= MIN_SLOWDOWN for ratio, _ in changes)
         ratio, each = max(changes, key=lambda pair: abs(pair[0]))
         yield (
-            f"{agreeing} of {len(changes)} timings agree with the earlier run's within {LEAST_CHANGE:.0%}; "
+            f"{agreeing} of {len(changes)} timings agree with the earlier run's within {MIN_SLOWDOWN:.0%}; "
             f"the largest change is {ratio:+.1%}, {each.target} on {each.cell}"
         )
 

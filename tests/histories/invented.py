@@ -14,7 +14,7 @@ from moehunt.reports.records.run import Counts, FaultResult, OptionResult, PathR
 from moehunt.reports.records.timings import CellName, Timing
 
 CASE = Case(tokens=1, experts=2, top_k=1, hidden=8, intermediate=4, routing="given")
-CELL = CellName("qwen3-30b", "bf16", 16, "even")
+CONFIG = CellName("qwen3-30b", "bf16", 16, "even")
 TARGET = "kernel.py:moe"
 
 
@@ -31,19 +31,19 @@ def finding(name="F-1234", mistake="swiglu_limit has no effect", **fields):
     return Finding(id=name, failure=failure, case=CASE, replay=replay, **fields)
 
 
-def timing(median, cell=CELL, target=TARGET, **fields):
-    return Timing(target=target, **cell._asdict(), case=CASE, median=median, **{"share": 0.2} | fields)
+def timing(median, config=CONFIG, target=TARGET, **fields):
+    return Timing(target=target, **config._asdict(), case=CASE, median=median, **{"share": 0.2} | fields)
 
 
-def path(share, format="dense", dtype="bf16"):
+def path(ratio, format="dense", dtype="bf16"):
     return PathResult(
         format=format,
         input_quant=None,
         dtype=dtype,
         out_dtype=dtype,
         judged=40,
-        mean_error_ratio=share,
-        max_error_ratio=min(1, 3 * share),
+        mean_error_ratio=ratio,
+        max_error_ratio=min(1, 3 * ratio),
     )
 
 
@@ -64,12 +64,12 @@ def write(folder, night, command, *, minute=0, environment=(), target=TARGET, **
 
 
 def write_nights(folder, nights, *, shapes=4, formats=35):
-    """25 cells a shape, for the target and two peers. The last night has news of every kind."""
+    """25 configs a shape, for the target and two peers. The last night has alerts of every kind."""
     random = np.random.default_rng(0)
     layers = product(
         [f"shape-{each}" for each in range(shapes)], ("bf16", "fp16", "fp8-block", "int4", "mxfp4")
     )
-    cells = [CellName(*layer, tokens, "even") for layer in layers for tokens in (1, 16, 128, 1024, 8192)]
+    configs = [CellName(*layer, tokens, "even") for layer in layers for tokens in (1, 16, 128, 1024, 8192)]
     kernels = dict.fromkeys(("route", "sort", "gate_up", "down", "combine"), 12.345678)
     options = [
         OptionResult(option=f"option_{each // 4}", value=str(each), judged=each, covered=each > 2)
@@ -83,11 +83,11 @@ def write_nights(folder, nights, *, shapes=4, formats=35):
         last = night == nights - 1
 
         def timings(chosen, night=night, last=last):
-            for cell, (target, lag) in product(chosen, {TARGET: 1, "vllm": 1.3, "torch": 2.1}.items()):
-                floor = 20 + 9 * cell.tokens**0.6
-                step = (0.9 if night > nights // 2 else 1) * (1.12 if last and cell in cells[1:3] else 1)
+            for config, (target, lag) in product(chosen, {TARGET: 1, "vllm": 1.3, "torch": 2.1}.items()):
+                floor = 20 + 9 * config.tokens**0.6
+                step = (0.9 if night > nights // 2 else 1) * (1.12 if last and config in configs[1:3] else 1)
                 time = floor * 1.4 * (step if lag == 1 else lag) * random.lognormal(0, 0.02)
-                yield timing(time, cell, target, floor=floor, kernels=kernels)
+                yield timing(time, config, target, floor=floor, kernels=kernels)
 
         paths = [
             path(
@@ -107,10 +107,12 @@ def write_nights(folder, nights, *, shapes=4, formats=35):
             refusals={"hidden must be a multiple of 8": 12},
             findings=[finding()]
             if last
-            else [finding("F-9999", "gate and up are swapped")] * (night == nights - 2),
+            else [finding("F-9999", "gate and up are swapped")]
+            if night == nights - 2
+            else [],
         )
         for minute, chosen in enumerate(
-            [cells, cells[: len(cells) // 2], cells[: len(cells) // 4], cells[:5]], 21
+            [configs, configs[: len(configs) // 2], configs[: len(configs) // 4], configs[:5]], 21
         ):
             write(
                 folder,

@@ -5,28 +5,30 @@ from collections import Counter
 
 import numpy as np
 
-from moehunt.reports.history.steps import MOST_MEASUREMENTS, TIME, Signals
+from moehunt.reports.history.steps import MAX_MEASUREMENTS, TIME, StepDetector
 
 
 def night(samples, measure):
     """Fills in the last night as the nightly does, and gives the series that turn it red."""
     rows = watched = list(range(len(samples)))
     counts = np.zeros(len(samples), int)
-    for again in range(MOST_MEASUREMENTS):
+    for repeat in range(MAX_MEASUREMENTS):
         samples[rows, -1, counts[rows]] = measure(rows)
         counts[rows] += 1
-        signals = Signals(samples[:, :, : np.isfinite(samples).any((0, 1)).sum()], TIME)
-        if not (rows := [row for row in watched if signals.is_suspect(row)]):
+        detector = StepDetector(samples[:, :, : np.isfinite(samples).any((0, 1)).sum()], TIME)
+        if not (rows := [row for row in watched if detector.needs_repeat(row)]):
             break
-        watched = watched if again else rows
-    repeated = np.flatnonzero(signals.counts[:, -1] > 1)
-    return {row for row in repeated if (step := signals.rise(row)) and signals.confirms(row, step)}
+        watched = watched if repeat else rows
+    repeated = np.flatnonzero(detector.counts[:, -1] > 1)
+    return {
+        row for row in repeated if (step := detector.new_increase(row)) and detector.is_confirmed(row, step)
+    }
 
 
 def history(seed, *, nights, series=100, noise=0.02, lasting=0.0, step=0.05, starts=()):
-    """Series i slows on night starts[i]. The `lasting` share of the variance holds all night."""
+    """Series i slows on night starts[i]. The `lasting` fraction of the variance persists all night."""
     random, tally = np.random.default_rng(seed), Counter()
-    samples = np.full((series, nights, MOST_MEASUREMENTS), np.nan)
+    samples = np.full((series, nights, MAX_MEASUREMENTS), np.nan)
     start, found = np.array([*starts, *[nights] * (series - len(starts))]), set()
     sizes = np.broadcast_to(noise, series)
     for now in range(nights):

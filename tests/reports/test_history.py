@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from histories.invented import CELL, TARGET, commit, finding, path, timing, write
+from histories.invented import CONFIG, TARGET, commit, finding, path, timing, write
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli.report import report
-from moehunt.reports.history.page import briefings
+from moehunt.reports.history.page import sections_of
 from moehunt.reports.history.reading import read_history
 from moehunt.reports.records.run import Counts
 
@@ -17,11 +17,11 @@ UNNAMED = {"night": None}
 
 
 def verdicts(folder):
-    return briefings(read_history([folder])[0])
+    return sections_of(read_history([folder])[0])
 
 
-def news(folder):
-    return {each.label: each for each in verdicts(folder)[0].news}
+def alerts(folder):
+    return {each.label: each for each in verdicts(folder)[0].alerts}
 
 
 def bench(folder, night, *times, **fields):
@@ -36,25 +36,25 @@ def span(good, bad):
 def test_a_finding_is_new_then_old_then_fixed(tmp_path):
     write(tmp_path, 0, "hunt")
     case = write(tmp_path, 1, "hunt", findings=[finding()]) / "findings" / "F-1234.json"
-    assert news(tmp_path)["new"].commands == [
+    assert alerts(tmp_path)["new"].commands == [
         f"moehunt replay {case} --target {TARGET} --device cuda",
         f"{span(0, 1)} --case {case}",
     ]
     bench(tmp_path, 2, 100)
-    assert news(tmp_path) == {}  # a night without a hunt says nothing about it
+    assert alerts(tmp_path) == {}  # a night without a hunt says nothing about it
     write(tmp_path, 3, "hunt", findings=[finding("F-abcd")])  # the same bug, shrunk to another case
-    assert list(news(tmp_path)) == ["still failing"]
-    assert news(tmp_path)["still failing"].commands[1].startswith(span(0, 1))
+    assert list(alerts(tmp_path)) == ["still failing"]
+    assert alerts(tmp_path)["still failing"].commands[1].startswith(span(0, 1))
     write(tmp_path, 4, "hunt")
-    assert list(news(tmp_path)) == ["not seen"]
+    assert list(alerts(tmp_path)) == ["not seen"]
     write(tmp_path, 4, "replay", minute=1)
-    assert list(news(tmp_path)) == ["fixed"]
+    assert list(alerts(tmp_path)) == ["fixed"]
 
 
 def test_an_accepted_finding_leaves_the_night_green(tmp_path):
     write(tmp_path, 0, "hunt", findings=[finding()])
     write(tmp_path, 1, "hunt", findings=[finding(known="upstream knows")])
-    assert news(tmp_path) == {}
+    assert alerts(tmp_path) == {}
 
 
 def test_a_slowdown_is_red_once_it_is_confirmed_and_only_that_night(tmp_path):
@@ -67,14 +67,14 @@ def test_a_slowdown_is_red_once_it_is_confirmed_and_only_that_night(tmp_path):
         (12, [100], "faster"),
     ]:
         bench(tmp_path, night, *times)
-        (item,) = news(tmp_path).values()
+        (item,) = alerts(tmp_path).values()
         assert (item.label, verdicts(tmp_path)[0].red) == (label, label == "slower")
-        assert item.commands == [f"{span(9, night)} --bench {CELL}"] * (label != "faster")
+        assert item.commands == ([] if label == "faster" else [f"{span(9, night)} --bench {CONFIG}"])
     bench(tmp_path, 13, 100)
-    assert news(tmp_path) == {}
+    assert alerts(tmp_path) == {}
 
 
-def test_other_cards_and_peers_are_not_held_against_the_target(tmp_path):
+def test_other_gpus_and_peers_are_not_compared_with_the_target(tmp_path):
     for night in range(10):
         write(
             tmp_path / "a",
@@ -85,7 +85,8 @@ def test_other_cards_and_peers_are_not_held_against_the_target(tmp_path):
         )
     bench(tmp_path / "b", 9, 300, 300, 300, environment={"gpu": "NVIDIA A100"})
     found = {
-        each.track.card: (each.track.target, len(each.track.nights), each.news) for each in verdicts(tmp_path)
+        each.history.device: (each.history.target, len(each.history.nights), each.alerts)
+        for each in verdicts(tmp_path)
     }
     assert found == {"NVIDIA H100": (TARGET, 10, []), "NVIDIA A100": (TARGET, 1, [])}
 
@@ -95,7 +96,7 @@ def test_an_error_that_triples_is_shown_with_the_rounding_and_the_upgrade_behind
         write(tmp_path, night, "hunt", paths=[path(0.1 + night % 3 / 100)], roundings={"bf16": {}})
     facts = {"commit": commit(9), "triton": "3.7.0+git"}
     write(tmp_path, 10, "hunt", paths=[path(0.33)], roundings={"bf16": {"gemm1": "bf16"}}, environment=facts)
-    found = news(tmp_path)
+    found = alerts(tmp_path)
     assert "dense in bf16 is 3.0 times as large" in found["less accurate"].title
     assert "gemm1 from unrounded to bf16" in found["rounding"].title
     assert found["rounding"].commands == [
@@ -121,8 +122,8 @@ def test_a_night_that_proved_nothing_or_timed_a_wrong_output_is_red(tmp_path, co
 
 def test_a_benchmark_that_timed_nothing_is_pointed_out(tmp_path):
     write(tmp_path, 0, "bench", timings=[timing(0, outcome="refused", reason="no bf16")])
-    assert news(tmp_path)["not timed"].lines == [f"{CELL}: no bf16"]
-    assert verdicts(tmp_path)[0].tally == "0 cases judged, 0 cells timed"
+    assert alerts(tmp_path)["not timed"].lines == [f"{CONFIG}: no bf16"]
+    assert verdicts(tmp_path)[0].totals == "0 cases judged, 0 configs timed"
 
 
 def test_runs_without_a_nights_name_are_merged_until_a_command_repeats(tmp_path):
@@ -130,15 +131,15 @@ def test_runs_without_a_nights_name_are_merged_until_a_command_repeats(tmp_path)
         write(tmp_path, 0, command, minute=minute, seconds=seconds, environment=UNNAMED, findings=[finding()])
     write(tmp_path, 0, "replay", minute=40, environment=UNNAMED)
     shutil.copytree(tmp_path / "000", tmp_path / "a copy")
-    (track,) = read_history([tmp_path])[0]
-    assert [[run.command for run in night.runs] for night in track.nights] == [
+    (history,) = read_history([tmp_path])[0]
+    assert [[run.command for run in night.runs] for night in history.nights] == [
         ["hunt", "hunt", "bench"],
         ["hunt"],
     ]
-    assert len(track.nights[0].findings) == 1
+    assert len(history.nights[0].findings) == 1
 
 
-def test_cut_and_foreign_files_are_skipped_with_a_warning(tmp_path, capsys):
+def test_truncated_and_foreign_files_are_skipped_with_a_warning(tmp_path, capsys):
     runs = tmp_path / "runs"
     shutil.copytree(Path(__file__).parents[1] / "stored" / "v1", runs / "first release")
     cut, foreign, newer = (write(runs, night, "hunt") / "run.json" for night in range(3))

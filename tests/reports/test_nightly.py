@@ -1,24 +1,25 @@
 """Whole nights on a user's target, after an invented history."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
-from histories.invented import CELL, finding, timing, write
+from histories.invented import CONFIG, finding, timing, write
 from support import moehunt, write_target
 
 from moehunt.harness.provenance import provenance
 from moehunt.reports.records.findings import save_finding
-from moehunt.reports.records.run import load_run
+from moehunt.reports.records.run import Counts, Run, load_run, save_run
 
 TARGET = "kernel.py:like_a_kernel"
 SHORT = ("--examples", 10, "--workers", 1, "--device", "cpu", "--only", "dtype=fp32")
-TINY = CELL._replace(shape="4x2x32x32", tokens=4)
+TINY = CONFIG._replace(shape="4x2x32x32", tokens=4)
 ACTIVATE = "activate(gate_up.float(), activation, swiglu_limit)"
 
 
 @pytest.fixture
 def project(tmp_path):
-    """Its cell has always taken a microsecond, and last night had a finding that is no more."""
+    """Its config has always taken a microsecond, and last night had a finding that is now fixed."""
     facts = {"gpu": None, "device": "cpu", "processor": provenance("triton", on_gpu=False)["processor"]}
     fields = {"target": TARGET, "environment": facts}
     runs, today = tmp_path / ".moehunt/runs", (datetime.now(UTC) - datetime(2026, 1, 1, tzinfo=UTC)).days
@@ -38,9 +39,9 @@ def parts(project):
 
 def test_a_red_night_replays_hunts_and_measures_again(project):
     write_target(project, (ACTIVATE, ACTIVATE.replace("swiglu_limit", "None")))
-    cells = ("--shape", TINY.shape, "--tokens", TINY.tokens)
+    config = ("--shape", TINY.shape, "--tokens", TINY.tokens)
     ran = moehunt(
-        project, "nightly", TARGET, *SHORT, "--only", "swiglu_limit=0.5", *cells, "--summary", "job.md"
+        project, "nightly", TARGET, *SHORT, "--only", "swiglu_limit=0.5", *config, "--summary", "job.md"
     )
     assert ran.code == 1, ran
     assert "Red: 1 new finding, a confirmed slowdown" in (project / "job.md").read_text()
@@ -63,3 +64,23 @@ def test_a_target_that_no_longer_imports_turns_the_page_red(project):
     page = (project / ".moehunt/report.html").read_text()
     assert "Red: 1 broken run" in page
     assert "a_missing_module" in page
+
+
+def test_python_goes_to_the_hunt_and_the_replay_but_not_to_the_faults(project, monkeypatch):
+    write_target(project)
+    pythons = {}
+
+    def recording(command):
+        def run(options, *arguments, **named):
+            pythons[command] = options.python
+            facts = {"device": "cpu"} | provenance(TARGET, on_gpu=False)
+            started, counts = datetime.now(UTC), Counts(judged=1)
+            run = Run(command=command, target=TARGET, started=started, environment=facts, counts=counts)
+            save_run(run, options.out)
+
+        return run
+
+    for command in ("hunt", "replay", "faults"):
+        monkeypatch.setattr(f"moehunt.harness.cli.{command}.{command}", recording(command))
+    ran = moehunt(project, "nightly", TARGET, "--python", "theirs", "--no-bench", "--faults")
+    assert pythons == {"hunt": Path("theirs"), "replay": Path("theirs"), "faults": None}, ran

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from histories.invented import CELL, commit, finding, timing, write, write_nights
+from histories.invented import CONFIG, commit, finding, timing, write, write_nights
 
 from moehunt.harness.cli.report import report
 from moehunt.reports.records.findings import load_case, save_finding
@@ -13,7 +13,7 @@ from moehunt.reports.render.html import run_html
 
 MARKUP = """</script><img src="x" onerror='document.title=1'><!-- & {{ 1 }}"""
 NIGHTS = 24
-DRAWN = "[...document.querySelectorAll('section:not([hidden]) canvas')].every((each) => Chart.getChart(each))"
+DRAWN = "!document.querySelector('section:not([hidden]) .chart:not(:has(.trace))')"
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_the_page_draws_its_charts_offline_on_a_phone_and_keeps_words_as_text(tm
     save_finding(finding(), runs / f"{NIGHTS - 1:03}/hunt-0/findings/F-1234.json")
     for night in (NIGHTS - 2, NIGHTS - 1):
         fields = {"target": MARKUP, "environment": {"gpu": MARKUP, "subject": MARKUP}}
-        timings = [timing(9, CELL._replace(shape=MARKUP), MARKUP)]
+        timings = [timing(9, CONFIG._replace(shape=MARKUP), MARKUP)]
         write(runs / "other", night, "bench", minute=-9, timings=timings, **fields)
         write(
             runs / "other", night, "hunt", findings=[finding(mistake=MARKUP)], refusals={MARKUP: 1}, **fields
@@ -55,22 +55,21 @@ def test_the_page_draws_its_charts_offline_on_a_phone_and_keeps_words_as_text(tm
     open_everything()
     assert shown.locator("h1").inner_text() == "Red: 1 new finding, a confirmed slowdown"
     assert shown.locator(".errors rect").count() > 16
-    slower = shown.locator(".news", has_text="longer")
+    slower = shown.locator(".alert", has_text="longer")
     slower.get_by_role("button").click()
     copied = page.evaluate("String(getSelection())").strip()
     assert copied.startswith(f"moehunt bisect kernel.py:moe --good {commit(NIGHTS - 2)[:12]} --bad ")
-    canvas = slower.locator("canvas")
-    canvas.hover(position={"x": canvas.bounding_box()["width"] - 25, "y": 50})
-    footer = page.wait_for_function(
-        "(canvas) => Chart.getChart(canvas).tooltip.footer", arg=canvas.element_handle()
+    plot = slower.locator(".chart .nsewdrag")
+    plot.hover(position={"x": plot.bounding_box()["width"] - 3, "y": 5}, force=True)
+    assert (
+        slower.locator(".hovertext").text_content().endswith(f"{commit(NIGHTS - 1)[:9]}: Change {NIGHTS - 1}")
     )
-    assert footer.json_value() == [f"{commit(NIGHTS - 1)[:9]}: Change {NIGHTS - 1}"]
     with page.expect_download() as download:
         shown.get_by_text("Download the case").click()
     assert load_case(download.value.path()).case == finding().case
 
     page.emulate_media(color_scheme="dark")
-    page.locator(".tracks a").last.click()
+    page.locator(".tabs a").last.click()
     shown.get_by_text("Red: 1 earlier finding").wait_for()
     open_everything()
     assert shown.inner_text().count(MARKUP) >= 6

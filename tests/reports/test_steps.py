@@ -1,14 +1,14 @@
-"""Steps are found, raised once, and not imagined."""
+"""Real steps are found and reported once, and noise is not reported."""
 
 import numpy as np
 import pytest
 from histories.simulate import history, night
 
-from moehunt.reports.history.steps import ERROR, MOST_MEASUREMENTS, TIME, Signals
+from moehunt.reports.history.steps import ERROR, MAX_MEASUREMENTS, TIME, StepDetector
 
 
 def steady(series=20, nights=30, noise=0.01):
-    samples = np.full((series, nights, MOST_MEASUREMENTS), np.nan)
+    samples = np.full((series, nights, MAX_MEASUREMENTS), np.nan)
     samples[:, :, 0] = np.random.default_rng(0).lognormal(0, noise, (series, nights))
     return samples
 
@@ -30,10 +30,10 @@ def test_other_noise_turns_no_night_red(noise):
 
 
 def test_a_disturbed_measurement_is_repeated_and_cleared():
-    samples, answers = steady(series=1), iter([1.6, *[1.0] * MOST_MEASUREMENTS])
+    samples, answers = steady(series=1), iter([1.6, *[1.0] * MAX_MEASUREMENTS])
     assert night(samples, lambda rows: next(answers)) == set()
     assert 1 < np.isfinite(samples[0, -1]).sum() < 8
-    assert Signals(samples, TIME).steps(0) == []
+    assert StepDetector(samples, TIME).steps(0) == []
 
 
 def test_a_second_slowdown_on_the_next_night_is_raised_too():
@@ -51,11 +51,11 @@ def test_a_spike_and_a_drift_too_small_to_matter_are_no_steps():
     samples[1, 50:] *= 1.015
     samples[2, 50:] *= 1.04
     samples[2, 45:50] = np.nan
-    signals = Signals(samples, TIME)
-    assert [[step.night for step in signals.steps(row)] for row in range(3)] == [[], [], [50]]
+    detector = StepDetector(samples, TIME)
+    assert [[step.night for step in detector.steps(row)] for row in range(3)] == [[], [], [50]]
 
 
 def test_an_error_that_never_varied_and_triples_is_a_step():
     samples = np.full((1, 10, 1), 0.1)
     samples[0, -1] = 0.3
-    assert Signals(samples, ERROR).rise(0).ratio == pytest.approx(3)
+    assert StepDetector(samples, ERROR).new_increase(0).ratio == pytest.approx(3)
