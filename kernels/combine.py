@@ -1,21 +1,20 @@
-"""From a row for each place back to a row for each token."""
+"""The last launch: the weighted sum of each token's expert outputs, plus the shared expert."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.kernels.hopper import await_inputs
-from moehunt.kernels.launch import TRITON_DTYPES, alignment, kernel, or_empty
-from moehunt.kernels.routing.metadata import Choices
+from moehunt.kernels.hopper import pdl_wait
+from moehunt.kernels.launch import TRITON_DTYPES, Rows, alignment, kernel, or_empty
+from moehunt.kernels.routing.metadata import CombineInputs
 from moehunt.kernels.routing.scores import sigmoid
-from moehunt.kernels.rows import Rows
-from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
+from moehunt.kernels.tiles import Tiling, cdiv, next_power_of_2
 
 
 @kernel
 def _combine(
     y: tl.tensor,
-    places: tl.tensor,
+    row_of_slot: tl.tensor,
     slot_weights: tl.tensor,
     shared: tl.tensor,
     shared_logits: tl.tensor,
@@ -27,10 +26,10 @@ def _combine(
     weighted: int,
     has_shared: int,
     has_shared_gate: int,
-    hand_on: int,
+    launch_dependents: int,
     DTYPE: tl.constexpr,
-    PARTS: tl.constexpr,
-    CHOICES: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
     ALIGN: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -42,20 +41,22 @@ def _combine(
     column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     inside = (token < tokens) & (column < width)
     total = tl.zeros((1, TOKENS, COLUMNS), tl.float32)
-    for first in range(0, top_k, CHOICES):
-        choice = first + tl.arange(0, CHOICES)[:, None, None]
+    for first in range(0, top_k, BLOCK_TOP_K):
+        choice = first + tl.arange(0, BLOCK_TOP_K)[:, None, None]
         slot, live = token * top_k + choice, (token < tokens) & (choice < top_k)
-        place = tl.where(routed != 0, tl.load(places + slot, mask=live & (routed != 0), other=0), slot)
+        sorted_row = tl.where(
+            routed != 0, tl.load(row_of_slot + slot, mask=live & (routed != 0), other=0), slot
+        )
         weight = tl.load(slot_weights + slot, mask=live & (weighted != 0), other=1.0)
-        await_inputs(hand_on)  # the plan is older than the GEMM that may still be running
-        written = live & (place >= 0)
-        result = tl.load(y + place * width + column, mask=inside & written, other=0.0)
-        for part in tl.static_range(1, PARTS):
+        pdl_wait(launch_dependents)  # the loads above are safe: the sort ended before the last GEMM began
+        written = live & (sorted_row >= 0)
+        result = tl.load(y + sorted_row * width + column, mask=inside & written, other=0.0)
+        for k_split in tl.static_range(1, SPLIT_K):
             result += tl.load(
-                y + (part * tokens * top_k + place) * width + column, mask=inside & written, other=0.0
+                y + (k_split * tokens * top_k + sorted_row) * width + column, mask=inside & written, other=0.0
             )
         total += tl.sum(weight * result.to(DTYPE).to(tl.float32), 0, keep_dims=True)
-    await_inputs(hand_on)
+    pdl_wait(launch_dependents)
     if has_shared:
         extra = tl.load(shared + token * width + column, mask=inside, other=0.0).to(tl.float32)
         if has_shared_gate:
@@ -66,7 +67,7 @@ def _combine(
 
 def combine(
     y: Rows,
-    plan: Choices | None,
+    metadata: CombineInputs | None,
     x: Tensor,
     out_dtype: torch.dtype,
     tiling: Tiling,
@@ -75,35 +76,39 @@ def combine(
     shared: Tensor | None = None,
     shared_logits: Tensor | None = None,
 ) -> Tensor:
-    """The result has x's shape. Without a plan `y` has one row for each token, or no rows at all."""
+    """Sum `y` over each token's slots. `x` gives the result's shape and the layer's dtype.
+
+    Without `metadata`, `y` has one row per token, or no rows if this rank has no experts. If `weighted`, each
+    row is multiplied by its routing weight.
+    """
     (tokens, width), device = x.shape, x.device
     out = torch.empty(x.shape, dtype=out_dtype, device=device)
     top_k = len(y) // tokens
     columns, warps = tiling.combine(tokens)
-    choices = power_of_two(top_k, least=2, most=8)
-    per_program, columns = tiling.block(tokens, width, on_card=(1, columns))
+    choices = next_power_of_2(top_k, minimum=2, maximum=8)
+    per_program, columns = tiling.block(tokens, width, on_gpu=(1, columns))
     _combine[(cdiv(tokens, per_program) * cdiv(width, columns),)](
         y.values,
-        or_empty(None if plan is None else plan.places, device, torch.int32),
-        or_empty(None if plan is None else plan.weights, device),
+        or_empty(None if metadata is None else metadata.row_of_slot, device, torch.int32),
+        or_empty(None if metadata is None else metadata.weights, device),
         or_empty(shared, device, x.dtype),
         or_empty(shared_logits, device),
         out,
         tokens=tokens,
         width=width,
         top_k=top_k,
-        routed=int(plan is not None),
-        weighted=int(plan is not None and weighted),
+        routed=int(metadata is not None),
+        weighted=int(metadata is not None and weighted),
         has_shared=int(shared is not None),
         has_shared_gate=int(shared_logits is not None),
-        hand_on=int(tiling.overlaps),
+        launch_dependents=int(tiling.overlaps_launches),
         DTYPE=TRITON_DTYPES[x.dtype],
-        PARTS=y.parts,
-        CHOICES=choices,
+        SPLIT_K=y.split_k,
+        BLOCK_TOP_K=choices,
         ALIGN=alignment(width),
         TOKENS=per_program,
         COLUMNS=columns,
         num_warps=warps,
-        **tiling.card.chained,
+        **tiling.gpu.pdl_options,
     )
     return out

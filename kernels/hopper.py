@@ -1,4 +1,4 @@
-"""What only Hopper does inside a kernel. Elsewhere each of these is nothing, or plain Triton."""
+"""Hopper-only instructions. On other GPUs and in the interpreter each is a no-op or portable Triton."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from triton.language.target_info import current_target
 from moehunt.kernels.launch import INTERPRETED
 
 _COMPILED = tl.constexpr(not INTERPRETED)
-_FETCH = tl.constexpr(
+_PREFETCH_PTX = tl.constexpr(
     "{ .reg .b32 thread; .reg .pred first; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;"
     " @first cp.async.bulk.prefetch.L2.global [$1], $2; }"
 )
@@ -20,35 +20,41 @@ def on_hopper() -> bool:
 
 
 @triton.jit
-def await_inputs(hand_on: int = 1) -> None:
-    """Wait for the previous kernel; then, if `hand_on`, let the next one start while this one runs.
+def pdl_wait(launch_dependents: int = 1) -> None:
+    """Programmatic dependent launch (PDL): wait for the previous kernel, then optionally release the next.
 
-    A kernel launched with `Card.chained` calls this before it touches memory. Because of the order, it may
-    read earlier what was written two or more launches back, or three if it follows `hand_on_at_once`.
+    A kernel launched with `GpuInfo.pdl_options` must call this before it touches memory. Since every kernel
+    waits before it releases, data written two or more launches back may be read before the wait (three, after
+    a kernel that calls `pdl_launch_dependents`).
     """
     if on_hopper():
         gdc_wait()
-        if hand_on:
+        if launch_dependents:
             gdc_launch_dependents()
 
 
 @triton.jit
-def hand_on_at_once() -> None:
-    """For a short kernel, if the next one reads nothing that the previous one wrote before it waits."""
+def pdl_launch_dependents() -> None:
+    """Release the next kernel before waiting for the previous one. For short kernels.
+
+    Safe only if the next kernel reads none of the previous one's output before its own `pdl_wait`.
+    """
     if on_hopper():
         gdc_launch_dependents()
 
 
 @triton.jit
-def fetch_into_l2(at: tl.tensor, size: tl.tensor) -> None:
-    """`size` bytes, without waiting for them. They and the address are multiples of 16."""
+def prefetch_l2(at: tl.tensor, size: tl.tensor) -> None:
+    """Asynchronously prefetch `size` bytes into L2. The size and the address must be multiples of 16."""
     if on_hopper():
-        tl.inline_asm_elementwise(_FETCH, "=r,l,r", [at.to(tl.int64), size], tl.int32, is_pure=False, pack=1)
+        tl.inline_asm_elementwise(
+            _PREFETCH_PTX, "=r,l,r", [at.to(tl.int64), size], tl.int32, is_pure=False, pack=1
+        )
 
 
 @triton.jit
 def reciprocal(value: tl.tensor) -> tl.tensor:
-    """To within an ulp, and on Hopper in one instruction: 0 where the result would be subnormal."""
+    """1 / value to within an ulp. One instruction on Hopper, which flushes a subnormal result to 0."""
     if on_hopper():
         result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [value], tl.float32, True, 1)
     else:
@@ -57,8 +63,8 @@ def reciprocal(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """fp32 by way of DTYPE. Hopper converts a pair, here with 0, four times as fast as a single value."""
+def round_through(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round fp32 to DTYPE and back. On Hopper the packed conversion is four times as fast as the scalar."""
     if on_hopper() and DTYPE == tl.bfloat16:
         pair: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
         value = tl.inline_asm_elementwise(pair, "=r,f", [value], tl.int32, True, 1).to(
@@ -70,11 +76,11 @@ def rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pin(total: tl.tensor) -> tl.tensor:
-    """No instruction, but `total` must be complete here.
+def fence_accumulator(acc: tl.tensor) -> tl.tensor:
+    """Emit no instruction, but make the compiler wait here for the wgmma that writes `acc`.
 
-    Without it a pipelined wgmma may still read weights from registers that the next step overwrites.
+    Without it, a pipelined wgmma may still be reading weights from registers that the next step overwrites.
     """
     if on_hopper():
-        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
-    return total
+        acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=False, pack=1)
+    return acc

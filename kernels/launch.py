@@ -1,8 +1,9 @@
-"""What all kernel launches share."""
+"""Helpers shared by all kernel launches, and `Rows`, which one launch passes to the next."""
 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.kernels.api.dispatch import device_kind
-from moehunt.kernels.tiles import Card
+from moehunt.kernels.tiles import GpuInfo
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 VECTOR = 16
@@ -20,51 +21,64 @@ TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfl
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but never compiled anew because an `int` argument is 1 or a multiple of 16."""
+    """`triton.jit` without specializing on `int` arguments that are 1 or a multiple of 16."""
     integers = [name for name, annotation in function.__annotations__.items() if annotation is int]
     jitted = triton.jit(function, do_not_specialize=integers)
-    # Triton's key for the disk cache depends on which callees it has hashed before. So that every process
-    # gets the same one, it is taken now, and not when the kernel first runs.
+    # Triton's disk-cache key depends on which callees it has hashed before. Computing it at import, and not
+    # at the first launch, gives every process the same key.
     getattr(jitted, "cache_key", None)
     return jitted
 
 
 def alignment(*sizes: int) -> int:
-    """What divides all these sizes and strides, as far as vectorised loads care.
+    """16 if it divides all these sizes and strides, which allows vectorized loads, and else 1.
 
-    A kernel takes it as ALIGN and tells the compiler by `size // ALIGN * ALIGN`: two variants in all,
-    where Triton by itself would compile three for each size.
+    A kernel takes it as ALIGN and tells the compiler with `size // ALIGN * ALIGN`. That makes two variants in
+    all, where Triton's own specialization would compile three per argument.
     """
     return VECTOR if all(size % VECTOR == 0 for size in sizes) else 1
 
 
 def or_empty(tensor: Tensor | None, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An argument for a pointer that a run-time flag guards. None would compile another variant."""
+    """A placeholder for an optional pointer behind a run-time flag. None would compile another variant."""
     return torch.empty(0, dtype=dtype, device=device) if tensor is None else tensor
 
 
-def with_adjacent_columns(matrix: Tensor) -> Tensor:
+def with_unit_column_stride(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, whichever one its arguments are on."""
+    """Make the tensor's device current: Triton launches there, wherever its arguments are."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def gpu_info(device: torch.device) -> GpuInfo:
     kind = device_kind(device)
     if INTERPRETED:
-        return Card("cpu")
+        return GpuInfo("cpu")
     if kind == "cpu":
         raise InvalidInput(
             "CPU tensors need Triton's interpreter: call moehunt.kernels.interpreter.enable() "
             "before triton is imported"
         )
     shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    card = torch.cuda.get_device_properties(device)
-    capability = (card.major, card.minor) if kind == "cuda" else (0, 0)
-    return Card(
-        kind, shared_memory, capability >= (8, 9), capability == (9, 0), card.multi_processor_count, card.name
+    gpu = torch.cuda.get_device_properties(device)
+    capability = (gpu.major, gpu.minor) if kind == "cuda" else (0, 0)
+    return GpuInfo(
+        kind, shared_memory, capability >= (8, 9), capability == (9, 0), gpu.multi_processor_count, gpu.name
     )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A 2-D intermediate tensor: one row per token or, if `is_sorted`, one per slot in expert order."""
+
+    values: Tensor
+    is_sorted: bool = False
+    scales: Tensor | None = None  # fp32 [rows, groups], where `values` are 8-bit codes
+    split_k: int = 1  # if above 1, `values` holds that many fp32 partial sums, one after the other
+
+    def __len__(self) -> int:
+        return len(self.values) // self.split_k

@@ -1,4 +1,4 @@
-"""The whole layer as a sequence of launches. Its arguments have been checked before they get here."""
+"""The whole layer as a sequence of launches. `api/` has already checked the arguments."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,21 +8,20 @@ from torch import Tensor
 
 from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
-from moehunt.kernels.activate import activate
+from moehunt.kernels.activation import activate
 from moehunt.kernels.combine import combine
-from moehunt.kernels.gemm.method import e4m3_span, loop_of
-from moehunt.kernels.gemm.projection import project
-from moehunt.kernels.quantize.e4m3 import Job
+from moehunt.kernels.gemm.launcher import e4m3_group_k, mainloop_of, project
+from moehunt.kernels.launch import Rows
+from moehunt.kernels.quantize.e4m3 import Fp8Quantization
 from moehunt.kernels.routing.logits import logits
-from moehunt.kernels.routing.metadata import Choices, Plan
-from moehunt.kernels.routing.router import MOST_CHOICES_TO_COUNT, route
+from moehunt.kernels.routing.metadata import CombineInputs, RoutingMetadata
+from moehunt.kernels.routing.router import MAX_TOP_K_FOR_FUSED_COUNT, route
 from moehunt.kernels.routing.sort import sort
-from moehunt.kernels.rows import Rows
-from moehunt.kernels.tiles import Card, Tiling
+from moehunt.kernels.tiles import GpuInfo, Tiling
 from moehunt.kernels.tuning.tile_table import Key, tuned
-from moehunt.kernels.weights.stack import Experts, Stack
+from moehunt.kernels.weights.stack import Experts, WeightStack
 
-_MOST_TOKENS_BESIDE_ROUTER = 256  # more are quantized faster by a launch with fewer registers
+_MAX_TOKENS_FOR_FUSED_QUANTIZATION = 256  # above this, a separate launch with fewer registers is faster
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,48 +36,60 @@ class Layer:
     expert_scale: Tensor | None = None  # fp32 [all experts]
     shared: Experts | None = None
     shared_gate: Tensor | None = None  # [1, hidden], in fp32 or the layer's dtype
-    latent_in: list[Stack] | None = None
-    latent_out: list[Stack] | None = None
+    latent_in: list[WeightStack] | None = None
+    latent_out: list[WeightStack] | None = None
     tile: str | None = None
 
 
-def _tiling(card: Card, x: Tensor, top_k: int, layer: Layer) -> Tiling:
+def _tiling(gpu: GpuInfo, x: Tensor, top_k: int, layer: Layer) -> Tiling:
+    """The tiles for the routed experts: a tuned table entry if there is one, and else the defaults."""
     (tokens, hidden), experts = x.shape, layer.experts
-    loop = loop_of(experts.up[0], x.dtype, card)
+    loop = mainloop_of(experts.up[0], x.dtype, gpu)
     count = experts.count if layer.expert_map is None else len(layer.expert_map)
     sizes = {"experts": count, "top_k": top_k, "hidden": hidden, "intermediate": experts.down[0].columns}
-    pair = None if layer.tile else tuned(Key(gpu=card.model, loop=loop, **sizes), tokens)
-    return Tiling(card, layer.tile, tokens, tokens * top_k / count, loop, pair)
+    pair = None if layer.tile else tuned(Key(gpu=gpu.model, loop=loop, **sizes), tokens)
+    return Tiling(gpu, layer.tile, tokens, tokens * top_k / count, loop, pair)
 
 
-def _activated(
-    x: Rows, dtype: torch.dtype, experts: Experts, plan: Plan | None, layer: Layer, tiling: Tiling
+def _gate_up(
+    x: Rows,
+    dtype: torch.dtype,
+    experts: Experts,
+    metadata: RoutingMetadata | None,
+    layer: Layer,
+    tiling: Tiling,
 ) -> Rows:
-    """act(gate x) * up x, with a row for each place."""
-    weighted = plan is not None and layer.routing.weight_on_input
-    first = partial(project, x, plan=plan, tiling=tiling, dtype=dtype, stage="up", weighted=weighted)
+    """The first GEMM and the activation: act(gate x) * up x."""
+    weighted = metadata is not None and layer.routing.weight_on_input
+    first = partial(project, x, metadata=metadata, tiling=tiling, dtype=dtype, stage="up", weighted=weighted)
     if experts.gate is None:
         return first(experts.up, activation=layer.activation, next_stacks=experts.down)
     halves = (first(stacks, out_dtype=torch.float32) for stacks in (experts.gate, experts.up))
     return activate(next(halves), next(halves), layer.activation, dtype, None, tiling)
 
 
-def _sorted(weights: Tensor, ids: Tensor, scale: float, layer: Layer, tiling: Tiling) -> Plan:
+def _sort_by_expert(
+    weights: Tensor, ids: Tensor, scale: float, layer: Layer, tiling: Tiling
+) -> RoutingMetadata:
     return sort(weights.contiguous(), ids.contiguous(), scale, layer.expert_map, layer.experts.count, tiling)
 
 
-def _routed(x: Tensor, router_logits: Tensor, layer: Layer, tiling: Tiling) -> tuple[Plan, Rows]:
-    """The plan, and the experts' input: quantized already, if the router's launch could do that."""
-    job, rows, span = None, Rows(x), e4m3_span(layer.experts.up, tiling.card)
-    if span is not None and layer.experts.gate is None and len(x) <= _MOST_TOKENS_BESIDE_ROUTER:
-        job = Job.of(x, span)
-        rows = Rows(job.codes, scales=job.scales)
-    z, routing = launch.with_adjacent_columns(router_logits), layer.routing
-    counted = layer.expert_map is None and routing.top_k <= MOST_CHOICES_TO_COUNT
-    plan = route(z, routing, layer.selection_bias, layer.expert_scale, tiling, job=job, then_sort=counted)
-    if not counted:
-        plan = _sorted(plan.weights.view(len(x), -1), plan.experts.view(len(x), -1), 1.0, layer, tiling)
-    return plan, rows
+def _route(x: Tensor, router_logits: Tensor, layer: Layer, tiling: Tiling) -> tuple[RoutingMetadata, Rows]:
+    """Top-k and the sort. Also returns the experts' input, in FP8 if the router kernel quantized it."""
+    quant, rows, group_k = None, Rows(x), e4m3_group_k(layer.experts.up, tiling.gpu)
+    if group_k is not None and layer.experts.gate is None and len(x) <= _MAX_TOKENS_FOR_FUSED_QUANTIZATION:
+        quant = Fp8Quantization.of(x, group_k)
+        rows = Rows(quant.codes, scales=quant.scales)
+    z, routing = launch.with_unit_column_stride(router_logits), layer.routing
+    router_counts = layer.expert_map is None and routing.top_k <= MAX_TOP_K_FOR_FUSED_COUNT
+    metadata = route(
+        z, routing, layer.selection_bias, layer.expert_scale, tiling, quant=quant, then_sort=router_counts
+    )
+    if not router_counts:
+        metadata = _sort_by_expert(
+            metadata.weights.view(len(x), -1), metadata.experts.view(len(x), -1), 1.0, layer, tiling
+        )
+    return metadata, rows
 
 
 def _experts(
@@ -87,18 +98,18 @@ def _experts(
     weights: Tensor | None,
     ids: Tensor | None,
     layer: Layer,
-    card: Card,
-) -> tuple[Rows, Choices]:
-    """The routed experts' results, and how they are still to be summed."""
-    tiling = _tiling(card, x, layer.routing.top_k if ids is None else ids.shape[1], layer)
+    gpu: GpuInfo,
+) -> tuple[Rows, CombineInputs]:
+    """Run the routed experts. Returns their outputs in expert order, and what `combine` needs to sum them."""
+    tiling = _tiling(gpu, x, layer.routing.top_k if ids is None else ids.shape[1], layer)
     if router_logits is None:
         assert weights is not None and ids is not None
-        plan, rows = _sorted(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
+        metadata, rows = _sort_by_expert(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
     else:
-        plan, rows = _routed(x, router_logits, layer, tiling)
-    rows = _activated(rows, x.dtype, layer.experts, plan, layer, tiling)  # which frees a quantized input
-    y = project(rows, layer.experts.down, plan, tiling, x.dtype, in_parts=True)
-    return y, Choices(plan.places, plan.weights)
+        metadata, rows = _route(x, router_logits, layer, tiling)
+    rows = _gate_up(rows, x.dtype, layer.experts, metadata, layer, tiling)  # rebinding frees the FP8 input
+    y = project(rows, layer.experts.down, metadata, tiling, x.dtype, allow_split_k=True)
+    return y, CombineInputs(metadata.row_of_slot, metadata.weights)
 
 
 def run_layer(
@@ -110,27 +121,27 @@ def run_layer(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """The layer on x [tokens, hidden], routed by `router_logits` or else by `weights` and `ids`."""
-    card, weighted = launch.card_of(x.device), not layer.routing.weight_on_input
+    gpu, weighted = launch.gpu_info(x.device), not layer.routing.weight_on_input
     if len(x) == 0:
         return torch.empty(x.shape, dtype=out_dtype, device=x.device)
     with launch.on_device_of(x):
-        x = inner = launch.with_adjacent_columns(x)
-        dense = Tiling(card, layer.tile, len(x), rows_per_expert=len(x))
+        x = inner = launch.with_unit_column_stride(x)
+        dense = Tiling(gpu, layer.tile, len(x), rows_per_expert=len(x))
         if layer.latent_in is not None:
             inner = project(Rows(x), layer.latent_in, None, dense, x.dtype).values
-        y, plan = Rows(x[:0]), None
+        y, metadata = Rows(x[:0]), None
         if layer.experts.count > 0:
-            y, plan = _experts(inner, router_logits, weights, ids, layer, card)
+            y, metadata = _experts(inner, router_logits, weights, ids, layer, gpu)
         if layer.latent_out is not None:
-            summed = combine(y, plan, inner, x.dtype, dense, weighted=weighted)
-            y, plan = project(Rows(summed), layer.latent_out, None, dense, x.dtype), None
+            summed = combine(y, metadata, inner, x.dtype, dense, weighted=weighted)
+            y, metadata = project(Rows(summed), layer.latent_out, None, dense, x.dtype), None
 
         shared = shared_logits = None
         if layer.shared is not None:
-            h = _activated(Rows(x), x.dtype, layer.shared, None, layer, dense)
+            h = _gate_up(Rows(x), x.dtype, layer.shared, None, layer, dense)
             shared = project(h, layer.shared.down, None, dense, x.dtype).values
         if layer.shared_gate is not None:
             shared_logits = logits(x, layer.shared_gate, dense)
         return combine(
-            y, plan, x, out_dtype, dense, weighted=weighted, shared=shared, shared_logits=shared_logits
+            y, metadata, x, out_dtype, dense, weighted=weighted, shared=shared, shared_logits=shared_logits
         )

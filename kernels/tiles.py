@@ -1,114 +1,132 @@
-"""How work is cut into programs. Importing it does not import Triton."""
+"""Tile sizes and launch parameters, and their defaults. Importing this module does not import Triton."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.kernels.api.dispatch import DeviceKind
 
-# What a GEMM's inner loop does, which decides how large a tile still fits the registers:
+# The kind of GEMM mainloop, which decides how large a tile fits in the registers:
 #   16bit       tensor cores on fp16 or bf16, straight from memory
 #   8bit        tensor cores on fp8 or int8 codes
 #   8bit_block  the same, with scales that change along K
-#   4bit        tensor cores on weights that `pairs` dequantizes in registers
-#   decoded     tensor cores on weights that `decode` dequantizes in registers
-#   scalar      fp32 products, loads that cannot be vectorised, or a scale gathered for every weight
-Loop = Literal["16bit", "8bit", "8bit_block", "4bit", "decoded", "scalar"]
+#   4bit        tensor cores on weights that `gemm/int4x2.py` dequantizes in registers
+#   decoded     tensor cores on weights that `gemm/decode.py` dequantizes in registers
+#   scalar      fp32 inputs, loads that cannot be vectorized, or a scale gathered for every weight
+Mainloop = Literal["16bit", "8bit", "8bit_block", "4bit", "decoded", "scalar"]
 Stage = Literal["up", "down"]
-_OPERAND_BYTES: dict[Loop, tuple[float, float]] = {"8bit": (1, 1), "8bit_block": (1, 1), "4bit": (2, 0.75)}
+_OPERAND_BYTES: dict[Mainloop, tuple[float, float]] = {
+    "8bit": (1, 1),
+    "8bit_block": (1, 1),
+    "4bit": (2, 0.75),
+}
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
+    """The properties of a device that decide tiles and code paths."""
+
     kind: DeviceKind
     shared_memory: int = 0  # bytes that one program may use
     has_e4m3: bool = True
     hopper: bool = False
-    processors: int = 1
+    num_sms: int = 1
     model: str = ""
 
     @property
-    def chained(self) -> dict[str, bool]:
-        """Launch options for a kernel that calls `await_inputs`: it may start before its predecessor ends."""
+    def pdl_options(self) -> dict[str, bool]:
+        """Launch options that enable programmatic dependent launch, for a kernel that calls `pdl_wait`."""
         return {"launch_pdl": True} if self.hopper else {}
 
 
 class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A program's share of a GEMM. Tile tables store it, so a default never changes."""
+    """The launch configuration of one GEMM.
 
-    slots: Literal[8, 16, 32, 64, 128]
-    weight_rows: Literal[16, 32, 64, 128, 256, 512]
-    depth: Literal[32, 64, 128, 256]
+    Tile tables store it with defaults omitted, so neither a default nor a stored name may change.
+    """
+
+    block_m: Literal[8, 16, 32, 64, 128] = field(name="slots")
+    block_n: Literal[16, 32, 64, 128, 256, 512] = field(name="weight_rows")  # gate and up together
+    block_k: Literal[32, 64, 128, 256] = field(name="depth")
     warps: Literal[2, 4, 8] = 4
     stages: Annotated[int, Meta(ge=1, le=8)] = 4
-    tma: Annotated[str, Meta(pattern=r"^w?x?y?\Z")] = ""  # the copy engine moves: weights, inputs, results
-    parts: Literal[1, 2, 4, 8] = 1  # into which K is cut, for few tokens to fill the card
-    tail: bool = False  # a tile that is at most half full runs at half the height
-    sweep: Annotated[int, Meta(ge=1, le=64)] = 1  # tiles that pass over the weights together
-    persistent: Annotated[int, Meta(ge=0, le=8)] = 0  # programs on each processor; 0: one for each tile
-    ahead: Annotated[int, Meta(ge=0, le=64)] = 0  # panels of weights to fetch while the previous GEMM ends
+    tma: Annotated[str, Meta(pattern=r"^w?x?y?\Z")] = ""  # TMA for: w weights, x inputs, y outputs
+    split_k: Literal[1, 2, 4, 8] = field(default=1, name="parts")
+    tail: bool = False  # a tile that is at most half full runs with block_m / 2
+    group_size_m: Annotated[int, Meta(ge=1, le=64)] = field(default=1, name="sweep")
+    persistent: Annotated[int, Meta(ge=0, le=8)] = 0  # programs per SM; 0: one program per tile
+    # Layout blocks of weights to prefetch into L2 while the previous GEMM finishes.
+    l2_prefetch: Annotated[int, Meta(ge=0, le=64)] = field(default=0, name="ahead")
 
-    def stage_bytes(self, loop: Loop) -> int:
-        """An upper estimate of the shared memory that its pipeline takes."""
+    def stage_bytes(self, loop: Mainloop) -> int:
+        """An upper estimate of the shared memory used by the pipeline stages."""
         x_bytes, w_bytes = _OPERAND_BYTES.get(loop, (2, 2))
-        stage = (self.slots * x_bytes + self.weight_rows * w_bytes) * self.depth + 4 * self.slots
+        stage = (self.block_m * x_bytes + self.block_n * w_bytes) * self.block_k + 4 * self.block_m
         return int(self.stages * stage) + 512
 
-    def fits(self, card: Card, loop: Loop, result_bytes: int) -> bool:
-        """A persistent program needs `result_bytes` for each product as well: it cannot reuse its stages."""
-        result = result_bytes * self.slots * self.weight_rows if self.persistent else 0
-        return card.kind == "cpu" or self.stage_bytes(loop) + result <= card.shared_memory
+    def fits(self, gpu: GpuInfo, loop: Mainloop, result_bytes: int) -> bool:
+        """Whether it fits in shared memory.
 
-    def for_card(self, card: Card, loop: Loop, result_bytes: int = 0) -> "Tile":
-        """Without what the card lacks, and with no more stages than its shared memory holds."""
-        if card.kind == "cpu":
+        A persistent program cannot reuse its stages for the output, so it also needs `result_bytes` per
+        accumulator element.
+        """
+        result = result_bytes * self.block_m * self.block_n if self.persistent else 0
+        return gpu.kind == "cpu" or self.stage_bytes(loop) + result <= gpu.shared_memory
+
+    def for_gpu(self, gpu: GpuInfo, loop: Mainloop, result_bytes: int = 0) -> "Tile":
+        """This tile without the features that the GPU lacks, and with only as many stages as fit."""
+        if gpu.kind == "cpu":
             return replace(self, tma="")
         tile = self
-        if not card.hopper:
-            widest = 128 if loop == "8bit_block" else tile.weight_rows
-            tile = replace(tile, weight_rows=min(tile.weight_rows, widest), tma="", tail=False, persistent=0)
-        if card.kind == "rocm":
+        if not gpu.hopper:
+            widest = 128 if loop == "8bit_block" else tile.block_n
+            tile = replace(tile, block_n=min(tile.block_n, widest), tma="", tail=False, persistent=0)
+        if gpu.kind == "rocm":
             tile = replace(tile, stages=2)
-        while tile.stages > 1 and not tile.fits(card, loop, result_bytes):
+        while tile.stages > 1 and not tile.fits(gpu, loop, result_bytes):
             tile = replace(tile, stages=tile.stages - 1)
         return tile
 
 
-class Pair(NamedTuple):
+class TilePair(NamedTuple):
+    """The tiles of a layer's two GEMMs."""
+
     up: Tile
     down: Tile
 
 
-def _both(tile: Tile) -> Pair:
-    return Pair(tile, tile)
+def _both(tile: Tile) -> TilePair:
+    return TilePair(tile, tile)
 
 
-# The rule: tiles for one token, and then by the mean rows of an expert.
+# Used without a tuned entry: "single" for one token, and else chosen by the mean rows per expert.
 _SCALAR = _both(Tile(32, 64, 32, stages=2))
-_RULE: dict[str, dict[Loop, Pair]] = {
+_DEFAULT_TILES: dict[str, dict[Mainloop, TilePair]] = {
     "single": {
-        "16bit": Pair(Tile(16, 64, 128, stages=5), Tile(16, 64, 64, stages=6)),
-        "8bit": Pair(Tile(16, 64, 128, stages=6), Tile(16, 64, 128, stages=5)),
-        "8bit_block": Pair(Tile(16, 64, 128, stages=6), Tile(16, 128, 128, tma="w")),
-        "4bit": Pair(Tile(16, 64, 256, stages=3, tma="w", parts=2), Tile(16, 64, 256, stages=3, tma="w")),
+        "16bit": TilePair(Tile(16, 64, 128, stages=5), Tile(16, 64, 64, stages=6)),
+        "8bit": TilePair(Tile(16, 64, 128, stages=6), Tile(16, 64, 128, stages=5)),
+        "8bit_block": TilePair(Tile(16, 64, 128, stages=6), Tile(16, 128, 128, tma="w")),
+        "4bit": TilePair(
+            Tile(16, 64, 256, stages=3, tma="w", split_k=2), Tile(16, 64, 256, stages=3, tma="w")
+        ),
         "decoded": _both(Tile(16, 64, 128)),
         "scalar": _both(Tile(16, 64, 32, stages=2)),
     },
     "thin": {
-        "16bit": Pair(Tile(16, 64, 128), Tile(16, 128, 64, tma="w")),
-        "8bit": Pair(Tile(16, 128, 128), Tile(16, 128, 128, stages=3, tma="w")),
-        "8bit_block": Pair(Tile(16, 256, 128, tma="w"), Tile(16, 128, 128, stages=3, tma="w")),
+        "16bit": TilePair(Tile(16, 64, 128), Tile(16, 128, 64, tma="w")),
+        "8bit": TilePair(Tile(16, 128, 128), Tile(16, 128, 128, stages=3, tma="w")),
+        "8bit_block": TilePair(Tile(16, 256, 128, tma="w"), Tile(16, 128, 128, stages=3, tma="w")),
         "4bit": _both(Tile(16, 128, 128, stages=3, tma="w")),
         "decoded": _both(Tile(16, 64, 128)),
         "scalar": _both(Tile(16, 64, 32, stages=2)),
     },
     "medium": {
         "16bit": _both(Tile(64, 128, 64, tma="w")),
-        "8bit": Pair(Tile(64, 128, 128, tma="w"), Tile(64, 128, 128, stages=3, tma="wx")),
-        "8bit_block": Pair(Tile(64, 256, 128, warps=8, tma="w"), Tile(64, 128, 128, stages=3, tma="wx")),
-        "4bit": Pair(
+        "8bit": TilePair(Tile(64, 128, 128, tma="w"), Tile(64, 128, 128, stages=3, tma="wx")),
+        "8bit_block": TilePair(Tile(64, 256, 128, warps=8, tma="w"), Tile(64, 128, 128, stages=3, tma="wx")),
+        "4bit": TilePair(
             Tile(64, 128, 128, stages=3, tma="w", tail=True),
             Tile(64, 128, 128, stages=3, tma="wx", tail=True),
         ),
@@ -116,22 +134,23 @@ _RULE: dict[str, dict[Loop, Pair]] = {
         "scalar": _SCALAR,
     },
     "wide": {
-        "16bit": Pair(
-            Tile(128, 256, 64, warps=8, tma="w", tail=True, sweep=8),
-            Tile(128, 256, 64, warps=8, stages=3, tma="wxy", sweep=8, persistent=1),
+        "16bit": TilePair(
+            Tile(128, 256, 64, warps=8, tma="w", tail=True, group_size_m=8),
+            Tile(128, 256, 64, warps=8, stages=3, tma="wxy", group_size_m=8, persistent=1),
         ),
-        "8bit": Pair(
-            Tile(128, 256, 128, warps=8, tma="w", tail=True, sweep=8),
-            Tile(128, 256, 128, warps=8, stages=3, tma="wxy", sweep=8, persistent=1),
+        "8bit": TilePair(
+            Tile(128, 256, 128, warps=8, tma="w", tail=True, group_size_m=8),
+            Tile(128, 256, 128, warps=8, stages=3, tma="wxy", group_size_m=8, persistent=1),
         ),
-        "8bit_block": Pair(
-            Tile(128, 256, 128, warps=8, tma="w", tail=True, sweep=8),
-            Tile(64, 128, 128, stages=3, tma="wxy", sweep=8),
+        "8bit_block": TilePair(
+            Tile(128, 256, 128, warps=8, tma="w", tail=True, group_size_m=8),
+            Tile(64, 128, 128, stages=3, tma="wxy", group_size_m=8),
         ),
-        "4bit": Pair(
-            Tile(128, 128, 64, tma="w", tail=True, sweep=4), Tile(128, 128, 64, tma="wxy", tail=True, sweep=8)
+        "4bit": TilePair(
+            Tile(128, 128, 64, tma="w", tail=True, group_size_m=4),
+            Tile(128, 128, 64, tma="wxy", tail=True, group_size_m=8),
         ),
-        "decoded": _both(Tile(128, 128, 64, warps=8, stages=3, sweep=8)),
+        "decoded": _both(Tile(128, 128, 64, warps=8, stages=3, group_size_m=8)),
         "scalar": _SCALAR,
     },
 }
@@ -149,98 +168,100 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two(count: int, least: int = 1, most: int = 2**30) -> int:
-    """The first power of two that holds `count`, kept between `least` and `most`."""
-    return max(least, min(1 << max(count - 1, 0).bit_length(), most))
+def next_power_of_2(count: int, minimum: int = 1, maximum: int = 2**30) -> int:
+    """The smallest power of two that is at least `count`, clamped to [minimum, maximum]."""
+    return max(minimum, min(1 << max(count - 1, 0).bit_length(), maximum))
 
 
-def by_rule(loop: Loop, tokens: int, rows_per_expert: float, name: str | None = None) -> Pair:
+def default_tiles(loop: Mainloop, tokens: int, rows_per_expert: float, name: str | None = None) -> TilePair:
+    """The default tiles of the given name, or of the size that suits `rows_per_expert`."""
     if name is None:
         name = "thin" if rows_per_expert <= 12 else "medium" if rows_per_expert <= 48 else "wide"
-    return _RULE["single" if tokens == 1 and name == "thin" else name][loop]
+    return _DEFAULT_TILES["single" if tokens == 1 and name == "thin" else name][loop]
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The block sizes of one call: a tuned pair's, a named tile's, or else the rule's."""
+    """The block sizes of every launch in one call: from `tuned` if set, and else from `default_tiles`."""
 
-    card: Card
+    gpu: GpuInfo
     name: str | None = None
     tokens: int = 0
     rows_per_expert: float = 0
-    loop: Loop = "16bit"  # of most of the experts' weights
-    tuned: Pair | None = None  # for that loop
+    loop: Mainloop = "16bit"  # the mainloop of the first stack of expert weights
+    tuned: TilePair | None = None  # applies to that mainloop only
 
     @property
-    def _few_big_programs(self) -> bool:
-        """The interpreter's time follows programs times loop trips, whatever their size."""
-        return self.card.kind == "cpu" and self.name is None and self.tuned is None
+    def _sized_for_interpreter(self) -> bool:
+        """The interpreter's time depends on programs times loop iterations, so it gets few large blocks."""
+        return self.gpu.kind == "cpu" and self.name is None and self.tuned is None
 
     @property
-    def overlaps(self) -> bool:
-        """Whether a kernel lets the next one start early. In long launches that only takes up room."""
+    def overlaps_launches(self) -> bool:
+        """Whether kernels release their successor early (PDL). Beside long kernels it only occupies SMs."""
         return self.tokens <= 1024
 
-    def _pair(self, loop: Loop) -> Pair:
+    def _pair(self, loop: Mainloop) -> TilePair:
         tuned = self.tuned if loop == self.loop else None
-        return tuned or by_rule(loop, self.tokens, self.rows_per_expert, self.name)
+        return tuned or default_tiles(loop, self.tokens, self.rows_per_expert, self.name)
 
     @property
-    def heights(self) -> set[int]:
-        """Places per entry of the plan's tables. One token has a place in each, whatever their height."""
-        if self._few_big_programs:
-            return {power_of_two(int(3 * self.rows_per_expert), 16, 128)}
-        heights = {tile.slots for tile in self._pair(self.loop)}
-        return {max(heights)} if self.tokens == 1 else set(heights)
+    def block_ms(self) -> set[int]:
+        """The BLOCK_M values that need a tile schedule. With one token, a single schedule serves all."""
+        if self._sized_for_interpreter:
+            return {next_power_of_2(int(3 * self.rows_per_expert), 16, 128)}
+        block_ms = {tile.block_m for tile in self._pair(self.loop)}
+        return {max(block_ms)} if self.tokens == 1 else set(block_ms)
 
-    def gemm(self, loop: Loop, stage: Stage, weight_rows: int, depth: int, result_bytes: int) -> Tile:
-        if self._few_big_programs:
-            return _sized(max(self.heights), power_of_two(weight_rows, 16, 512), power_of_two(depth, 32, 256))
+    def gemm(self, loop: Mainloop, stage: Stage, N: int, K: int, result_bytes: int) -> Tile:
+        if self._sized_for_interpreter:
+            return _sized(max(self.block_ms), next_power_of_2(N, 16, 512), next_power_of_2(K, 32, 256))
         tile: Tile = getattr(self._pair(loop), stage)
-        if tile.slots > max(self.heights):
-            tile = replace(tile, slots=max(self.heights), tail=False)
-        return tile.for_card(self.card, loop, result_bytes)
+        if tile.block_m > max(self.block_ms):
+            tile = replace(tile, block_m=max(self.block_ms), tail=False)
+        return tile.for_gpu(self.gpu, loop, result_bytes)
 
-    def logits(self, loop: Loop, tokens: int, experts: int, depth: int) -> Tile:
-        """Narrow tiles, since few tokens by few experts must still fill many processors."""
-        if self._few_big_programs:
-            return _sized(*(power_of_two(size, 16, 256) for size in (tokens, experts, depth)))
+    def logits(self, loop: Mainloop, tokens: int, experts: int, hidden: int) -> Tile:
+        """The router GEMM's tile. It is small, since a [tokens, experts] output must still fill many SMs."""
+        if self._sized_for_interpreter:
+            return _sized(*(next_power_of_2(size, 16, 256) for size in (tokens, experts, hidden)))
         if loop == "scalar":
             return Tile(16, 32, 64, stages=2)
         few = self.name == "thin" if self.name else tokens <= 512
-        return (Tile(16, 16, 256) if few else Tile(64, 64, 128)).for_card(self.card, loop)
+        return (Tile(16, 16, 256) if few else Tile(64, 64, 128)).for_gpu(self.gpu, loop)
 
     def router(self, tokens: int, top_k: int, lanes: int) -> int:
-        """Tokens that a program routes, on a card one in each warp. Their slots are a chunk for the sort."""
-        if self.card.kind == "cpu":
-            return max(1, min(self.rows_of_width(tokens, lanes, 4 * lanes), 256 // power_of_two(top_k)))
+        """Tokens per router program: on a GPU, one per warp. Their slots form one chunk of the sort."""
+        if self.gpu.kind == "cpu":
+            return max(1, min(self.rows_per_program(tokens, lanes, 4 * lanes), 256 // next_power_of_2(top_k)))
         return 4
 
     def sort_chunk(self, slots: int, lanes: int) -> int:
-        """Slots that a program counts and places. It compares them in pairs, so on a card they are few."""
-        if self._few_big_programs:
-            return power_of_two(slots, 2, min(256, _INTERPRETED_ELEMENTS // lanes))
-        return 128 if self.card.kind == "cpu" else 32
+        """Slots per sort program. It compares all pairs of them, so on a GPU there are few."""
+        if self._sized_for_interpreter:
+            return next_power_of_2(slots, 2, min(256, _INTERPRETED_ELEMENTS // lanes))
+        return 128 if self.gpu.kind == "cpu" else 32
 
     def combine(self, tokens: int) -> tuple[int, int]:
-        """Columns for a program, and its warps. Few tokens fill the card only in small pieces."""
+        """Columns per program, and warps. With few tokens, only small blocks fill the GPU."""
         return (128, 1) if tokens <= 16 else (1024, 4)
 
-    def block(self, rows: int, columns: int, on_card: tuple[int, int]) -> tuple[int, int]:
-        """Rows and columns per step of a kernel without a matrix product."""
-        if self._few_big_programs:
-            width = power_of_two(columns, 2, 1024)
-            return power_of_two(rows, 2, _INTERPRETED_ELEMENTS // width), width
-        if self.card.kind == "cpu":
-            return max(on_card[0], 32), on_card[1]
-        return on_card
+    def block(self, rows: int, columns: int, on_gpu: tuple[int, int]) -> tuple[int, int]:
+        """The block shape (rows, columns) of an elementwise or reduction kernel."""
+        if self._sized_for_interpreter:
+            width = next_power_of_2(columns, 2, 1024)
+            return next_power_of_2(rows, 2, _INTERPRETED_ELEMENTS // width), width
+        if self.gpu.kind == "cpu":
+            return max(on_gpu[0], 32), on_gpu[1]
+        return on_gpu
 
-    def rows_of_width(self, rows: int, width: int, elements_on_card: int) -> int:
-        """Rows per program of a kernel that needs whole rows."""
-        if self._few_big_programs:
-            return power_of_two(rows, 1, max(1, _INTERPRETED_ELEMENTS // width))
-        return max(32 if self.card.kind == "cpu" else 1, elements_on_card // width)
+    def rows_per_program(self, rows: int, width: int, elements_on_gpu: int) -> int:
+        """For a kernel whose programs each need whole rows of `width` columns."""
+        if self._sized_for_interpreter:
+            return next_power_of_2(rows, 1, max(1, _INTERPRETED_ELEMENTS // width))
+        return max(32 if self.gpu.kind == "cpu" else 1, elements_on_gpu // width)
 
 
 def _sized(*sizes: int) -> Tile:
+    """A tile for the interpreter, whose sizes need not be among those that a table may store."""
     return Tile(*sizes)  # type: ignore[arg-type]

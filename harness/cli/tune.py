@@ -26,13 +26,13 @@ from moehunt.harness.tune.climb import Climb, Rejected
 from moehunt.harness.tune.compiling import Compilers, load_drawn
 from moehunt.harness.tune.moves import Move
 from moehunt.harness.workers.cores import usable_cores
-from moehunt.kernels.launch import card_of
-from moehunt.kernels.tiles import Pair, Tile
-from moehunt.kernels.tuning.tile_table import add_to_table, entries_in, own_table
+from moehunt.kernels.launch import gpu_info
+from moehunt.kernels.tiles import Tile, TilePair
+from moehunt.kernels.tuning.tile_table import add_to_table, entries_in, user_table_path
 
 app = Typer(add_completion=False, rich_markup_mode=None)
 
-Turn = tuple[BenchConfig, Climb, Sequence[Move | Pair], list[Future[None]]]
+Turn = tuple[BenchConfig, Climb, Sequence[Move | TilePair], list[Future[None]]]
 
 
 def tune(
@@ -46,7 +46,7 @@ def tune(
     if device == "cpu" or not torch.cuda.is_available():
         raise InvalidInput("tuning needs a GPU: the interpreter's time says nothing of a tile's speed")
     device = use_device(device)
-    table, deadline = table or own_table(), monotonic() + (seconds or float("inf"))
+    table, deadline = table or user_table_path(), monotonic() + (seconds or float("inf"))
     add_to_table(table, [])  # a table that cannot be read or written stops it now, not after the search
     climbs: dict[BenchConfig, Climb] = {}
     with Compilers(device, workers or max(1, usable_cores() - 1)) as compilers:
@@ -86,13 +86,15 @@ def _climbs(cells: Sequence[BenchConfig], device: str, table: Path) -> Iterator[
                 generate(cell.case.replace(seed=seed), device, layer=stored).on_target_device()
                 for seed in seeds
             ]
-            climb = Climb(layer, problems, card_of(problems[0].hidden_states.device), earlier)
+            climb = Climb(layer, problems, gpu_info(problems[0].hidden_states.device), earlier)
             if climb.key.loop == "scalar":
                 raise InvalidInput(f"{cell.name} has nothing to tune: its widths must be multiples of 16")
             yield cell, climb
 
 
-def _turn(cell: BenchConfig, climb: Climb, challengers: Sequence[Move | Pair], compilers: Compilers) -> Turn:
+def _turn(
+    cell: BenchConfig, climb: Climb, challengers: Sequence[Move | TilePair], compilers: Compilers
+) -> Turn:
     """While its tiles compile, the other cells take their turns."""
     jobs = [compilers.other_kernels(cell.case)]
     for each in (climb.best, *challengers):
@@ -123,13 +125,13 @@ def _summary(cell: BenchConfig, climb: Climb) -> Iterator[str]:
         yield f"    rejected {_pair_text(pair)}: {reason}"
 
 
-def _pair_text(pair: Pair) -> str:
+def _pair_text(pair: TilePair) -> str:
     return " | ".join(map(_tile_text, pair))
 
 
 def _tile_text(tile: Tile) -> str:
     others = (f"{name}={value}" for name, value in list(to_builtins(tile).items())[3:])
-    return " ".join([f"{tile.slots}x{tile.weight_rows}x{tile.depth}", *others])
+    return " ".join([f"{tile.block_m}x{tile.block_n}x{tile.block_k}", *others])
 
 
 @app.command("tune")

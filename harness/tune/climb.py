@@ -15,8 +15,8 @@ from moehunt.harness.bench.referee import Referee
 from moehunt.harness.judge.poison import same_bits
 from moehunt.harness.judge.raised import first_line
 from moehunt.harness.tune.moves import Move, is_sensible, moves
-from moehunt.kernels.tiles import TILE_NAMES, Card, Pair, by_rule
-from moehunt.kernels.tuning.tile_table import Entry, Key, choosing, tuned, tuned_elsewhere
+from moehunt.kernels.tiles import TILE_NAMES, GpuInfo, TilePair, default_tiles
+from moehunt.kernels.tuning.tile_table import Entry, Key, override_tiles, tuned, tuned_on_other_gpus
 
 _ROUNDS = 4  # of a duel, each with one sample of both sides
 _HOPELESS = 1.05  # a challenger that takes this much longer loses at once
@@ -31,12 +31,12 @@ class Rejected(Exception):
 
 @dataclass
 class Timed:
-    pair: Pair
+    pair: TilePair
     clock: Replay | Loop
     judged: Tensor
 
     def sample(self) -> float:
-        with choosing(lambda *_: self.pair):
+        with override_tiles(lambda *_: self.pair):
             return self.clock.sample()
 
     def check(self) -> None:
@@ -49,7 +49,7 @@ class Progress:
     started_at: float = 0.0  # microseconds
     best: float = 0.0
     tried: int = 0
-    rejected: list[tuple[Pair, str]] = field(default_factory=list)
+    rejected: list[tuple[TilePair, str]] = field(default_factory=list)
 
 
 class Climb:
@@ -62,25 +62,29 @@ class Climb:
         self,
         layer: Callable[..., Tensor],
         problems: Sequence[Problem],
-        card: Card,
+        gpu: GpuInfo,
         earlier: Sequence[Entry] = (),
     ) -> None:
         self._calls = [
             partial(layer, each.hidden_states, router_logits=each.router_logits) for each in problems
         ]
-        self._referee, self._card, self._device = Referee(problems[0]), card, problems[0].target_device
+        self._referee, self._gpu, self._device = Referee(problems[0]), gpu, problems[0].target_device
         self.tokens, self.progress = len(problems[0].hidden_states), Progress()
         self.key = self._key_asked_for()
-        rule = partial(by_rule, self.key.loop, self.tokens, self.tokens * self.key.top_k / self.key.experts)
+        rule = partial(
+            default_tiles, self.key.loop, self.tokens, self.tokens * self.key.top_k / self.key.experts
+        )
 
-        def fitted(pair: Pair) -> Pair:
-            return Pair(*(tile.for_card(card, self.key.loop) for tile in pair))
+        def fitted(pair: TilePair) -> TilePair:
+            return TilePair(*(tile.for_gpu(gpu, self.key.loop) for tile in pair))
 
         own = (
-            Pair(each.up, each.down) for each in earlier if (each.key, each.tokens) == (self.key, self.tokens)
+            TilePair(each.up, each.down)
+            for each in earlier
+            if (each.key, each.tokens) == (self.key, self.tokens)
         )
         in_use = fitted(next(own, None) or tuned(self.key, self.tokens) or rule())
-        others = map(fitted, (*tuned_elsewhere(self.key, self.tokens), rule(), *map(rule, TILE_NAMES)))
+        others = map(fitted, (*tuned_on_other_gpus(self.key, self.tokens), rule(), *map(rule, TILE_NAMES)))
         # It starts from what the layer would run, so that it never ends with something slower.
         self.best, *self.starts = dict.fromkeys([in_use, *filter(self._is_sensible, others)])
         self._seen: set[tuple[str, object]] = set()
@@ -92,7 +96,7 @@ class Climb:
     def next_moves(self) -> list[Move]:
         fresh = [
             move
-            for move in moves(self.best, self.key, self.tokens, self._card)
+            for move in moves(self.best, self.key, self.tokens, self._gpu)
             if not {(move.stage, move.tile), (move.stage, move.name)} & self._seen
         ]
         self._seen |= {
@@ -102,7 +106,7 @@ class Climb:
         }
         return sorted(fresh, key=lambda move: move.only is not None)
 
-    def step(self, challengers: Sequence[Move | Pair]) -> None:
+    def step(self, challengers: Sequence[Move | TilePair]) -> None:
         """Raises `Rejected` if the tiles that it starts from are wrong."""
         best, progress = self._timed(self.best), self.progress
         progress.best = median(best.sample() for _ in range(3))
@@ -126,22 +130,22 @@ class Climb:
             del other
         best.check()
 
-    def _is_sensible(self, pair: Pair) -> bool:
-        return is_sensible(pair, self.key, self.tokens, self._card)
+    def _is_sensible(self, pair: TilePair) -> bool:
+        return is_sensible(pair, self.key, self.tokens, self._gpu)
 
     def _key_asked_for(self) -> Key:
         keys: list[Key] = []
 
-        def note(key: Key, tokens: int) -> Pair | None:
+        def note(key: Key, tokens: int) -> TilePair | None:
             keys.append(key)
             raise StopIteration
 
-        with choosing(note), suppress(StopIteration):
+        with override_tiles(note), suppress(StopIteration):
             self._calls[0]()
         return keys[0]
 
-    def _timed(self, pair: Pair) -> Timed:
-        with choosing(lambda *_: pair):
+    def _timed(self, pair: TilePair) -> Timed:
+        with override_tiles(lambda *_: pair):
             try:
                 judged = self._calls[0]()
             except (triton.TritonError, RuntimeError) as error:

@@ -19,8 +19,8 @@ from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.tune.moves import RUN_TIME_FIELDS
 from moehunt.kernels import launch
 from moehunt.kernels.api.module import FusedMoE
-from moehunt.kernels.tiles import Card, Pair, Stage, Tile
-from moehunt.kernels.tuning.tile_table import choosing
+from moehunt.kernels.tiles import GpuInfo, Stage, Tile, TilePair
+from moehunt.kernels.tuning.tile_table import override_tiles
 from moehunt.kernels.weights.loader import from_stored
 from moehunt.kernels.weights.sharding import Shard
 
@@ -39,7 +39,7 @@ class Compilers:
     """They compile on small layers in host memory, and leave the card alone: it is being timed meanwhile."""
 
     def __init__(self, device: str, workers: int) -> None:
-        self._card = launch.card_of(torch.device("cuda", torch.cuda.current_device()))
+        self._gpu = launch.gpu_info(torch.device("cuda", torch.cuda.current_device()))
         self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start, (device,))
         self._jobs: dict[tuple[str, Stage | None, Tile | None], Future[None]] = {}
 
@@ -57,7 +57,7 @@ class Compilers:
     def _submit(self, case: Case, stage: Stage | None, tile: Tile | None) -> Future[None]:
         key = repr(case), stage, tile
         if key not in self._jobs:
-            self._jobs[key] = self._pool.submit(_compile, case, self._card, stage, tile)
+            self._jobs[key] = self._pool.submit(_compile, case, self._gpu, stage, tile)
         return self._jobs[key]
 
     def __enter__(self) -> Self:
@@ -74,7 +74,7 @@ def _start(device: str) -> None:
         torch.cuda.set_device(device)
 
 
-def _compile(case: Case, card: Card, stage: Stage | None, tile: Tile | None) -> None:
+def _compile(case: Case, gpu: GpuInfo, stage: Stage | None, tile: Tile | None) -> None:
     if (name := repr(case.replace(tokens=0))) not in _layers:
         _layers[name] = load_drawn(case, "cpu")[1]
     run, stages = triton.JITFunction.run, iter(("up", "down"))
@@ -90,10 +90,10 @@ def _compile(case: Case, card: Card, stage: Stage | None, tile: Tile | None) -> 
                 triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
     x = torch.empty((case.tokens, case.hidden), dtype=TORCH_DTYPES[case.dtype])
-    pair = None if tile is None else Pair(tile, tile)
+    pair = None if tile is None else TilePair(tile, tile)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(launch, "card_of", lambda _: card),
-        choosing(lambda *_: pair),
+        mock.patch.object(launch, "card_of", lambda _: gpu),
+        override_tiles(lambda *_: pair),
     ):
         _layers[name](x, router_logits=torch.empty((case.tokens, case.experts)))

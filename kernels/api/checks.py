@@ -1,18 +1,18 @@
 """Checks of the arguments that `fused_moe` and `FusedMoE` share. None reads a tensor's values."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import get_args
 
 import torch
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.spec import MAX_EXPERTS, GroupScore, Routing, Score
+from moehunt.cases.spec import MAX_EXPERTS, Routing
 from moehunt.kernels.api.dispatch import DTYPE_NAMES
+from moehunt.kernels.routing.top_k import GROUP_SCORES, SCORES
 
 FLOATS = tuple(DTYPE_NAMES)
 RoutingFunction = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-_MOST_SLOTS = 2**30  # slot numbers are 32-bit, with room for the last tile's overhang
+_MAX_SLOTS = 2**30  # slot numbers are 32-bit, with room for the last tile's overhang
 
 
 def check_tensor(
@@ -22,7 +22,7 @@ def check_tensor(
     dtypes: Collection[torch.dtype],
     device: torch.device,
 ) -> None:
-    """A name in `shape` stands for any size."""
+    """Check a tensor's type, dtype, shape and device. A string in `shape` matches any size."""
     if not isinstance(tensor, Tensor):
         raise InvalidInput(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -40,11 +40,11 @@ def check_out_dtype(out_dtype: torch.dtype) -> None:
 
 
 def check_routing(routing: Routing, experts: int, has_bias: bool) -> None:
-    """Refuse what the top-k kernel cannot honour."""
-    if routing.score not in get_args(Score):
-        raise InvalidInput(unknown("scoring_func", routing.score, get_args(Score)))
-    if routing.group_score not in get_args(GroupScore):
-        raise InvalidInput(unknown("group_score", routing.group_score, get_args(GroupScore)))
+    """Raise InvalidInput for routing options that the top-k kernel does not implement."""
+    if routing.score not in SCORES:
+        raise InvalidInput(unknown("scoring_func", routing.score, SCORES))
+    if routing.group_score not in GROUP_SCORES:
+        raise InvalidInput(unknown("group_score", routing.group_score, GROUP_SCORES))
     if not 1 <= routing.top_k <= experts:
         raise InvalidInput(f"top_k is {routing.top_k}, but must lie between 1 and the {experts} experts")
     if (routing.groups is None) != (routing.kept_groups is None):
@@ -76,14 +76,15 @@ def check_expert_count(experts: int) -> None:
 def check_one_routing(
     router_logits: Tensor | None, weights: Tensor | None, ids: Tensor | None, function: RoutingFunction | None
 ) -> None:
+    """Check that the caller gave the routing in only one way."""
     if (weights is None) != (ids is None):
         raise InvalidInput("topk_weights and topk_ids must be given together")
     if ids is not None and (router_logits is not None or function is not None):
         raise InvalidInput("topk_weights and topk_ids leave no use for router_logits or a routing_function")
 
 
-def check_choices(x: Tensor, weights: Tensor | None, ids: Tensor | None) -> int:
-    """Check routing that the caller did, and return its top-k."""
+def check_topk_tensors(x: Tensor, weights: Tensor | None, ids: Tensor | None) -> int:
+    """Check the caller's `topk_weights` and `topk_ids`, and return their top-k."""
     check_tensor("topk_ids", ids, (x.shape[0], "top_k"), (torch.int32, torch.int64), x.device)
     assert ids is not None
     check_tensor("topk_weights", weights, ids.shape, FLOATS, x.device)
@@ -93,5 +94,5 @@ def check_choices(x: Tensor, weights: Tensor | None, ids: Tensor | None) -> int:
 
 
 def check_slot_count(tokens: int, top_k: int) -> None:
-    if tokens * top_k > _MOST_SLOTS:
+    if tokens * top_k > _MAX_SLOTS:
         raise NotImplementedError(f"{tokens} tokens times top_k {top_k} is over 2^30: split the batch")

@@ -21,13 +21,13 @@ def register(name: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]
 
 
 def call(op: Any, *arguments: object) -> Tensor:
-    """Run an op outside autograd, for it has no backward. An argument of the wrong type is InvalidInput."""
+    """Run an op under `no_grad`, since it has no backward. A wrongly typed argument raises InvalidInput."""
     try:
         with torch.no_grad():
             out: Tensor = op(*arguments)
     except RuntimeError as error:
-        complaint = str(error).partition("\n")[0]
-        if "Expected a value of type" not in complaint:
+        message = str(error).partition("\n")[0]
+        if "Expected a value of type" not in message:
             raise
-        raise InvalidInput(complaint) from error
+        raise InvalidInput(message) from error
     return out

@@ -1,4 +1,4 @@
-"""The one table of what the kernels support. Importing it does not import Triton."""
+"""The table of supported dtypes, formats and devices. Importing this module does not import Triton."""
 
 from itertools import product
 from typing import Literal, NamedTuple, get_args
@@ -15,7 +15,7 @@ DTYPE_NAMES: dict[torch.dtype, DType] = {torch.float32: "fp32", torch.float16: "
 _FP8: tuple[InputQuant, ...] = ("fp8_static", "fp8_tensor", "fp8_token", "fp8_group")
 _INT8: tuple[InputQuant, ...] = ("int8_static", "int8_token")
 
-# What may be done to the input of a weight in each storage. None leaves it in the layer's dtype.
+# The input quantizations supported with each weight storage. None keeps the input in the layer's dtype.
 INPUTS: dict[Storage, tuple[InputQuant | None, ...]] = {
     "dense": (None,),
     "gptq": (None,),

@@ -1,34 +1,20 @@
-"""`fused_moe`: the layer on plain tensors, as the custom op `moehunt::fused_moe`."""
+"""`fused_moe`: the layer on tensors that the caller holds, as the custom op `moehunt::fused_moe`."""
 
 from collections.abc import Sequence
-from typing import cast, get_args
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.errors import InvalidInput
 from moehunt.cases.spec import Activation, ActivationKind, GroupScore, Routing, Score
+from moehunt.kernels.activation import check_activation
 from moehunt.kernels.api import checks, dispatch
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
 from moehunt.kernels.api.custom_ops import call, register
-from moehunt.kernels.api.tensor_arguments import STORAGES, PlainProjection, routed_experts, shared_expert
+from moehunt.kernels.api.tensor_arguments import STORAGES, ProjectionArguments, routed_experts, shared_expert
 from moehunt.kernels.layer import Layer, run_layer
 from moehunt.kernels.tiles import check_tile_name
-
-
-def _activation(
-    kind: ActivationKind, limit: float | None, alpha: float | None, beta: float | None
-) -> Activation:
-    if kind not in get_args(ActivationKind):
-        raise InvalidInput(unknown("activation", kind, get_args(ActivationKind)))
-    activation = Activation(kind=kind, limit=limit, alpha=1.0 if alpha is None else alpha, beta=beta or 0.0)
-    if kind == "relu2" and activation != Activation(kind=kind):
-        raise InvalidInput("relu2 has no gate, and takes no swiglu_limit, swiglu_alpha or swiglu_beta")
-    if kind != "silu" and activation.alpha != 1.0:
-        raise InvalidInput(f"swiglu_alpha belongs to silu, not to {kind}")
-    if limit is not None and not limit > 0:
-        raise InvalidInput(f"swiglu_limit is {limit}, but must be positive")
-    return activation
 
 
 def _fused_moe(
@@ -71,12 +57,18 @@ def _fused_moe(
     check_tensor("hidden_states", x, ("tokens", "hidden"), FLOATS, device)
     checks.check_out_dtype(out_dtype)
     check_tile_name(tile)
-    curve = _activation(cast(ActivationKind, activation), swiglu_limit, swiglu_alpha, swiglu_beta)
+    activation_spec = Activation(
+        kind=cast(ActivationKind, activation),
+        limit=swiglu_limit,
+        alpha=1.0 if swiglu_alpha is None else swiglu_alpha,
+        beta=swiglu_beta or 0.0,
+    )
+    check_activation(activation_spec)
     experts = routed_experts(
         x,
-        PlainProjection(1, w1, w1_bias, w1_scale, a1_scale),
-        PlainProjection(2, w2, w2_bias, w2_scale, a2_scale),
-        curve.gated,
+        ProjectionArguments(1, w1, w1_bias, w1_scale, a1_scale),
+        ProjectionArguments(2, w2, w2_bias, w2_scale, a2_scale),
+        activation_spec.gated,
         per_act_token,
         None if block_shape is None else list(block_shape),
     )
@@ -84,19 +76,19 @@ def _fused_moe(
         (dispatch.dtype_name(x.dtype), dispatch.dtype_name(out_dtype)),
         dispatch.device_kind(device),
     )
-    for form in (experts.up[0].format, experts.down[0].format):
-        dispatch.require(dispatch.Entry(dtypes[0], STORAGES[form.codes], form.inputs, dtypes[1], kind))
+    for fmt in (experts.up[0].format, experts.down[0].format):
+        dispatch.require(dispatch.Entry(dtypes[0], STORAGES[fmt.codes], fmt.inputs, dtypes[1], kind))
 
     all_experts = experts.count
     if expert_map is not None:
         check_tensor("expert_map", expert_map, ("experts",), (torch.int32,), device)
         all_experts, expert_map = len(expert_map), expert_map.contiguous()
     if all_experts == 0:
-        raise InvalidInput("there are no experts: w1 may be empty only beside an expert_map that is not")
+        raise InvalidInput("there are no experts: w1 may be empty only with a non-empty expert_map")
     checks.check_expert_count(max(all_experts, experts.count))
 
     if router_logits is None:
-        given = checks.check_choices(x, topk_weights, topk_ids)
+        given = checks.check_topk_tensors(x, topk_weights, topk_ids)
         if top_k not in (None, given):
             raise InvalidInput(f"top_k is {top_k}, but topk_ids has {given} columns")
         top_k = given
@@ -119,14 +111,14 @@ def _fused_moe(
     if bias is not None:
         check_tensor("e_score_correction_bias", bias, (all_experts,), FLOATS, device)
 
-    shared = shared_expert(x, shared_w1, shared_w2, curve.gated)
+    shared = shared_expert(x, shared_w1, shared_w2, activation_spec.gated)
     if shared_gate is not None:
         if shared is None:
             raise InvalidInput("shared_gate needs shared_w1 and shared_w2")
         check_tensor("shared_gate", shared_gate, (x.shape[1],), (x.dtype, torch.float32), device)
     layer = Layer(
         routing=routing,
-        activation=curve,
+        activation=activation_spec,
         experts=experts,
         expert_map=expert_map,
         selection_bias=None if bias is None else bias.float().contiguous(),
@@ -180,12 +172,62 @@ def fused_moe(
 ) -> Tensor:
     """out[t] = sum over t's experts e of weight * w2[e] (act(gate) * up), with gate, up = w1[e] x[t].
 
-    `hidden_states` is [T, H], `w1` [E, 2I, H] with the gate rows first, and `w2` [E, H, I]. Route with
-    `router_logits` and `top_k`, with those and a `routing_function`, or with `topk_weights` and `topk_ids`.
-    The scoring, grouping and renormalizing options belong to the first way alone. docs/kernels.md
-    describes every argument.
+    T is tokens, H the hidden size, I the intermediate size, E the local experts and G all experts (E unless
+    there is an `expert_map`). Give the routing in one of three ways: `router_logits` and `top_k`; those and a
+    `routing_function`; or `topk_weights` and `topk_ids`. Options marked (*) apply to the first way only.
 
-    Raises InvalidInput for a bad argument, and NotImplementedError for a sound one that has no kernel.
+    Args:
+        hidden_states: [T, H] in fp32, fp16 or bf16, "the layer's dtype". Rows may be strided.
+        w1: Contiguous [E, 2I, H], gate rows first, or [E, I, H] for an ungated activation. In the layer's
+            dtype, float8_e4m3fn or int8.
+        w2: Contiguous [E, H, I], in one of the same dtypes.
+        router_logits: [T, G] in any of the three float dtypes. Default None.
+        top_k: Experts per token, k. Default None, which is allowed only with `topk_ids`.
+        topk_weights: [T, k] in any of the three float dtypes. Default None.
+        topk_ids: int32 or int64 [T, k]. An id outside [0, G) is skipped. Default None.
+        routing_function: `(router_logits, top_k) -> (topk_weights, topk_ids)`. Default None.
+        scoring_func: (*) "softmax" (default), "sigmoid", "sqrtsoftplus", "topk_softmax" (a softmax over the
+            selected logits) or "sparsemixer". The last two take no bias and no groups.
+        renormalize: (*) Divide the selected scores by their sum. Default False.
+        num_expert_group: (*) Equal groups into which the experts are split. Default None: no groups.
+        topk_group: (*) Groups from which a token may select; given with `num_expert_group`. Default None.
+        group_score: (*) Rank a group by its best score ("max") or by the sum of its best two ("top2").
+            Default None: "top2" with `e_score_correction_bias`, else "max".
+        e_score_correction_bias: (*) Float [G], added to the scores for selection only. Default None.
+        routed_scaling_factor: Multiplies the routing weights last, given ones too. Default 1.0.
+        router_jitter_noise: (*) Half of sparsemixer's threshold. Default 0.01.
+        apply_router_weight_on_input: Weight each expert's input instead of its output. Default False.
+        activation: "silu" (default), "gelu", "gelu_tanh", or "relu2", which has no gate.
+        swiglu_limit: Cap the gate at this, and clamp up to plus or minus this. Default None: no limit.
+        swiglu_alpha: For "silu", act(g) = g * sigmoid(alpha * g). Default None, which means 1.
+        swiglu_beta: Added to up after the clamp. Default None, which means 0.
+        w1_bias: Float [E, rows of w1]. Default None.
+        w2_bias: Float [E, H]. Default None.
+        expert_map: int32 [G]: each expert's index in `w1` and `w2`, or -1 if it is on another rank.
+            Default None.
+        shared_w1: Contiguous [2S, H] ([S, H] if ungated) in the layer's dtype: a shared expert that every
+            token takes. Default None.
+        shared_w2: Contiguous [H, S]; given with `shared_w1`. Default None.
+        shared_gate: [H] in the layer's dtype or fp32. The shared expert's output is multiplied by
+            sigmoid(x . shared_gate). Default None.
+        w1_scale: fp32 scales of an 8-bit weight [E, N, K]: [E, 1, 1], [E, N, 1], or with `block_shape`
+            [E, ceil(N / rows), ceil(K / columns)]. Default None.
+        w2_scale: The same for `w2`. Default None.
+        a1_scale: One fp32 element: the static scale of the first GEMM's input. Default None: dynamic.
+        a2_scale: The same for the second GEMM's input. Default None.
+        per_act_token: Whether dynamic input scales are per token or per tensor (FP8 only). Default None:
+            per token for int8 and for per-channel weight scales.
+        block_shape: [rows, columns] of a block of FP8 weights that share a scale. Dynamic input scales are
+            then per `columns` of a row. Default None.
+        out_dtype: fp32, fp16 or bf16. Default None: the layer's dtype.
+        tile: "thin", "medium" or "wide" forces that default tile. Default None: tuned, or chosen by size.
+
+    Returns:
+        A new contiguous tensor [T, H].
+
+    Raises:
+        InvalidInput: An argument is invalid. It is a ValueError, and names the argument.
+        NotImplementedError: The arguments are valid, but no kernel supports them.
     """
     for name, tensor in (("hidden_states", hidden_states), ("w1", w1), ("w2", w2)):
         if not isinstance(tensor, Tensor):

@@ -25,7 +25,7 @@ class Router:
 
 
 def _flatten(layer: Layer) -> tuple[str, list[Tensor]]:
-    """An op takes only tensors and scalars: the layer as JSON, with each tensor replaced by its index."""
+    """The layer as JSON with an index in place of each tensor, since an op takes only tensors and scalars."""
     tensors: list[Tensor] = []
 
     def index_of(tensor: Tensor) -> int:
@@ -54,9 +54,9 @@ def _loaded_moe(
 def _router_logits(
     hidden_states: Tensor, weight: Tensor, bias: Tensor | None, norm_eps: float | None, tile: str | None
 ) -> Tensor:
-    tiling = Tiling(launch.card_of(hidden_states.device), tile)
+    tiling = Tiling(launch.gpu_info(hidden_states.device), tile)
     with launch.on_device_of(hidden_states):
-        return logits(launch.with_adjacent_columns(hidden_states), weight, tiling, bias, norm_eps)
+        return logits(launch.with_unit_column_stride(hidden_states), weight, tiling, bias, norm_eps)
 
 
 register("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[-1]))
@@ -68,9 +68,14 @@ register(
 
 
 class FusedMoE(torch.nn.Module):
-    """One MoE layer of a checkpoint, or one rank's part of it. `load` makes it.
+    """One MoE layer of a checkpoint, or one rank's shard of it. Create it with `load`.
 
     It can be moved to another device, but not cast: its scales and biases must stay in fp32.
+
+    Args:
+        layer: The packed weights and the options, as `load` prepares them.
+        router: The router's weight [experts, hidden], with its bias and norm if it has them.
+        dtype: The dtype of the hidden states: fp32, fp16 or bf16.
     """
 
     router_weight: Tensor
@@ -98,7 +103,21 @@ class FusedMoE(torch.nn.Module):
         routing_function: RoutingFunction | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """The layer on [tokens, hidden]. Whatever part of the routing is not given, it computes."""
+        """Run the layer. Whatever part of the routing is not given is computed from the checkpoint.
+
+        Args:
+            hidden_states: [tokens, hidden] in the dtype given to `load`, on the module's device.
+            router_logits: [tokens, experts of all ranks] in fp32, fp16 or bf16. Default None: computed.
+            topk_weights: [tokens, k] in fp32, fp16 or bf16; given with `topk_ids`, in place of
+                `router_logits` and `routing_function`. Default None.
+            topk_ids: int32 or int64 [tokens, k] of global ids. One out of range is skipped. Default None.
+            routing_function: `(router_logits, top_k) -> (topk_weights, topk_ids)`. Default None: the
+                checkpoint's own scoring and top-k.
+            out_dtype: fp32, fp16 or bf16. Default None: the dtype of `hidden_states`.
+
+        Returns:
+            A new tensor [tokens, hidden]. For a shard, its term of the sum over all ranks.
+        """
         x, (experts, hidden) = hidden_states, self.router_weight.shape
         if any(getattr(self, name).dtype != dtype for name, dtype in self._dtypes.items()):
             raise InvalidInput("this FusedMoE was cast to another dtype: load it with that dtype instead")
@@ -116,7 +135,7 @@ class FusedMoE(torch.nn.Module):
                 topk_weights, topk_ids = routing_function(router_logits, self._top_k)
                 router_logits = None
         if router_logits is None:
-            checks.check_choices(x, topk_weights, topk_ids)
+            checks.check_topk_tensors(x, topk_weights, topk_ids)
         routing, tensors = (
             (router_logits, topk_weights, topk_ids),
             [getattr(self, name) for name in self._names],

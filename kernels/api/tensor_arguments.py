@@ -1,4 +1,4 @@
-"""The plain tensors of `fused_moe`, checked and viewed as stacks. No weight is copied."""
+"""Checks the weight arguments of `fused_moe` and views them as `WeightStack`s. No weight is copied."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.scheme import InputQuant, Storage
 from moehunt.kernels.api.checks import FLOATS, check_tensor
 from moehunt.kernels.tiles import cdiv
-from moehunt.kernels.weights.stack import Encoding, Experts, Format, Stack
+from moehunt.kernels.weights.stack import Encoding, Experts, Format, WeightStack
 
 _ENCODINGS: dict[torch.dtype, Encoding] = {torch.float8_e4m3fn: "e4m3", torch.int8: "int8"}
 STORAGES: dict[Encoding, Storage] = {"float": "dense", "e4m3": "fp8", "int8": "int"}
 
 
-class PlainProjection(NamedTuple):
-    """w1 or w2 with what belongs to it."""
+class ProjectionArguments(NamedTuple):
+    """`w1` or `w2` (`number` says which, for messages), with its bias and scales."""
 
     number: int
     weight: Tensor
@@ -35,6 +35,7 @@ def _check_weight(name: str, weight: Tensor) -> None:
 def _input_quant(
     codes: Encoding, static: bool, per_token: bool | None, per_channel: bool, blocks: bool
 ) -> InputQuant:
+    """The input quantization that the given scales and options imply."""
     if static and per_token:
         raise InvalidInput("a static a1_scale or a2_scale contradicts per_act_token=True")
     if codes == "int8":
@@ -51,9 +52,9 @@ def _input_quant(
 
 
 def _stack(
-    plain: PlainProjection, per_token: bool | None, per_channel: bool, block_shape: list[int] | None
-) -> Stack:
-    number, weight, bias, scale, input_scale = plain
+    arguments: ProjectionArguments, per_token: bool | None, per_channel: bool, block_shape: list[int] | None
+) -> WeightStack:
+    number, weight, bias, scale, input_scale = arguments
     (experts, rows, columns), device = weight.shape, weight.device
     _check_weight(f"w{number}", weight)
     if bias is not None:
@@ -64,7 +65,7 @@ def _stack(
             raise InvalidInput(
                 f"w{number} is {weight.dtype}: scales and block_shape need e4m3 or int8 weights"
             )
-        return Stack(format=Format(), columns=columns, codes=weight[:, None], bias=bias)
+        return WeightStack(format=Format(), columns=columns, codes=weight[:, None], bias=bias)
 
     if scale is None:
         raise InvalidInput(f"w{number} is {weight.dtype} and needs w{number}_scale")
@@ -73,17 +74,17 @@ def _stack(
     codes = _ENCODINGS[weight.dtype]
     inputs = _input_quant(codes, input_scale is not None, per_token, per_channel, block_shape is not None)
     per_tensor = scale.shape[1:] == (1, 1)
-    row_span, column_span = block_shape or (rows if per_tensor else 1, columns)
-    grid = (experts, cdiv(rows, row_span), cdiv(columns, column_span))
+    group_n, group_k = block_shape or (rows if per_tensor else 1, columns)
+    grid = (experts, cdiv(rows, group_n), cdiv(columns, group_k))
     check_tensor(f"w{number}_scale", scale, grid, (torch.float32,), device)
     grouped = grid[2] > 1
-    return Stack(
+    return WeightStack(
         format=Format(
             codes=codes,
-            row_span=row_span,
-            column_span=column_span if grouped else 0,
+            group_n=group_n,
+            group_k=group_k if grouped else 0,
             inputs=inputs,
-            input_span=column_span if inputs == "fp8_group" else 0,
+            input_group_k=group_k if inputs == "fp8_group" else 0,
         ),
         columns=columns,
         codes=(weight.view(torch.uint8) if codes == "e4m3" else weight)[:, None],
@@ -96,8 +97,8 @@ def _stack(
 
 def routed_experts(
     x: Tensor,
-    first: PlainProjection,
-    second: PlainProjection,
+    first: ProjectionArguments,
+    second: ProjectionArguments,
     gated: bool,
     per_token: bool | None,
     block_shape: list[int] | None,
@@ -125,5 +126,5 @@ def shared_expert(x: Tensor, w1: Tensor | None, w2: Tensor | None, gated: bool) 
     check_tensor("shared_w1", w1, (2 * width if gated else width, hidden), (x.dtype,), x.device)
     _check_weight("shared_w1", w1)
     _check_weight("shared_w2", w2)
-    up, down = (Stack(format=Format(), columns=w.shape[1], codes=w[None, None]) for w in (w1, w2))
+    up, down = (WeightStack(format=Format(), columns=w.shape[1], codes=w[None, None]) for w in (w1, w2))
     return Experts(count=1, up=[up], down=[down])

@@ -1,45 +1,45 @@
-"""What the GEMM's functions hand to one another."""
+"""The structs that the GEMM's device functions pass to each other."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton.language as tl
 
-from moehunt.kernels.activation import Curve
+from moehunt.kernels.activation import ActivationParams
 from moehunt.kernels.weights.stack import Encoding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
-    """All that is fixed at compile time."""
+    """The GEMM's compile-time parameters, `V` in the kernel. Each distinct value compiles one kernel."""
 
-    # The tile. It has two halves of weight rows: gate and up if `gated`, else the lower and the upper.
-    slots: int
-    weight_rows: int
-    depth: int
-    swap: bool  # weights are the product's first operand
-    twice: bool  # each half is a product of its own
+    # The tile. Its N dimension has two halves: gate and up if `gated`, else the lower and upper rows.
+    block_m: int
+    block_n: int
+    block_k: int
+    swap_ab: bool  # compute W x^T, with the weights as the dot's first operand
+    two_dots: bool  # each half has its own dot and accumulator
     tail: bool
     persistent: bool
-    prefetch: int | None  # stages by which scales are loaded ahead
+    scale_stages: int | None  # pipeline stages for the loads of scales
     # The weights.
     codes: Encoding
     scales: Encoding
-    pack: int  # codes in a stored element
-    panel: int  # stored elements in a panel's row; 0 for row-major
-    row_span: int  # 0: one scale for all rows
-    column_span: int  # 0: one scale for all columns
-    run: int  # columns of a step that share a scale
-    fields: int  # group scales or zero points in a stored element
-    paired: bool  # `pairs` dequantizes them
+    pack_factor: int  # codes in a stored element
+    layout_width: int  # stored elements in a row of a layout block; 0 for row-major
+    group_n: int  # 0: one scale for all rows
+    group_k: int  # 0: one scale for all columns
+    scale_width: int  # columns of one K step that share a scale
+    scales_per_word: int  # group scales or zero points in a stored element
+    use_int4x2: bool  # dequantize with int4x2.py instead of decode.py
     one_block: bool  # each half of the tile lies in one block of scales
     # The inputs and the result.
-    x_span: int  # columns under one input scale; 0 for all
-    imprecise: int | None  # fp8 terms that the tensor cores may sum before fp32 takes over; None for all
+    x_group_k: int  # columns under one input scale; 0 for all
+    imprecise: int | None  # FP8 terms that the tensor cores may sum between fp32 additions; None for all
     align: int
-    even: bool  # no tile reaches past N, and no step past K
+    even: bool  # block_n divides N and block_k divides K, so weights need no mask
     gated: bool
-    plain: bool  # no bias, no routing weight, and no activation but plain SwiGLU
+    simple_epilogue: bool  # no bias, no routing weight, and no activation other than SwiGLU without options
     rounded_to: tl.dtype | None  # the dtype that the result passes through before it is quantized
 
     def __repr__(self) -> str:
@@ -48,7 +48,7 @@ class Variant:
 
 
 class Matrices(NamedTuple):
-    """The tensors of a `Stack`."""
+    """The tensors of a `WeightStack`."""
 
     codes: tl.tensor
     channel_scales: tl.tensor | None
@@ -56,14 +56,14 @@ class Matrices(NamedTuple):
     zeros: tl.tensor | None
     group_index: tl.tensor | None
     bias: tl.tensor
-    members: tl.tensor | None
+    matrix_of_expert: tl.tensor | None
 
 
-class Slots(NamedTuple):
-    """The tensors of a `Plan`."""
+class RoutingPointers(NamedTuple):
+    """The tensors of a `RoutingMetadata`."""
 
-    table: tl.tensor
-    order: tl.tensor
+    schedule: tl.tensor
+    slot_of_row: tl.tensor
     weights: tl.tensor
 
 
@@ -72,7 +72,7 @@ class Inputs(NamedTuple):
     scales: tl.tensor | None
     tma: tl.tensor_descriptor | None
     stride: tl.tensor
-    gathered: tl.tensor  # rows are found through the plan's order
+    gathered: tl.tensor  # rows are in token order, and are gathered through `slot_of_row`
     slots_per_row: tl.tensor
 
 
@@ -92,15 +92,15 @@ class Results(NamedTuple):
     data: tl.tensor
     scales: tl.tensor | None
     tma: tl.tensor_descriptor | None
-    places: tl.tensor
-    curve: Curve
+    M: tl.tensor
+    act_params: ActivationParams
     weighted: tl.tensor
     has_bias: tl.tensor
-    squared: tl.tensor
+    ungated: tl.tensor
 
 
-class Work(NamedTuple):
-    """One tile: `count` places from `first`, times the rows of one matrix from `column`."""
+class WorkTile(NamedTuple):
+    """One output tile: `count` sorted rows from `first`, and output columns from `column`, of one expert."""
 
     matrix: tl.tensor
     first: tl.tensor

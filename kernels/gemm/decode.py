@@ -1,4 +1,4 @@
-"""From stored codes to fp32, exactly, with integer instructions that every card has."""
+"""Exact decoding of stored codes to fp32, with integer instructions that every GPU has."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def in_column_order(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """The four fields of words [N, K / 4] as [N, K]. See `panels`; on a GPU this only renames registers."""
+    """Interleave the four fields of words [N, K / 4] into [N, K]. On a GPU this only renames registers.
+
+    weights/blocked_layout.py describes the order.
+    """
     N: tl.constexpr = a.shape[0]
     WORDS: tl.constexpr = a.shape[1]
     joined = tl.join(tl.join(a, b), tl.join(c, d)).reshape(N, WORDS // 16, 16, 2, 2)
@@ -21,7 +24,7 @@ def _nibbles(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _small_integer(value: tl.tensor, offset: tl.constexpr) -> tl.tensor:
-    """value - offset, for 0 <= value < 2^23. Cards convert integers slowly; 2^23 + value is a mere `or`."""
+    """value - offset as fp32, for 0 <= value < 2^23. An `or` builds 2^23 + value without a slow convert."""
     return (value | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + offset)
 
 
@@ -42,7 +45,7 @@ def from_int4(stored: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_e4m3(stored: tl.tensor) -> tl.tensor:
-    """The same fields in an fp16 mean 2^-8 times as much, subnormals included."""
+    """Placed in an fp16, the exponent and mantissa bits give the value times 2^-8, subnormals included."""
     code = stored.to(tl.int32)
     magnitude = code & 0x7F
     return _half(tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | (code & 0x80) << 8) * 256.0
@@ -50,7 +53,7 @@ def from_e4m3(stored: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_e2m1(stored: tl.tensor) -> tl.tensor:
-    """The same fields in an fp16 mean 2^-14 times as much, subnormals included."""
+    """Placed in an fp16, the exponent and mantissa bits give the value times 2^-14, subnormals included."""
     code = _nibbles(stored)
     return _half((code & 7) << 9 | (code & 8) << 12) * 16384.0
 
@@ -74,6 +77,7 @@ def decoded(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     elif ENCODING == "e8m0":
         values = from_e8m0(stored)
     else:
+        tl.static_assert(ENCODING == "float", "unknown encoding")
         values = stored.to(tl.float32)
     return values
 

@@ -1,34 +1,145 @@
-"""From tensors and a tile to the kernel's arguments."""
+"""The host side of the GEMM. `project` prepares the input, fits a tile to the weights, and launches."""
 
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moehunt.cases.spec import Activation
-from moehunt.kernels.activation import curve_of
-from moehunt.kernels.gemm.arguments import Matrices, Slots, Variant
+from moehunt.kernels.activation import activate, activation_params
+from moehunt.kernels.gemm.arguments import Matrices, RoutingPointers, Variant
 from moehunt.kernels.gemm.kernel import gemm
-from moehunt.kernels.gemm.method import is_aligned, weight_run
-from moehunt.kernels.launch import TRITON_DTYPES, VECTOR, or_empty
-from moehunt.kernels.quantize.inputs import input_span
-from moehunt.kernels.routing.metadata import Plan
-from moehunt.kernels.rows import Rows
-from moehunt.kernels.tiles import Tile, Tiling, cdiv
+from moehunt.kernels.launch import TRITON_DTYPES, VECTOR, Rows, alignment, or_empty
+from moehunt.kernels.quantize.act_order import reorder
+from moehunt.kernels.quantize.e4m3 import MAX_GROUP_K, empty_codes
+from moehunt.kernels.quantize.inputs import E4M3, INT8, RULES, input_group_k, quantize
+from moehunt.kernels.routing.metadata import RoutingMetadata
+from moehunt.kernels.tiles import GpuInfo, Mainloop, Stage, Tile, Tiling, cdiv
 from moehunt.kernels.weights.blocked_layout import SCALES_PER_WORD
-from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Stack
+from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, WeightStack
 
-_ACCUMULATORS_PER_WARP = 2048  # beside which a second product still fits the registers
-_REGISTER_LIMITS = {4: (128, 168), 8: (128,)}  # by warps: the most for one more program on a processor
+_MIN_SCALE_WIDTH_FOR_8BIT_DOT = 64  # below this, scaling the accumulator costs more than dequantizing
+_INT32_SAFE_K = 2**17
+_WORD_COLUMNS = 64  # the blocked layout interleaves 4-bit codes within this many columns
+_ACCUMULATORS_PER_WARP = 2048  # up to here, a step's dot result fits in registers beside the accumulator
+# By num_warps: the register counts at which one more program fits on an SM.
+_REGISTER_LIMITS = {4: (128, 168), 8: (128,)}
 _REGISTERS_FOR_ADDRESSES = 32
 _SILU = Activation()
 
 
+def _scale_width(group_k: int, columns: int) -> int:
+    """The largest power-of-two K step that never straddles two scale groups."""
+    return 2**30 if group_k == 0 or group_k >= columns else group_k & -group_k
+
+
+def weight_scale_width(stack: WeightStack) -> int:
+    return 1 if stack.group_index is not None else _scale_width(stack.format.group_k, stack.columns)
+
+
+def _common_scale_width(stack: WeightStack) -> int:
+    return min(weight_scale_width(stack), _scale_width(input_group_k(stack.format), stack.columns))
+
+
+def code_dtype(stack: WeightStack, gpu: GpuInfo) -> torch.dtype | None:
+    """The 8-bit dtype in which tensor cores can multiply inputs and weights directly, or None."""
+    fmt = stack.format
+    if (
+        fmt.inputs is None
+        or fmt.scales != "float"
+        or stack.zeros is not None
+        or stack.column_order is not None
+    ):
+        return None
+    grouped_inputs = 0 < input_group_k(fmt) < stack.columns
+    if _common_scale_width(stack) < _MIN_SCALE_WIDTH_FOR_8BIT_DOT or (
+        grouped_inputs and stack.group_scales is None
+    ):
+        return None
+    code_format = RULES[fmt.inputs].code_format
+    if fmt.codes == "e4m3" and code_format == E4M3 and gpu.has_e4m3:
+        return torch.float8_e4m3fn
+    if fmt.codes == "int8" and code_format == INT8 and stack.columns < _INT32_SAFE_K:
+        return torch.int8
+    return None
+
+
+def e4m3_group_k(stacks: list[WeightStack], gpu: GpuInfo) -> int | None:
+    """The input's quantization group size, if an earlier kernel can produce it with `to_e4m3`, or None."""
+    stack = stacks[0]
+    dynamic = len(stacks) == 1 and stack.format.inputs in ("fp8_token", "fp8_group")
+    group_k = min(input_group_k(stack.format) or stack.columns, stack.columns)
+    return group_k if dynamic and group_k <= MAX_GROUP_K and code_dtype(stack, gpu) is not None else None
+
+
+def mainloop_of(stack: WeightStack, dtype: torch.dtype, gpu: GpuInfo) -> Mainloop:
+    """The mainloop that these weights take, assuming an aligned input."""
+    if alignment(stack.rows, stack.columns) == 1:
+        return "scalar"
+    if code_dtype(stack, gpu) is not None:
+        return "8bit" if stack.group_scales is None else "8bit_block"
+    if dtype == torch.float32 or weight_scale_width(stack) < 16:
+        return "scalar"
+    if stack.format.codes == "float":
+        return "16bit"
+    return "4bit" if stack.use_int4x2 and gpu.hopper else "decoded"
+
+
+def is_aligned(rows: Rows, stack: WeightStack, halves: int) -> bool:
+    x = rows.values
+    sizes = (stack.rows // halves, stack.columns, x.stride(0), x.data_ptr(), stack.codes.data_ptr())
+    return alignment(*sizes) > 1
+
+
+def fitted_tile(
+    rows: Rows,
+    stack: WeightStack,
+    metadata: RoutingMetadata | None,
+    tiling: Tiling,
+    stage: Stage,
+    *,
+    gated: bool,
+    result_dtype: torch.dtype,
+    may_split: bool,
+) -> Tile:
+    """The tile that `tiling` selects, without the features that this GEMM cannot use."""
+    halves = 2 if gated else 1
+    loop = mainloop_of(stack, rows.values.dtype, tiling.gpu) if is_aligned(rows, stack, halves) else "scalar"
+    tile = tiling.gemm(loop, stage, stack.rows, stack.columns, result_dtype.itemsize // halves)
+    block_k = tile.block_k if rows.scales is None else min(tile.block_k, _common_scale_width(stack))
+    if CODES_PER_ELEMENT[stack.format.codes] > 1:
+        block_k = max(block_k, _WORD_COLUMNS)
+    steps, even = cdiv(stack.columns, block_k), stack.columns % block_k == 0
+    split_k = tile.split_k if may_split and steps % tile.split_k == 0 else 1
+    in_one_layout_block = (
+        not stack.blocked or block_k <= stack.codes.shape[3] * CODES_PER_ELEMENT[stack.format.codes]
+    )
+    # After a TMA load, Triton concatenates layout blocks in registers, and also gate and up if they are the
+    # first operand. That is safe only in mainloops that wait for each dot: see `hopper.fence_accumulator`.
+    through_registers = gated and tile.block_m < 64 and loop in ("16bit", "8bit")
+    possible = {
+        "w": (in_one_layout_block and not through_registers) or (loop == "4bit" and even),
+        "x": metadata is None or rows.is_sorted,
+        "y": split_k == 1,
+    }
+    whole_entries = (
+        metadata is not None and tile.block_m in metadata.schedules and stack.matrix_of_expert is None
+    )
+    return replace(
+        tile,
+        block_k=block_k,
+        split_k=split_k,
+        tma="".join(operand for operand in tile.tma if loop != "scalar" and possible[operand]),
+        persistent=tile.persistent if whole_entries and split_k == 1 else 0,
+    )
+
+
 def _variant(
     rows: Rows,
-    stack: Stack,
+    stack: WeightStack,
     out: Rows,
     activation: Activation | None,
     weighted: bool,
@@ -36,70 +147,71 @@ def _variant(
     tiling: Tiling,
     dtype: torch.dtype,
 ) -> Variant:
-    form, x, direct = stack.format, rows.values, rows.scales is not None
+    fmt, x, is_8bit = stack.format, rows.values, rows.scales is not None
     is_gated = activation is not None and activation.gated
     aligned = is_aligned(rows, stack, 2 if is_gated else 1)
-    by_step, decoded = direct and stack.group_scales is not None, not direct and form.codes != "float"
-    run, half = min(weight_run(stack), tile.depth), tile.weight_rows // 2
-    paired = stack.paired and tiling.card.hopper and aligned
+    scale_per_step, decoded = is_8bit and stack.group_scales is not None, not is_8bit and fmt.codes != "float"
+    scale_width, half = min(weight_scale_width(stack), tile.block_k), tile.block_n // 2
+    use_int4x2 = stack.use_int4x2 and tiling.gpu.hopper and aligned
     tensor_cores = aligned and x.dtype != torch.float32
     # As wgmma's first operand the weights fill its 64 rows, and may come straight from registers.
-    swap = tensor_cores and (decoded or tile.slots < 64)
-    crowded = tile.slots * tile.weight_rows > _ACCUMULATORS_PER_WARP * tile.warps
-    halves_apart = not swap and tile.slots < 16 * tile.warps  # in different warps, were they one product
-    row_span = 0 if form.row_span >= stack.rows else form.row_span
+    swap_ab = tensor_cores and (decoded or tile.block_m < 64)
+    many_accumulators = tile.block_m * tile.block_n > _ACCUMULATORS_PER_WARP * tile.warps
+    halves_apart = not swap_ab and tile.block_m < 16 * tile.warps  # one dot would put them in different warps
+    group_n = 0 if fmt.group_n >= stack.rows else fmt.group_n
+    # The FP8 accumulator's error is far below the quantization error, so only fp32 layers pay to promote it.
+    promotes_fp8 = x.dtype == torch.float8_e4m3fn and dtype == torch.float32
     return Variant(
-        slots=tile.slots,
-        weight_rows=tile.weight_rows,
-        depth=tile.depth,
-        swap=swap,
-        twice=by_step and tiling.card.hopper and (crowded or (is_gated and halves_apart)),
+        block_m=tile.block_m,
+        block_n=tile.block_n,
+        block_k=tile.block_k,
+        swap_ab=swap_ab,
+        two_dots=scale_per_step and tiling.gpu.hopper and (many_accumulators or (is_gated and halves_apart)),
         tail=tile.tail,
         persistent=tile.persistent > 0,
-        prefetch=tile.stages if by_step or paired else None,
-        codes=form.codes,
-        scales=form.scales,
-        pack=CODES_PER_ELEMENT[form.codes],
-        panel=stack.codes.shape[3] if stack.in_panels else 0,
-        row_span=row_span,
-        column_span=form.column_span,
-        run=run if run >= 16 and not direct else 1,
-        fields=SCALES_PER_WORD[form.scales] if stack.paired else 1,
-        paired=paired,
-        one_block=by_step and row_span % half == 0 and (not is_gated or stack.rows // 2 % half == 0),
-        x_span=input_span(form) if by_step else 0,
-        # The tensor cores' own sum errs far less than quantizing did. Only fp32 layers pay for a better one.
-        imprecise=min(tile.depth, 128) if x.dtype == torch.float8_e4m3fn and dtype == torch.float32 else None,
+        scale_stages=tile.stages if scale_per_step or use_int4x2 else None,
+        codes=fmt.codes,
+        scales=fmt.scales,
+        pack_factor=CODES_PER_ELEMENT[fmt.codes],
+        layout_width=stack.codes.shape[3] if stack.blocked else 0,
+        group_n=group_n,
+        group_k=fmt.group_k,
+        scale_width=scale_width if scale_width >= 16 and not is_8bit else 1,
+        scales_per_word=SCALES_PER_WORD[fmt.scales] if stack.use_int4x2 else 1,
+        use_int4x2=use_int4x2,
+        one_block=scale_per_step and group_n % half == 0 and (not is_gated or stack.rows // 2 % half == 0),
+        x_group_k=input_group_k(fmt) if scale_per_step else 0,
+        imprecise=min(tile.block_k, 128) if promotes_fp8 else None,
         align=VECTOR if aligned else 1,
-        even=aligned and stack.columns % tile.depth == 0 and stack.rows % tile.weight_rows == 0,
+        even=aligned and stack.columns % tile.block_k == 0 and stack.rows % tile.block_n == 0,
         gated=is_gated,
-        plain=activation in (None, _SILU) and not weighted and stack.bias is None,
+        simple_epilogue=activation in (None, _SILU) and not weighted and stack.bias is None,
         rounded_to=None if out.scales is None else TRITON_DTYPES[dtype],
     )
 
 
 def _descriptors(
-    rows: Rows, stack: Stack, codes: Tensor, out: Rows, tile: Tile, V: Variant
+    rows: Rows, stack: WeightStack, codes: Tensor, out: Rows, tile: Tile, V: Variant
 ) -> dict[str, Any]:
-    """A gated matrix is described as two, so that one copy fetches the same rows of gate and up."""
+    """The TMA descriptors. A gated matrix gets an axis of two, so one copy loads both gate and up rows."""
     halves, tma = 2 if V.gated else 1, tile.tma
-    lanes = [1, V.weight_rows // 2] if V.twice else [halves, V.weight_rows // halves]
+    lanes = [1, V.block_n // 2] if V.two_dots else [halves, V.block_n // halves]
     describe = TensorDescriptor.from_tensor
     names = ("x_tma", "x_tail_tma", "codes_tma", "scales_tma", "zeros_tma", "out_tma")
     found: dict[str, Any] = dict.fromkeys(names)
     if "x" in tma:
-        found["x_tma"] = describe(rows.values, [V.slots, V.depth])
-        found["x_tail_tma"] = describe(rows.values, [V.slots // 2, V.depth]) if V.tail else None
+        found["x_tma"] = describe(rows.values, [V.block_m, V.block_k])
+        found["x_tail_tma"] = describe(rows.values, [V.block_m // 2, V.block_k]) if V.tail else None
     if "w" in tma:
-        width = min(V.depth // V.pack, V.panel or V.depth)
-        panels = codes.flatten(0, 1).unflatten(1, (halves, -1))
-        found["codes_tma"] = describe(panels, [V.depth // V.pack // width, *lanes, width])
+        width = min(V.block_k // V.pack_factor, V.layout_width or V.block_k)
+        layout_blocks = codes.flatten(0, 1).unflatten(1, (halves, -1))
+        found["codes_tma"] = describe(layout_blocks, [V.block_k // V.pack_factor // width, *lanes, width])
     if "y" in tma:
-        found["out_tma"] = create_ragged_descriptor(out.values, [V.slots, V.weight_rows // halves])
-    # Fewer scales than threads, if loaded by pointers, would drag the weights through shared memory. And
-    # each copy of weights by the engine first waits for all loads by pointers, so those should be few.
-    words = cdiv(V.depth // V.run, V.fields)
-    if V.paired and ("w" in tma or words * V.weight_rows < 32 * tile.warps):
+        found["out_tma"] = create_ragged_descriptor(out.values, [V.block_m, V.block_n // halves])
+    # Scales use TMA in two cases. A pointer load of fewer scales than threads would send the weights through
+    # shared memory, and each TMA load of weights first waits for all outstanding pointer loads.
+    words = cdiv(V.block_k // V.scale_width, V.scales_per_word)
+    if V.use_int4x2 and ("w" in tma or words * V.block_n < 32 * tile.warps):
         for name, groups in (("scales_tma", stack.group_scales), ("zeros_tma", stack.zeros)):
             if groups is not None:
                 found[name] = describe(groups.mT.flatten(0, 1).unflatten(1, (halves, -1)), [words, *lanes])
@@ -107,17 +219,17 @@ def _descriptors(
 
 
 def _register_limit(tile: Tile, V: Variant) -> dict[str, int]:
-    """Left alone, ptxas spends on dequantizing ahead the registers that would hold one more program."""
+    """Cap the registers. Otherwise ptxas uses them to dequantize ahead, and one program fewer fits an SM."""
     threads = 32 * tile.warps
-    needed = (tile.slots + tile.depth // 2) * tile.weight_rows // threads + _REGISTERS_FOR_ADDRESSES
+    needed = (tile.block_m + tile.block_k // 2) * tile.block_n // threads + _REGISTERS_FOR_ADDRESSES
     limits = [limit for limit in _REGISTER_LIMITS.get(tile.warps, ()) if limit >= needed]
-    return {"maxnreg": min(limits)} if V.paired and limits else {}
+    return {"maxnreg": min(limits)} if V.use_int4x2 and limits else {}
 
 
-def multiply(
+def launch_gemm(
     rows: Rows,
-    stack: Stack,
-    plan: Plan | None,
+    stack: WeightStack,
+    metadata: RoutingMetadata | None,
     out: Rows,
     activation: Activation | None,
     weighted: bool,
@@ -125,18 +237,19 @@ def multiply(
     tiling: Tiling,
     dtype: torch.dtype,
 ) -> None:
-    x, places, width = rows.values, len(out), out.values.shape[1]
+    """Launch the kernel on one stack, writing into `out`. `tile` must come from `fitted_tile`."""
+    x, M, width = rows.values, len(out), out.values.shape[1]
     variant = _variant(rows, stack, out, activation, weighted, tile, tiling, dtype)
     codes = stack.codes if rows.scales is None else stack.codes.view(x.dtype)
-    placement, tiles_per_entry, tiles = None, 1, cdiv(places, tile.slots)
-    if plan is not None:
-        height = plan.height_for(tile.slots)
-        placement, tiles_per_entry = (
-            Slots(plan.tables[height], plan.order, plan.weights),
-            height // tile.slots,
+    pointers, tiles_per_entry, tiles = None, 1, cdiv(M, tile.block_m)
+    if metadata is not None:
+        entry_rows = metadata.entry_rows_for(tile.block_m)
+        pointers, tiles_per_entry = (
+            RoutingPointers(metadata.schedules[entry_rows], metadata.slot_of_row, metadata.weights),
+            entry_rows // tile.block_m,
         )
-        tiles = (len(placement.table) - 1) * tiles_per_entry
-    programs = tiles * cdiv(width, tile.weight_rows // 2 if variant.gated else tile.weight_rows)
+        tiles = (len(pointers.schedule) - 1) * tiles_per_entry
+    programs = tiles * cdiv(width, tile.block_n // 2 if variant.gated else tile.block_n)
     scale_strides = (0, 0, 0) if stack.group_scales is None else stack.group_scales.stride()
     matrices = Matrices(
         codes,
@@ -145,38 +258,103 @@ def multiply(
         stack.zeros,
         stack.group_index,
         or_empty(stack.bias, x.device),
-        stack.members,
+        stack.matrix_of_expert,
     )
-    gemm[min(programs, tile.persistent * tiling.card.processors or programs), tile.parts](
+    gemm[min(programs, tile.persistent * tiling.gpu.num_sms or programs), tile.split_k](
         x,
         rows.scales,
         matrices,
-        placement,
+        pointers,
         out.values,
         out.scales,
-        curve_of(activation or _SILU),
+        activation_params(activation or _SILU),
         **_descriptors(rows, stack, codes, out, tile, variant),
-        places=places,
+        M=M,
         N=width,
         K=stack.columns,
-        steps=cdiv(stack.columns, tile.depth) // tile.parts,
+        steps=cdiv(stack.columns, tile.block_k) // tile.split_k,
         x_stride=x.stride(0),
-        slots_per_row=places // len(x),
+        slots_per_row=M // len(x),
         scale_matrix_stride=scale_strides[0],
         scale_row_stride=scale_strides[1],
         scale_group_stride=scale_strides[2],
         tiles_per_entry=tiles_per_entry,
-        sweep=tile.sweep,
-        ahead=tile.ahead,
-        gathered=int(not rows.per_place and len(x) > 1),
-        plan_is_old=int(rows.per_place),
-        hand_on=int(tiling.overlaps),
+        group_size_m=tile.group_size_m,
+        l2_prefetch=tile.l2_prefetch,
+        gathered=int(not rows.is_sorted and len(x) > 1),
+        metadata_is_ready=int(rows.is_sorted),
+        launch_dependents=int(tiling.overlaps_launches),
         weighted=int(weighted),
         has_bias=int(stack.bias is not None),
-        squared=int(activation is not None and not variant.gated),
+        ungated=int(activation is not None and not variant.gated),
         V=variant,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **tiling.card.chained,
+        **tiling.gpu.pdl_options,
         **_register_limit(tile, variant),
     )
+
+
+def project(
+    source: Rows,
+    stacks: list[WeightStack],
+    metadata: RoutingMetadata | None,
+    tiling: Tiling,
+    dtype: torch.dtype,
+    *,
+    stage: Stage = "down",
+    activation: Activation | None = None,
+    weighted: bool = False,
+    out_dtype: torch.dtype | None = None,
+    allow_split_k: bool = False,
+    next_stacks: list[WeightStack] | None = None,
+) -> Rows:
+    """act(W x + bias), with one row per slot in expert order, or without `metadata` per row of `source`.
+
+    `dtype` is the layer's. If `weighted`, x is multiplied by the slot's routing weight. With `allow_split_k`,
+    the result may be left as partial sums. It is quantized for `next_stacks` if that saves a launch.
+    """
+    device, is_gated = source.values.device, activation is not None and activation.gated
+    M = len(source) if metadata is None else metadata.slots
+    width = stacks[0].rows // 2 if is_gated else stacks[0].rows
+    group_k = e4m3_group_k(next_stacks, tiling.gpu) if next_stacks and is_gated else None
+
+    def empty(split_k: int, columns: int, dtype: torch.dtype) -> Rows:
+        values = torch.empty((split_k * M, columns), dtype=dtype, device=device)
+        return Rows(values, metadata is not None, split_k=split_k)
+
+    out = None
+    for stack in stacks:
+        rows = source
+        if rows.scales is None:
+            rows = quantize(rows, stack, metadata, code_dtype(stack, tiling.gpu) or dtype, tiling)
+        rows = reorder(rows, stack, metadata, tiling)
+        tile = fitted_tile(
+            rows,
+            stack,
+            metadata,
+            tiling,
+            stage,
+            gated=is_gated,
+            result_dtype=out_dtype or dtype,
+            may_split=len(stacks) == 1 and (allow_split_k or is_gated),
+        )
+        if tile.split_k > 1:
+            out = empty(tile.split_k, stack.rows, torch.float32)
+            launch_gemm(rows, stack, metadata, out, None, weighted, tile, tiling, dtype)
+            if activation is None:
+                return out
+            gate, up = (_with_values(out, half) for half in out.values.chunk(2, dim=1))
+            return activate(gate, up, activation, dtype, group_k, tiling)
+        if len(stacks) == 1 and group_k == tile.block_n // 2 and width % group_k == 0:
+            codes, scales = empty_codes(M, width, group_k, device)
+            out = Rows(codes, metadata is not None, scales)
+        elif out is None:
+            out = empty(1, width, out_dtype or dtype)
+        launch_gemm(rows, stack, metadata, out, activation, weighted, tile, tiling, dtype)
+    assert out is not None
+    return out
+
+
+def _with_values(rows: Rows, values: Tensor) -> Rows:
+    return Rows(values, rows.is_sorted, split_k=rows.split_k)

@@ -1,6 +1,6 @@
-"""Triton's CPU interpreter, repaired until a kernel's results can be judged on it.
+"""Triton's CPU interpreter, patched to match a GPU's numerics and to check every memory access.
 
-Call `enable()` before anything imports Triton. Importing this package does not.
+Call `enable()` before anything imports Triton. Importing this package does not import it.
 """
 
 import os
@@ -18,14 +18,14 @@ def enable() -> None:
     Idempotent, and starts no threads. Raises `InterpreterUnsound` if Triton was already imported
     for compiling, or if the repaired interpreter fails its self-test.
     """
-    if flaw := _set_up():
+    if failure := _set_up():
         version = getattr(sys.modules.get("triton"), "__version__", "(not importable)")
-        raise InterpreterUnsound(f"cannot trust the interpreter of Triton {version}: {flaw}")
+        raise InterpreterUnsound(f"cannot trust the interpreter of Triton {version}: {failure}")
 
 
 @cache
 def _set_up() -> str | None:
-    """Repair and test the interpreter, once: repairs wrap what they find. Returns the flaw, if any."""
+    """Patch and self-test the interpreter, only once since patches stack. Returns what failed, or None."""
     language = sys.modules.get("triton.language")
     if language is not None and isinstance(language.cdiv, sys.modules["triton"].JITFunction):
         return "triton was already imported in compiled mode; call enable() before importing it"
@@ -34,6 +34,6 @@ def _set_up() -> str | None:
         from moehunt.kernels.interpreter import repairs, selftest
 
         repairs.install()
-        return selftest.first_flaw()
+        return selftest.first_failure()
     except Exception as error:  # noqa: BLE001 - changed private classes can fail in any way
-        return " ".join(f"the repairs do not fit it ({type(error).__name__}: {error})".split())
+        return " ".join(f"the patches do not apply to it ({type(error).__name__}: {error})".split())

@@ -1,4 +1,4 @@
-"""Replacing Triton's private attributes, loudly if they have moved."""
+"""Helpers that replace Triton's private attributes, and raise if one no longer exists."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -22,13 +22,13 @@ def replace(owner: object, **replacements: object) -> None:
 
 
 def wrap(owner: object, **wrappers: Callable[..., Any]) -> None:
-    """Replace methods with functions that receive the stock method as their first argument."""
+    """Replace methods with functions that receive the original method as their first argument."""
     for name, wrapper in wrappers.items():
         setattr(owner, name, _around(getattr(owner, name), wrapper))
 
 
-def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
+        return wrapper(original, *args, **kwargs)
 
     return method

@@ -1,4 +1,4 @@
-"""Small real kernels that fail if a repair has not taken hold.
+"""Small real kernels that fail if one of the repairs is not in effect.
 
 Tensors stay far below the size at which torch starts its thread pool.
 """
@@ -15,11 +15,11 @@ from moehunt.kernels.interpreter.patching import Tensor
 _SIDE = 32
 
 
-def first_flaw() -> str | None:
-    """One line on the first check that fails."""
-    for subject, holds in _CHECKS.items():
+def first_failure() -> str | None:
+    """A one-line description of the first check that fails, or None."""
+    for subject, passes in _CHECKS.items():
         try:
-            if not holds():
+            if not passes():
                 return f"wrong results from {subject}"
         except Exception as error:  # noqa: BLE001 - however a check fails, it has failed
             return " ".join(f"{type(error).__name__} from {subject}: {error}".split())
@@ -68,7 +68,7 @@ def _load_first(source: Tensor, target: Tensor) -> None:
     tl.store(target + lanes, tl.load(source + lanes, mask=lanes == 0))
 
 
-def _awkward_values() -> torch.Tensor:
+def _hard_to_round_values() -> torch.Tensor:
     """Ties, carries into the next power of two, and fp8's subnormals, within e4m3's range."""
     steps = torch.arange(-512, 512) / 256
     return torch.cat([steps, steps * 223, steps * 1.003 / 64, steps / 8192])
@@ -79,7 +79,7 @@ def _small_integers(dtype: torch.dtype) -> torch.Tensor:
 
 
 def _casts(dtype: torch.dtype) -> bool:
-    values = _awkward_values()
+    values = _hard_to_round_values()
     narrow, widened = torch.empty_like(values, dtype=dtype), torch.empty_like(values)
     _copy[(1,)](values, narrow, len(values))
     _copy[(1,)](narrow, widened, len(values))
@@ -88,7 +88,7 @@ def _casts(dtype: torch.dtype) -> bool:
 
 
 def _computes_in_bfloat16() -> bool:
-    x = _awkward_values().bfloat16()
+    x = _hard_to_round_values().bfloat16()
     result = torch.empty_like(x)
     _arithmetic[(1,)](x, result, len(x))
     return torch.equal(result, torch.where(x < -1, x * x, x + torch.tensor(0.3).bfloat16()))

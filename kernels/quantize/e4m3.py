@@ -7,21 +7,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.kernels.hopper import await_inputs, on_hopper
+from moehunt.kernels.hopper import on_hopper, pdl_wait
 from moehunt.kernels.launch import alignment, kernel
-from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
+from moehunt.kernels.tiles import Tiling, cdiv, next_power_of_2
 
-WIDEST_SPAN = 16384
-LARGEST = tl.constexpr(448.0)
-LEAST_SCALE = tl.constexpr(2.0**-126)
+MAX_GROUP_K = 16384
+E4M3_MAX = tl.constexpr(448.0)
+MIN_SCALE = tl.constexpr(2.0**-126)
 
 
 @triton.jit
 def to_e4m3(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """codes = round(values / scale), with scale = the row's largest magnitude / 448."""
+    """Returns (codes, scale): codes = round(values / scale), with scale = each row's amax / 448."""
     values = values.to(tl.float32)
-    scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1), LARGEST), LEAST_SCALE)
-    if on_hopper():  # one fused correction makes a product with the reciprocal the rounded quotient
+    scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1), E4M3_MAX), MIN_SCALE)
+    if on_hopper():  # multiplying by the reciprocal, with one FMA correction, gives the rounded quotient
         reciprocal = tl.div_rn(1.0, scale)[:, None]
         ratio = values * reciprocal
         ratio = tl.fma(tl.fma(ratio, -scale[:, None], values), reciprocal, ratio)
@@ -32,16 +32,16 @@ def to_e4m3(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def groups_of(
-    block: tl.tensor, rows: int, columns: int, span: int, GROUPS: tl.constexpr, WIDTH: tl.constexpr
+    block: tl.tensor, rows: int, columns: int, group_k: int, GROUPS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A block's groups of `span` columns: their numbers, rows and columns, and which elements exist."""
-    per_row = (columns + span - 1) // span
+    """For a block of quantization groups of `group_k` columns: group indices, rows, columns and the mask."""
+    per_row = (columns + group_k - 1) // group_k
     group = block.to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
     first_row = block.to(tl.int64) * GROUPS // per_row
     rest = (group - first_row * per_row).to(tl.int32)[:, None]  # 64-bit division is slow, so it is done once
     row, within = first_row + rest // per_row, tl.arange(0, WIDTH)[None, :]
-    column = rest % per_row * span + within
-    return group, row, column, (row < rows) & (within < span) & (column < columns)
+    column = rest % per_row * group_k + within
+    return group, row, column, (row < rows) & (within < group_k) & (column < columns)
 
 
 @triton.jit
@@ -52,17 +52,19 @@ def quantize_block(
     block: tl.tensor,
     rows: int,
     columns: int,
-    span: int,
+    group_k: int,
     x_stride: int,
     ALIGN: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    columns, span, x_stride = columns // ALIGN * ALIGN, span // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
-    group, row, column, inside = groups_of(block, rows, columns, span, GROUPS, WIDTH)
+    columns, group_k, x_stride = columns // ALIGN * ALIGN, group_k // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
+    group, row, column, inside = groups_of(block, rows, columns, group_k, GROUPS, WIDTH)
     code, scale = to_e4m3(tl.load(x + row * x_stride + column, mask=inside, other=0.0))
     tl.store(codes + row * columns + column, code, mask=inside)
-    tl.store(scales + group, scale, mask=group < tl.cast(rows, tl.int64) * ((columns + span - 1) // span))
+    tl.store(
+        scales + group, scale, mask=group < tl.cast(rows, tl.int64) * ((columns + group_k - 1) // group_k)
+    )
 
 
 @kernel
@@ -72,51 +74,57 @@ def _quantize_e4m3(
     scales: tl.tensor,
     rows: int,
     columns: int,
-    span: int,
+    group_k: int,
     x_stride: int,
     ALIGN: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    await_inputs()
-    quantize_block(x, codes, scales, tl.program_id(0), rows, columns, span, x_stride, ALIGN, GROUPS, WIDTH)
+    pdl_wait()
+    quantize_block(x, codes, scales, tl.program_id(0), rows, columns, group_k, x_stride, ALIGN, GROUPS, WIDTH)
 
 
-class Job(NamedTuple):
-    """Rows to quantize, and the room for the result. The router's launch can do it on the side."""
+class Fp8Quantization(NamedTuple):
+    """An input and the buffers for its codes and scales. Either `run` or the router kernel fills them."""
 
     x: Tensor
     codes: Tensor
     scales: Tensor
-    span: int
+    group_k: int
 
     @staticmethod
-    def of(x: Tensor, span: int) -> "Job":
-        return Job(x, *empty_codes(len(x), x.shape[1], span, x.device), span)
+    def of(x: Tensor, group_k: int) -> "Fp8Quantization":
+        return Fp8Quantization(x, *empty_codes(len(x), x.shape[1], group_k, x.device), group_k)
 
     def blocks(self, tiling: Tiling, warps: int) -> tuple[int, dict[str, int]]:
-        """How many blocks there are, and the sizes that `quantize_block` takes."""
-        columns, x_stride, width = self.x.shape[1], self.x.stride(0), power_of_two(self.span, least=16)
-        groups = tiling.rows_of_width(self.scales.numel(), width, elements_on_card=512 * warps)
+        """The number of programs, and the size arguments of `quantize_block`."""
+        columns, x_stride, width = (
+            self.x.shape[1],
+            self.x.stride(0),
+            next_power_of_2(self.group_k, minimum=16),
+        )
+        groups = tiling.rows_per_program(self.scales.numel(), width, elements_on_gpu=512 * warps)
         sizes = {
             "columns": columns,
-            "span": self.span,
+            "group_k": self.group_k,
             "x_stride": x_stride,
             "GROUPS": groups,
             "WIDTH": width,
         }
-        return cdiv(self.scales.numel(), groups), sizes | {"ALIGN": alignment(columns, self.span, x_stride)}
+        return cdiv(self.scales.numel(), groups), sizes | {
+            "ALIGN": alignment(columns, self.group_k, x_stride)
+        }
 
     def run(self, tiling: Tiling) -> None:
-        warps = 4 if self.span <= 4096 else 8
+        warps = 4 if self.group_k <= 4096 else 8
         blocks, sizes = self.blocks(tiling, warps)
         _quantize_e4m3[(blocks,)](
-            self.x, self.codes, self.scales, len(self.x), **sizes, num_warps=warps, **tiling.card.chained
+            self.x, self.codes, self.scales, len(self.x), **sizes, num_warps=warps, **tiling.gpu.pdl_options
         )
 
 
-def empty_codes(rows: int, columns: int, span: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def empty_codes(rows: int, columns: int, group_k: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return (
         torch.empty((rows, columns), dtype=torch.float8_e4m3fn, device=device),
-        torch.empty((rows, cdiv(columns, span)), dtype=torch.float32, device=device),
+        torch.empty((rows, cdiv(columns, group_k)), dtype=torch.float32, device=device),
     )

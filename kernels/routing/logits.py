@@ -1,12 +1,12 @@
-"""The router's own matrix product, whose result stays in fp32."""
+"""The router's GEMM. Its logits stay in fp32."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.kernels.hopper import await_inputs
+from moehunt.kernels.hopper import pdl_wait
 from moehunt.kernels.launch import alignment, kernel, or_empty
-from moehunt.kernels.tiles import Loop, Tiling, cdiv
+from moehunt.kernels.tiles import Mainloop, Tiling, cdiv
 
 
 @kernel
@@ -23,19 +23,19 @@ def _logits(
     norm_eps: float,
     NORMED: tl.constexpr,
     ALIGN: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """out = x W^T + bias; if NORMED, x / sqrt(hidden (mean x^2 + eps)) takes the place of x."""
-    await_inputs()
+    """out = x W^T + bias; if NORMED, x / sqrt(hidden (mean x^2 + eps)) replaces x."""
+    pdl_wait()
     hidden, x_stride = hidden // ALIGN * ALIGN, x_stride // ALIGN * ALIGN
-    token = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)[:, None]
-    expert = tl.program_id(1) * BN + tl.arange(0, BN)
-    total = tl.zeros((BM, BN), tl.float32)
-    squares = tl.zeros((BM, 1), tl.float32)
-    for start in range(0, hidden, BK):
-        k = start + tl.arange(0, BK)[None, :]
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    expert = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    squares = tl.zeros((BLOCK_M, 1), tl.float32)
+    for start in range(0, hidden, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
         rows = tl.load(x + token * x_stride + k, mask=(token < tokens) & (k < hidden), other=0.0)
         inside = (expert[:, None] < experts) & (k < hidden)
         w = tl.load(weight + expert[:, None] * hidden + k, mask=inside, other=0.0)
@@ -60,9 +60,11 @@ def logits(
     if tokens == 0:
         return out
     align = alignment(hidden, x.stride(0))
-    loop: Loop = "16bit" if weight.element_size() == 2 and align > 1 and x.data_ptr() % 16 == 0 else "scalar"
+    loop: Mainloop = (
+        "16bit" if weight.element_size() == 2 and align > 1 and x.data_ptr() % 16 == 0 else "scalar"
+    )
     tile = tiling.logits(loop, tokens, experts, hidden)
-    _logits[(cdiv(tokens, tile.slots), cdiv(experts, tile.weight_rows))](
+    _logits[(cdiv(tokens, tile.block_m), cdiv(experts, tile.block_n))](
         x,
         weight,
         or_empty(bias, x.device),
@@ -75,11 +77,11 @@ def logits(
         norm_eps=float(norm_eps or 0.0),
         NORMED=norm_eps is not None,
         ALIGN=align,
-        BM=tile.slots,
-        BN=tile.weight_rows,
-        BK=tile.depth,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **tiling.card.chained,
+        **tiling.gpu.pdl_options,
     )
     return out

@@ -1,13 +1,13 @@
-"""Which rows each expert multiplies: what the sort writes, and the later kernels read.
+"""Routing metadata: which rows each expert multiplies. The sort writes it, and later kernels read it.
 
-A slot is one choice of one token: slot = token * top_k + choice. Its place is its position once the slots
-are sorted by expert. Buffers between the GEMMs have a row for each place. Slots that name no local expert
-get none, and the rows left over at the end are never used.
+A slot is one selected expert of one token: slot = token * top_k + j. Sorting the slots by expert gives each a
+sorted row, and the buffers between the GEMMs are indexed by it. A slot without a local expert gets no row,
+and the rows left over at the end are never used.
 
-A table cuts each expert's run of places into tiles, with no padding between them. It has room for the most
-tiles that any routing could need, and only the device knows how many are in use. So the host never has to
-wait for the routing: it launches programs for all of them, and those of the unused ones end at once. A CUDA
-graph therefore serves every routing.
+The tile schedule splits each expert's rows into tiles of at most BLOCK_M, without padding. It is sized for
+the most tiles that any routing could need, and only the device knows how many are in use. The host launches
+programs for all of them, and the unused ones exit at once. So there is no host sync, and one CUDA graph
+serves every routing.
 """
 
 from dataclasses import dataclass
@@ -18,45 +18,51 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_ENTRY = tl.constexpr(4)  # integers in a row of the table
+_ENTRY = tl.constexpr(4)  # integers per entry of the schedule
 
 
-class Choices(NamedTuple):
-    """As much of a plan as the last launch needs. The rest is freed before the output is allocated."""
+class CombineInputs(NamedTuple):
+    """The part of the metadata that `combine` reads. The rest is freed before the output is allocated."""
 
-    places: Tensor
+    row_of_slot: Tensor
     weights: Tensor
 
 
 @dataclass(frozen=True)
-class Plan:
+class RoutingMetadata:
+    """The sorted routing of one call. `row_of_slot` and `slot_of_row` are inverses on the rows in use."""
+
     experts: Tensor  # int32 [slots]: the local expert, or -1
     weights: Tensor  # fp32 [slots]
-    places: Tensor  # int32 [slots], or -1
-    order: Tensor  # int32 [slots]: the slot at each place in use
-    # By the most places in a tile, one or two tables of int32: a row of (tiles, places) in use, and then
-    # each tile's (expert, first place, places).
-    tables: dict[int, Tensor]
+    row_of_slot: Tensor  # int32 [slots], or -1
+    slot_of_row: Tensor  # int32 [slots]: valid for the rows in use
+    # One or two int32 tile schedules, by BLOCK_M: a header of (tiles, rows) in use, and then each tile's
+    # (expert, first row, rows).
+    schedules: dict[int, Tensor]
 
     @staticmethod
-    def empty(tokens: int, top_k: int, local_experts: int, heights: set[int], device: torch.device) -> "Plan":
+    def empty(
+        tokens: int, top_k: int, local_experts: int, block_ms: set[int], device: torch.device
+    ) -> "RoutingMetadata":
         def integers(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.int32, device=device)
 
         slots = tokens * top_k
-        tiles = {height: (slots + min(local_experts, slots) * (height - 1)) // height for height in heights}
-        tables = {height: integers(1 + count, _ENTRY.value) for height, count in tiles.items()}
+        tiles = {
+            block_m: (slots + min(local_experts, slots) * (block_m - 1)) // block_m for block_m in block_ms
+        }
+        schedules = {block_m: integers(1 + count, _ENTRY.value) for block_m, count in tiles.items()}
         weights = torch.empty(slots, dtype=torch.float32, device=device)
-        return Plan(integers(slots), weights, integers(slots), integers(slots), tables)
+        return RoutingMetadata(integers(slots), weights, integers(slots), integers(slots), schedules)
 
     @property
-    def table(self) -> Tensor:
-        """That of the highest tiles."""
-        return self.tables[max(self.tables)]
+    def schedule(self) -> Tensor:
+        """The schedule with the largest BLOCK_M."""
+        return self.schedules[max(self.schedules)]
 
-    def height_for(self, slots: int) -> int:
-        """Of the table that serves tiles of so many slots. An entry that is higher makes several."""
-        return min(height for height in self.tables if height >= slots)
+    def entry_rows_for(self, block_m: int) -> int:
+        """The key of the schedule that serves `block_m`. A larger entry is split into several tiles."""
+        return min(rows for rows in self.schedules if rows >= block_m)
 
     @property
     def slots(self) -> int:
@@ -64,16 +70,21 @@ class Plan:
 
 
 @triton.jit
-def read_entry(table: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    entry = table + _ENTRY * (1 + tile)
+def read_entry(schedule: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    entry = schedule + _ENTRY * (1 + tile)
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
 
 @triton.jit
 def write_entries(
-    table: tl.tensor, tile: tl.tensor, expert: tl.tensor, first: tl.tensor, count: tl.tensor, mask: tl.tensor
+    schedule: tl.tensor,
+    tile: tl.tensor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    mask: tl.tensor,
 ) -> None:
-    entry = table + _ENTRY * (1 + tile)
+    entry = schedule + _ENTRY * (1 + tile)
     tl.store(entry, expert, mask=mask)
     tl.store(entry + 1, first, mask=mask)
     tl.store(entry + 2, count, mask=mask)
@@ -81,9 +92,9 @@ def write_entries(
 
 @triton.jit
 def expert_at(
-    place: tl.tensor, table: tl.tensor, order: tl.tensor, slot_experts: tl.tensor
+    sorted_row: tl.tensor, schedule: tl.tensor, slot_of_row: tl.tensor, slot_experts: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The expert and the slot at each place; an unused place has the expert -1."""
-    used = place < tl.load(table + 1)
-    slot = tl.load(order + place, mask=used, other=0)
+    """The expert and the slot of each sorted row. An unused row has expert -1."""
+    used = sorted_row < tl.load(schedule + 1)
+    slot = tl.load(slot_of_row + sorted_row, mask=used, other=0)
     return tl.load(slot_experts + slot, mask=used, other=-1), slot

@@ -1,4 +1,4 @@
-"""The first launch: top-k, the first half of the sort, and on the side the quantization of the input."""
+"""The router kernel: top-k, the sort's per-chunk counts, and optionally the input's FP8 quantization."""
 
 from typing import NamedTuple
 
@@ -6,25 +6,25 @@ import triton.language as tl
 from torch import Tensor
 
 from moehunt.cases.spec import Routing
-from moehunt.kernels.hopper import await_inputs
+from moehunt.kernels.hopper import pdl_wait
 from moehunt.kernels.launch import kernel
-from moehunt.kernels.quantize.e4m3 import Job, quantize_block
-from moehunt.kernels.routing.metadata import Plan, write_entries
-from moehunt.kernels.routing.sort import empty_counts, place
+from moehunt.kernels.quantize.e4m3 import Fp8Quantization, quantize_block
+from moehunt.kernels.routing.metadata import RoutingMetadata, write_entries
+from moehunt.kernels.routing.sort import empty_counts, scatter
 from moehunt.kernels.routing.top_k import choose
-from moehunt.kernels.tiles import Tiling, cdiv, power_of_two
+from moehunt.kernels.tiles import Tiling, cdiv, next_power_of_2
 
 _WARP, _WARPS = 32, 4
-MOST_CHOICES_TO_COUNT = 16  # with more, a few tokens are too large a chunk for the sort
-_NO_JOB = {"columns": 0, "span": 0, "x_stride": 0, "ALIGN": 0, "GROUPS": 0, "WIDTH": 0}
+MAX_TOP_K_FOR_FUSED_COUNT = 16  # above this, a program's slots are too large a chunk for the sort
+_NO_QUANTIZATION = {"columns": 0, "group_k": 0, "x_stride": 0, "ALIGN": 0, "GROUPS": 0, "WIDTH": 0}
 
 
-class _Planned(NamedTuple):
+class _MetadataPointers(NamedTuple):
     experts: tl.tensor
     weights: tl.tensor
-    places: tl.tensor
-    order: tl.tensor
-    table: tl.tensor
+    row_of_slot: tl.tensor
+    slot_of_row: tl.tensor
+    schedule: tl.tensor
     counts: tl.tensor
 
 
@@ -33,7 +33,7 @@ def _route(
     logits: tl.tensor,
     biases: tl.tensor | None,
     expert_scale: tl.tensor | None,
-    plan: _Planned,
+    metadata: _MetadataPointers,
     tokens: int,
     experts: int,
     logits_stride: int,
@@ -51,13 +51,13 @@ def _route(
     BLOCK_GROUPS: tl.constexpr,
     TOKENS: tl.constexpr,
     MEMBERS: tl.constexpr,
-    CHOICES: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
     # for `quantize_block`
     x: tl.tensor | None,
     codes: tl.tensor | None,
     scales: tl.tensor | None,
     columns: int,
-    span: int,
+    group_k: int,
     x_stride: int,
     ALIGN: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -65,11 +65,11 @@ def _route(
 ) -> None:
     """Each program routes TOKENS tokens and counts their experts. Any further programs quantize x."""
     program, routers = tl.program_id(0), (tokens + TOKENS - 1) // TOKENS
-    member, choice = tl.arange(0, MEMBERS)[None, None, :], tl.arange(0, CHOICES)[None, None, :]
+    member, choice = tl.arange(0, MEMBERS)[None, None, :], tl.arange(0, BLOCK_TOP_K)[None, None, :]
     expert = tl.arange(0, BLOCK_GROUPS)[None, :, None] * group_size + member
     token = program * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     real, live = (member < group_size) & (expert < experts), token < tokens
-    await_inputs()
+    pdl_wait()
     if program < routers:
         z = tl.load(logits + token.to(tl.int64) * logits_stride + expert, mask=live & real, other=0.0)
         bias = None if biases is None else tl.load(biases + expert + token * 0, mask=real, other=0.0)
@@ -86,24 +86,24 @@ def _route(
             jitter,
             SCORE,
             GROUP_SCORE,
-            CHOICES,
+            BLOCK_TOP_K,
         )
         slot, used = token * top_k + choice, live & (choice < top_k)
         if expert_scale is not None:
             weights *= tl.load(expert_scale + ids, mask=used, other=1.0)
-        tl.store(plan.experts + slot, ids, mask=used)
-        tl.store(plan.weights + slot, weights * scale, mask=used)
-        if tokens == 1:  # its experts differ, so each slot is a tile and there is nothing to sort
-            tl.store(plan.places + slot, slot, mask=used)
-            tl.store(plan.order + slot, slot, mask=used)
-            write_entries(plan.table, slot, ids, slot, 1, used)
-            tl.store(plan.table + tl.arange(0, 2), top_k)
+        tl.store(metadata.experts + slot, ids, mask=used)
+        tl.store(metadata.weights + slot, weights * scale, mask=used)
+        if tokens == 1:  # its experts are distinct, so each slot is a tile and nothing needs sorting
+            tl.store(metadata.row_of_slot + slot, slot, mask=used)
+            tl.store(metadata.slot_of_row + slot, slot, mask=used)
+            write_entries(metadata.schedule, slot, ids, slot, 1, used)
+            tl.store(metadata.schedule + tl.arange(0, 2), top_k)
         else:
             count = tl.sum((live & chosen).to(tl.int32), 0, keep_dims=True)
-            tl.store(plan.counts + program.to(tl.int64) * lanes + expert, count, mask=real)
+            tl.store(metadata.counts + program.to(tl.int64) * lanes + expert, count, mask=real)
     elif x is not None:
         quantize_block(
-            x, codes, scales, program - routers, tokens, columns, span, x_stride, ALIGN, GROUPS, WIDTH
+            x, codes, scales, program - routers, tokens, columns, group_k, x_stride, ALIGN, GROUPS, WIDTH
         )
 
 
@@ -114,23 +114,34 @@ def route(
     expert_scale: Tensor | None,
     tiling: Tiling,
     *,
-    job: Job | None = None,
+    quant: Fp8Quantization | None = None,
     then_sort: bool = True,
-) -> Plan:
-    """The plan for all experts. Without `then_sort`, only its experts and weights are filled in."""
+) -> RoutingMetadata:
+    """Select each token's experts, and sort the slots by expert.
+
+    Without `then_sort`, only `experts` and `weights` of the result are valid. `quant` is run in the same
+    launch.
+    """
     (tokens, experts), device = logits.shape, logits.device
     grouped = (routing.groups or 1) > 1
     group_size = experts // (routing.groups or 1) if grouped else _WARP
-    block_groups, members = power_of_two(cdiv(experts, group_size)), power_of_two(group_size)
-    together = tiling.router(tokens, routing.top_k, block_groups * members)
-    plan = Plan.empty(tokens, routing.top_k, experts, tiling.heights, device)
-    counts = empty_counts(cdiv(tokens, together), experts, device)
-    blocks, job_sizes = (0, _NO_JOB) if job is None else job.blocks(tiling, _WARPS)
+    block_groups, members = next_power_of_2(cdiv(experts, group_size)), next_power_of_2(group_size)
+    tokens_per_program = tiling.router(tokens, routing.top_k, block_groups * members)
+    metadata = RoutingMetadata.empty(tokens, routing.top_k, experts, tiling.block_ms, device)
+    counts = empty_counts(cdiv(tokens, tokens_per_program), experts, device)
+    blocks, quant_sizes = (0, _NO_QUANTIZATION) if quant is None else quant.blocks(tiling, _WARPS)
     _route[(len(counts) + blocks,)](
         logits,
         bias,
         expert_scale,
-        _Planned(plan.experts, plan.weights, plan.places, plan.order, plan.table, counts),
+        _MetadataPointers(
+            metadata.experts,
+            metadata.weights,
+            metadata.row_of_slot,
+            metadata.slot_of_row,
+            metadata.schedule,
+            counts,
+        ),
         tokens=tokens,
         experts=experts,
         logits_stride=logits.stride(0),
@@ -146,16 +157,16 @@ def route(
         SCORE=routing.score,
         GROUP_SCORE=routing.group_score if grouped else None,
         BLOCK_GROUPS=block_groups,
-        TOKENS=together,
+        TOKENS=tokens_per_program,
         MEMBERS=members,
-        CHOICES=power_of_two(routing.top_k, least=_WARP),
-        x=job and job.x,
-        codes=job and job.codes,
-        scales=job and job.scales,
-        **job_sizes,
+        BLOCK_TOP_K=next_power_of_2(routing.top_k, minimum=_WARP),
+        x=quant and quant.x,
+        codes=quant and quant.codes,
+        scales=quant and quant.scales,
+        **quant_sizes,
         num_warps=_WARPS,
-        **tiling.card.chained,
+        **tiling.gpu.pdl_options,
     )
     if then_sort and tokens > 1:
-        place(plan, counts, experts, together * routing.top_k, tiling)
-    return plan
+        scatter(metadata, counts, experts, tokens_per_program * routing.top_k, tiling)
+    return metadata

@@ -1,1 +1,1 @@
-"""Tile sizes: the default rule and the tuned tables."""
+"""Tables of tuned tiles. The defaults are in tiles.py."""

@@ -13,28 +13,31 @@ from moehunt.cases.checkpoints.read import read_layer
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput, unknown
 from moehunt.cases.scheme import InputQuant
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
+from moehunt.kernels.activation import check_activation_kind
 from moehunt.kernels.api import checks, dispatch
 from moehunt.kernels.api.module import FusedMoE, Router
-from moehunt.kernels.formats import READERS
-from moehunt.kernels.formats.window import Window, whole
 from moehunt.kernels.layer import Layer
-from moehunt.kernels.quantize.input_scales import check_input_scales, input_scale
-from moehunt.kernels.quantize.inputs import input_span
+from moehunt.kernels.quantize.inputs import input_group_k
 from moehunt.kernels.tiles import check_tile_name
+from moehunt.kernels.weights.formats import READERS
+from moehunt.kernels.weights.formats.window import Window, whole
+from moehunt.kernels.weights.input_scales import check_input_scales, input_scale
 from moehunt.kernels.weights.sharding import Shard
-from moehunt.kernels.weights.stack import Experts, Stack
-from moehunt.kernels.weights.stacking import can_join, stack_by_format, with_order_folded
+from moehunt.kernels.weights.stack import Experts, WeightStack
+from moehunt.kernels.weights.stacking import can_join, fold_act_order, stack_by_format
 
 
 @dataclass(frozen=True)
 class _Loader:
+    """Builds one rank's weights on the device from a checkpoint's tensors."""
+
     device: torch.device
     dtype: torch.dtype
     shard: Shard
     input_quant: InputQuant | None
 
-    def piece(self, projection: Projection, window: Window, with_bias: bool = True) -> Stack:
-        """A window of one projection, on the host and where possible still a view of the file."""
+    def piece(self, projection: Projection, window: Window, with_bias: bool = True) -> WeightStack:
+        """Read a window of one projection. It stays on the host, if possible as a view of the mapped file."""
         if self.input_quant is not None and projection.scheme.storage == "mxfp4":
             projection = replace(
                 projection, scheme=msgspec.structs.replace(projection.scheme, inputs=self.input_quant)
@@ -46,22 +49,22 @@ class _Loader:
 
         piece = READERS[scheme.storage](projection, window)
         group = scheme.input_group if scheme.inputs == "fp8_group" else 0
-        form = replace(piece.format, inputs=scheme.inputs, input_span=group)
-        span = input_span(form)
-        if span and window.width < projection.columns and window.width % span:
+        fmt = replace(piece.format, inputs=scheme.inputs, input_group_k=group)
+        group_k = input_group_k(fmt)
+        if group_k and window.width < projection.columns and window.width % group_k:
             raise NotImplementedError(
-                f"{projection.name} quantizes its input in groups of {span}, "
-                f"which a share of {window.width} columns for each rank would cut"
+                f"{projection.name} quantizes its input in groups of {group_k}, "
+                f"which a slice of {window.width} columns for each rank would cut"
             )
         bias, scale = projection.parts.get("bias") if with_bias else None, input_scale(projection)
         return replace(
             piece,
-            format=form,
+            format=fmt,
             bias=None if bias is None else bias.reshape(1, -1)[:, window.rows],
             input_scales=None if scale is None else torch.tensor([scale], dtype=torch.float32),
         )
 
-    def stacks(self, *projections: Sequence[Stack]) -> list[Stack]:
+    def stacks(self, *projections: Sequence[WeightStack]) -> list[WeightStack]:
         return stack_by_format(list(zip(*projections, strict=True)), self.device, self.dtype)
 
     def experts(self, mlps: Sequence[Mlp], labels: Sequence[str]) -> Experts:
@@ -72,7 +75,7 @@ class _Loader:
         # Every tensor-parallel rank adds to every output, so only one may add the bias.
         downs = [self.piece(mlp.down, shard.columns_of(mlp.down), shard.tp_rank == 0) for mlp in mlps]
         if gates:
-            downs, gates, ups = map(list, zip(*map(with_order_folded, downs, gates, ups), strict=True))
+            downs, gates, ups = map(list, zip(*map(fold_act_order, downs, gates, ups), strict=True))
         down = self.stacks(downs)
         if not gates:
             return Experts(count=len(mlps), up=self.stacks(ups), down=down)
@@ -80,7 +83,7 @@ class _Loader:
             return Experts(count=len(mlps), up=self.stacks(gates, ups), down=down)
         return Experts(count=len(mlps), gate=self.stacks(gates), up=self.stacks(ups), down=down)
 
-    def latent(self, projection: Projection | None, with_bias: bool = True) -> list[Stack] | None:
+    def latent(self, projection: Projection | None, with_bias: bool = True) -> list[WeightStack] | None:
         return (
             None
             if projection is None
@@ -93,8 +96,8 @@ class _Loader:
     def vector(self, tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | None:
         return None if tensor is None else self.copy(tensor.reshape(-1), dtype)
 
-    def unrounded(self, weight: Tensor) -> Tensor:
-        """A matrix that makes logits. They choose experts, so it is never rounded to the layer's dtype."""
+    def logits_weight(self, weight: Tensor) -> Tensor:
+        """Copy a router or gate weight without rounding it: rounding could change the selected experts."""
         return self.copy(weight, self.dtype if weight.dtype == self.dtype else torch.float32)
 
     def router(self, stored: StoredLayer) -> Router:
@@ -104,7 +107,7 @@ class _Loader:
         if stored.router_input_scale is not None:
             weight = weight.float() * stored.router_input_scale.float()
         bias = self.vector(stored.router_bias)
-        return Router(weight=self.unrounded(weight), bias=bias, norm_eps=stored.spec.router_norm_eps)
+        return Router(weight=self.logits_weight(weight), bias=bias, norm_eps=stored.spec.router_norm_eps)
 
     def layer(self, stored: StoredLayer, tile: str | None) -> Layer:
         spec, shard = stored.spec, self.shard
@@ -113,7 +116,7 @@ class _Loader:
         if stored.shared is not None and shard.ep_rank == 0:
             shared = self.experts([stored.shared], ["the shared expert"])
             if stored.shared_gate is not None:
-                shared_gate = self.unrounded(stored.shared_gate.reshape(1, -1))
+                shared_gate = self.logits_weight(stored.shared_gate.reshape(1, -1))
         return Layer(
             routing=spec.routing,
             activation=spec.activation,
@@ -130,6 +133,7 @@ class _Loader:
 
 
 def _check_request(stored: StoredLayer, shard: Shard, input_quant: InputQuant | None) -> None:
+    check_activation_kind(stored.spec.activation.kind)
     checks.check_expert_count(stored.spec.experts)
     checks.check_routing(stored.spec.routing, stored.spec.experts, stored.selection_bias is not None)
     if stored.latent_out is not None and stored.latent_out.scheme.inputs is not None and not shard.is_whole:
@@ -155,6 +159,7 @@ def from_stored(
     input_quant: InputQuant | None = None,
     tile: str | None = None,
 ) -> FusedMoE:
+    """`load`, for a layer that is already in memory."""
     _check_request(stored, shard, input_quant)
     loader = _Loader(device, dtype, shard, input_quant)
     return FusedMoE(loader.layer(stored, tile), loader.router(stored), dtype)
@@ -173,14 +178,31 @@ def load(
     input_quant: InputQuant | None = None,
     tile: str | None = None,
 ) -> FusedMoE:
-    """One MoE layer of a checkpoint folder or hub id, for hidden states of `dtype` on `device`.
+    """Load one MoE layer of a checkpoint, or one rank's shard of it. Quantized weights stay packed.
 
-    A tensor-parallel rank holds an equal slice of the intermediate width and an expert-parallel rank a run
-    of experts; the sum of all ranks' outputs is the layer's. `input_quant="mxfp8"` quantizes the inputs
-    of MXFP4 weights. Otherwise inputs are quantized as the checkpoint declares.
+    The outputs of all ranks sum to the whole layer's output. The caller does the all-reduce.
 
-    Raises InvalidCheckpoint for a damaged checkpoint, InvalidInput for a bad argument, and
-    NotImplementedError for a format, dtype, device or split that has no kernel.
+    Args:
+        checkpoint: A folder with config.json and safetensors files, or a Hugging Face Hub id.
+        layer: The index of the decoder layer.
+        device: "cuda", "cuda:N", or "cpu" after `moehunt.kernels.interpreter.enable()`.
+        dtype: The dtype of the hidden states: torch.float32, torch.float16 or torch.bfloat16.
+        tp_rank: The tensor-parallel rank, which holds an equal slice of the intermediate size. Default 0.
+        tp_size: The number of tensor-parallel ranks. Default 1.
+        ep_rank: The expert-parallel rank, which holds a contiguous range of experts. Rank 0 also holds the
+            shared expert. Default 0.
+        ep_size: The number of expert-parallel ranks. Default 1.
+        input_quant: For MXFP4 weights, how to quantize their inputs, such as "mxfp8".
+            Default None: as the checkpoint declares.
+        tile: "thin", "medium" or "wide" forces that default tile. Default None: tuned, or chosen by size.
+
+    Returns:
+        A `FusedMoE` that maps hidden states [tokens, hidden] to [tokens, hidden].
+
+    Raises:
+        InvalidCheckpoint: The checkpoint is damaged or inconsistent.
+        InvalidInput: An argument is invalid.
+        NotImplementedError: No kernel supports the format, dtype, device or sharding.
     """
     if not isinstance(dtype, torch.dtype):
         raise InvalidInput(f"dtype must be a torch.dtype, not {dtype!r}")

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.kernels.formats.window import Window
+from moehunt.kernels.weights.formats.window import Window
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
+    """One rank's position in tensor and expert parallelism. Both ranks are checked to be in range."""
+
     tp_rank: int = 0
     tp_size: int = 1
     ep_rank: int = 0
@@ -31,7 +33,7 @@ class Shard:
         return self.tp_size == 1 and self.ep_size == 1
 
     def local_experts(self, experts: int) -> range:
-        """A contiguous run. Runs differ by at most one expert, and may be empty."""
+        """A contiguous range. The ranks' ranges differ by at most one expert, and may be empty."""
         return range(experts * self.ep_rank // self.ep_size, experts * (self.ep_rank + 1) // self.ep_size)
 
     def expert_map(self, experts: int) -> Tensor | None:
@@ -48,8 +50,8 @@ class Shard:
                 f"{projection.name} has an intermediate width of {width}, "
                 f"which {self.tp_size} ranks cannot share equally"
             )
-        share = width // self.tp_size
-        return slice(self.tp_rank * share, (self.tp_rank + 1) * share)
+        shard_width = width // self.tp_size
+        return slice(self.tp_rank * shard_width, (self.tp_rank + 1) * shard_width)
 
     def rows_of(self, projection: Projection) -> Window:
         """This rank's part of a gate or an up projection."""

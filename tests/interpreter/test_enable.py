@@ -33,7 +33,7 @@ def healthy():
     enable()
     from moehunt.kernels.interpreter import selftest
     start = time.thread_time()
-    selftest.first_flaw()
+    selftest.first_failure()
     return {
         "imports_triton": imports_triton,
         "new_threads": len(os.listdir("/proc/self/task")) - threads,
@@ -66,7 +66,7 @@ for name in sys.argv[1:]:
     in_child(name, lambda: without(name))
 """
 
-COMPLAINTS = {
+EXPECTED_MESSAGES = {
     "language": "casts",
     "launch": "cannot trust",
     "casts": "bf16 casts",
@@ -83,7 +83,7 @@ COMPLAINTS = {
 @pytest.fixture(scope="module")
 def outcomes():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-c", SCENARIOS, *COMPLAINTS]
+    command = [sys.executable, "-c", SCENARIOS, *EXPECTED_MESSAGES]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return {name: outcome for line in output.splitlines() for name, outcome in json.loads(line).items()}
 
@@ -105,9 +105,9 @@ def test_keeps_refusing_a_triton_whose_classes_have_changed(outcomes):
     assert triton.__version__ in outcomes["renamed"]
 
 
-@pytest.mark.parametrize(("repair", "complaint"), COMPLAINTS.items())
-def test_self_test_notices_a_missing_repair(outcomes, repair, complaint):
-    assert complaint in outcomes[repair]
+@pytest.mark.parametrize(("repair", "message"), EXPECTED_MESSAGES.items())
+def test_self_test_notices_a_missing_repair(outcomes, repair, message):
+    assert message in outcomes[repair]
     assert triton.__version__ in outcomes[repair]
     assert "\n" not in outcomes[repair]
 

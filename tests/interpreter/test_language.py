@@ -82,18 +82,18 @@ def asserts_positive(n):
 
 
 def test_debugging_turns_on_assertions_and_overflow_checks():
-    for n, complaint in ((0, "not positive"), (2**20, "overflow")):
+    for n, message in ((0, "not positive"), (2**20, "overflow")):
         asserts_positive[(1,)](n)
-        with pytest.raises(InterpreterError, match=complaint):
+        with pytest.raises(InterpreterError, match=message):
             asserts_positive[(1,)](n, debug=True)
 
 
 @pytest.mark.parametrize(
-    ("options", "error", "complaint"),
+    ("options", "error", "message"),
     [({"SIZ": 2}, TypeError, "SIZ"), ({"num_warps": 3}, ValueError, "power of two")],
 )
-def test_launch_options_are_checked(options, error, complaint):
-    with pytest.raises(error, match=complaint):
+def test_launch_options_are_checked(options, error, message):
+    with pytest.raises(error, match=message):
         fill[(1,)](torch.zeros(1), 1, **options)
 
 
@@ -114,7 +114,7 @@ def test_autotuning_takes_the_first_configuration():
     assert result.tolist() == [3, 3, 0, 0]
 
 
-def test_launches_from_threads_take_turns():
+def test_launches_from_threads_are_serialized():
     results = torch.zeros(2, 1)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda row: [fill[(8,)](results[row], row + 1) for _ in range(20)], range(2)))

@@ -114,8 +114,8 @@ def test_nested_arguments_and_calls():
 
 def test_descriptors_are_held_to_their_tensor():
     rows = torch.ones(4, 4)[:2]
-    honest, boastful = (TensorDescriptor(rows, [count, 4], [4, 1], [4, 4]) for count in (2, 3))
-    run(lambda a, _: a.atomic_add([0, 0], a.load([0, 0])), honest)
+    exact, oversized = (TensorDescriptor(rows, [count, 4], [4, 1], [4, 4]) for count in (2, 3))
+    run(lambda a, _: a.atomic_add([0, 0], a.load([0, 0])), exact)
     assert rows.eq(2).all()
     for body in (
         lambda a, _: a.load([0, 0]),
@@ -123,7 +123,7 @@ def test_descriptors_are_held_to_their_tensor():
         lambda _, b: tl.make_tensor_descriptor(b, [3, 4], [4, 1], [4, 4]).load([0, 0]),
     ):
         with pytest.raises(OutOfBounds, match="4 elements past the end"):
-            run(body, boastful, rows)
+            run(body, oversized, rows)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Compile what the launchers launch, for cards that are not here. Prints one JSON line per kernel.
+"""Compile every kernel that the layer launches, for GPUs that need not be present. Prints JSON lines.
 
 It needs a process of its own, in which Triton compiles instead of interpreting.
 """
@@ -13,17 +13,17 @@ from triton.backends.compiler import GPUTarget
 
 from moehunt.cases.scheme import DENSE
 from moehunt.kernels import launch
-from moehunt.kernels.tiles import Card
+from moehunt.kernels.tiles import GpuInfo
 from moehunt.kernels.weights.loader import from_stored
 from moehunt.kernels.weights.sharding import Shard
 
 from .packed import RandomLayer, scheme
 
-CARDS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Card("cuda", 166_912, has_e4m3=False)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Card("cuda", 232_448, hopper=True, processors=132)),
-    "sm_100": (GPUTarget("cuda", 100, 32), Card("cuda", 232_448)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Card("rocm", 65_536, has_e4m3=False)),
+GPUS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), GpuInfo("cuda", 166_912, has_e4m3=False)),
+    "sm_90": (GPUTarget("cuda", 90, 32), GpuInfo("cuda", 232_448, hopper=True, num_sms=132)),
+    "sm_100": (GPUTarget("cuda", 100, 32), GpuInfo("cuda", 232_448)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), GpuInfo("rocm", 65_536, has_e4m3=False)),
 }
 
 FP8_BLOCK = scheme("fp8", 8, "block", 128, inputs="fp8_tensor")
@@ -44,12 +44,12 @@ TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma")
 
 
 def stand_in_for(name):
-    target, card = CARDS[name]
+    target, gpu = GPUS[name]
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: name, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    launch.card_of = lambda _: card
+    launch.gpu_info = lambda _: gpu
 
 
 def main():
@@ -60,9 +60,9 @@ def main():
         kernels[compiled.hash] = compiled
 
     triton.JITFunction.run = compile_only
-    for name in CARDS:
+    for name in GPUS:
         stand_in_for(name)
-        for tile, first, down, act_order in [*HOPPER_LAYERS * (name == "sm_90"), *LAYERS]:
+        for tile, first, down, act_order in [*HOPPER_LAYERS, *LAYERS] if name == "sm_90" else LAYERS:
             layer = RandomLayer(
                 first, experts=2, hidden=256, intermediate=256, schemes={"down": down}, act_order=act_order
             )
@@ -76,10 +76,10 @@ def main():
         for index, kernel in enumerate(kernels.values()):
             assembly = kernel.asm["amdgcn" if name.startswith("gfx") else "ptx"]
             facts = {
-                "card": name,
+                "gpu": name,
                 "kernel": kernel.name,
                 "shared": kernel.metadata.shared,
-                "limit": CARDS[name][1].shared_memory,
+                "limit": GPUS[name][1].shared_memory,
                 "tensor_cores": bool(TENSOR_CORES.search(assembly)),
                 "weights_in_registers": bool(FROM_REGISTERS.search(assembly)),
                 "overlaps_steps": "wgmma.wait_group.sync.aligned 1" in assembly,

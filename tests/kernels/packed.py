@@ -1,4 +1,4 @@
-"""Random layers in every storage format, each projection beside the matrix that it means."""
+"""Random layers in every storage format, each projection with its dequantized matrix."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The kernels compile for every card that they claim, without one being here."""
+"""The kernels compile for every supported GPU, without one being present."""
 
 import json
 import os
@@ -17,8 +17,8 @@ EVERY_KERNEL = {
     "_logits",
     "_route",
     "_count",
-    "_place",
-    "_row_peaks",
+    "_scatter",
+    "_row_amax",
     "_quantize",
     "_reorder",
     "gemm",
@@ -27,7 +27,7 @@ EVERY_KERNEL = {
 }
 
 
-def compile_for_all_cards():
+def compile_for_all_gpus():
     command = [sys.executable, "-c", MAIN, str(Path(__file__).parent)]
     result = subprocess.run(
         command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
@@ -36,13 +36,13 @@ def compile_for_all_cards():
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def test_every_kernel_compiles_for_every_card_and_fits():
-    compiled = compile_for_all_cards()
-    for card in ("sm_80", "sm_90", "sm_100", "gfx942"):
-        assert {each["kernel"] for each in compiled if each["card"] == card} >= EVERY_KERNEL
-    # By shuffles within a warp, reordering a row would take the square of its width.
+def test_every_kernel_compiles_for_every_gpu_and_fits_shared_memory():
+    compiled = compile_for_all_gpus()
+    for gpu in ("sm_80", "sm_90", "sm_100", "gfx942"):
+        assert {each["kernel"] for each in compiled if each["gpu"] == gpu} >= EVERY_KERNEL
+    # With warp shuffles, reordering a row would take quadratic time.
     assert [each for each in compiled if each["kernel"] == "_reorder" and each["shuffles"]] == []
-    # A product whose weights are in registers must end before the next step decodes into them.
+    # A wgmma whose weights are in registers must end before the next step decodes into them.
     in_registers = [each for each in compiled if each["weights_in_registers"]]
     assert in_registers and any(each["overlaps_steps"] for each in compiled)
     assert [each for each in in_registers if each["overlaps_steps"]] == []

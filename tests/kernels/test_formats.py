@@ -1,14 +1,18 @@
 """Every storage format through the loader, whole and sharded."""
 
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 from msgspec import structs
 
-from moehunt.cases.errors import InvalidCheckpoint
-from moehunt.cases.scheme import DENSE
+from moehunt.cases.errors import InvalidCheckpoint, InvalidInput
+from moehunt.cases.scheme import DENSE, Storage
+from moehunt.cases.spec import Activation
+from moehunt.kernels.api.dispatch import INPUTS
 from moehunt.kernels.tiles import TILE_NAMES
+from moehunt.kernels.weights.formats import READERS
 from moehunt.kernels.weights.loader import from_stored
 from moehunt.kernels.weights.sharding import Shard
 
@@ -135,6 +139,23 @@ def test_input_quant_asks_for_mxfp8_inputs():
     quantizing = RandomLayer(scheme("mxfp4", 4, size=32, inputs="mxfp8"))
     x = inputs(plain)
     assert torch.equal(loaded(plain, input_quant="mxfp8")(x), loaded(quantizing)(x))
+
+
+def test_every_storage_has_a_reader_a_dispatch_entry_and_a_test_here():
+    assert (
+        set(get_args(Storage))
+        == set(READERS)
+        == set(INPUTS)
+        == {each.storage for each in WEIGHT_ONLY.values()}
+    )
+
+
+def test_the_loader_refuses_an_unknown_activation():
+    layer = RandomLayer()
+    spec = structs.replace(layer.stored.spec, activation=Activation(kind="mish"))
+    layer.stored = replace(layer.stored, spec=spec)
+    with pytest.raises(InvalidInput, match="unknown activation"):
+        loaded(layer)
 
 
 def test_weights_stay_packed():

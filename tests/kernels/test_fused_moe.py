@@ -1,9 +1,11 @@
-"""`fused_moe` against its twin."""
+"""`fused_moe` against the float64 PyTorch version in twin.py."""
+
+from typing import get_args
 
 import pytest
 import torch
 
-from moehunt.cases.spec import Activation, Routing
+from moehunt.cases.spec import Activation, ActivationKind, Routing
 from moehunt.kernels.moe import fused_moe
 from moehunt.kernels.tiles import TILE_NAMES
 
@@ -16,7 +18,7 @@ def normal(*shape, dtype=torch.float32, scale=1.0):
 
 
 def layer(tokens=9, experts=3, hidden=48, width=32, dtype=torch.float32, gated=True):
-    w1 = normal(experts, width * (1 + gated), hidden, dtype=dtype, scale=hidden**-0.5)
+    w1 = normal(experts, 2 * width if gated else width, hidden, dtype=dtype, scale=hidden**-0.5)
     w2 = normal(experts, hidden, width, dtype=dtype, scale=width**-0.5)
     return normal(tokens, hidden, dtype=dtype), w1, w2, normal(tokens, experts)
 
@@ -85,6 +87,15 @@ def test_activations_biases_and_the_shared_expert(activation, on_input):
         on_input,
     )
     assert_close(out, routed + (x @ gate).sigmoid()[:, None] * twin.mlp(x, shared_w1, shared_w2, activation))
+
+
+@pytest.mark.parametrize("kind", get_args(ActivationKind))
+def test_every_activation_is_implemented(kind):
+    activation = Activation(kind=kind)
+    x, w1, w2, logits = layer(tokens=2, gated=activation.gated)
+    out = fused_moe(x, w1, w2, router_logits=logits, top_k=2, activation=kind)
+    routing = twin.route(logits, Routing(top_k=2))
+    assert_close(out, twin.mix(x, *routing, lambda e, rows: twin.mlp(rows, w1[e], w2[e], activation)))
 
 
 def test_given_routing_with_empty_and_repeated_slots():

@@ -1,24 +1,27 @@
 """Quantizing inputs, and decoding every code."""
 
+from typing import get_args
+
 import pytest
 import torch
+import triton
 
-from moehunt.kernels.gemm.projection import project
-from moehunt.kernels.launch import card_of
-from moehunt.kernels.quantize.inputs import RULES, quantize
-from moehunt.kernels.rows import Rows
+from moehunt.cases.scheme import InputQuant
+from moehunt.kernels.gemm.launcher import project
+from moehunt.kernels.launch import Rows, gpu_info
+from moehunt.kernels.quantize.inputs import quantize
 from moehunt.kernels.tiles import Tiling
-from moehunt.kernels.weights.stack import Format, Stack
+from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Format, WeightStack
 
 from . import twin
 from .twin import DEVICE
 
-TILING = Tiling(card_of(DEVICE))
+TILING = Tiling(gpu_info(DEVICE))
 
 
 def fake_quantized(x, kind, stored):
-    stack = Stack(
-        format=Format(inputs=kind, input_span=48 if kind == "fp8_group" else 0),
+    stack = WeightStack(
+        format=Format(inputs=kind, input_group_k=48 if kind == "fp8_group" else 0),
         columns=x.shape[1],
         codes=torch.empty(0),
         input_scales=None if stored is None else torch.tensor([stored], device=DEVICE),
@@ -26,7 +29,7 @@ def fake_quantized(x, kind, stored):
     return quantize(Rows(x.to(DEVICE)), stack, None, torch.float32, TILING).values.cpu()
 
 
-@pytest.mark.parametrize("kind", RULES)
+@pytest.mark.parametrize("kind", get_args(InputQuant))
 def test_rounding(kind):
     x = torch.randn(6, 100) * 4.0 ** torch.arange(-3, 3)[:, None]
     x[0] = 0
@@ -51,10 +54,18 @@ def test_a_nan_row_leaves_the_tensor_scale_alone():
     assert torch.equal(fake_quantized(padded, "fp8_tensor", None)[:3], fake_quantized(x, "fp8_tensor", None))
 
 
+def test_the_gemm_refuses_an_encoding_that_it_cannot_decode(monkeypatch):
+    monkeypatch.setitem(CODES_PER_ELEMENT, "e5m2", 1)
+    codes = torch.zeros(1, 1, 1, 1, dtype=torch.uint8, device=DEVICE)
+    stack = WeightStack(format=Format(codes="e5m2"), columns=1, codes=codes)
+    with pytest.raises(triton.TritonError):
+        project(Rows(torch.ones(1, 1, device=DEVICE)), [stack], None, TILING, torch.float32)
+
+
 @pytest.mark.parametrize("encoding", ["e4m3", "e8m0"])
 def test_every_byte_decodes(encoding):
     codes = torch.arange(256 if encoding == "e4m3" else 255, dtype=torch.uint8)
-    stack = Stack(format=Format(codes=encoding), columns=1, codes=codes.to(DEVICE).view(1, 1, -1, 1))
+    stack = WeightStack(format=Format(codes=encoding), columns=1, codes=codes.to(DEVICE).view(1, 1, -1, 1))
     decoded = (
         project(Rows(torch.ones(1, 1, device=DEVICE)), [stack], None, TILING, torch.float32).values[0].cpu()
     )

@@ -1,12 +1,16 @@
 """The top-k and the sort, each by itself."""
 
+from typing import get_args
+
 import pytest
 import torch
+import triton
 
-from moehunt.cases.spec import Routing
-from moehunt.kernels.launch import card_of
+from moehunt.cases.spec import GroupScore, Routing, Score
+from moehunt.kernels.launch import gpu_info
 from moehunt.kernels.routing.router import route
 from moehunt.kernels.routing.sort import sort
+from moehunt.kernels.routing.top_k import GROUP_SCORES, SCORES
 from moehunt.kernels.tiles import Tiling
 
 from . import twin
@@ -15,27 +19,27 @@ from .twin import DEVICE
 ULP = 2.0**-23
 
 
-def assert_lists_every_slot_once(plan, ids, experts):
-    order = plan.order.tolist()
+def assert_lists_every_slot_once(metadata, ids, experts):
+    slot_of_row = metadata.slot_of_row.tolist()
     named = sorted(
         (expert, slot) for slot, expert in enumerate(ids.flatten().tolist()) if 0 <= expert < experts
     )
-    for height, table in plan.tables.items():
-        (tiles, used, *_), *rows = table.tolist()
+    for block_m, schedule in metadata.schedules.items():
+        (tiles, used, *_), *rows = schedule.tolist()
         listed = [
-            (expert, slot) for expert, first, count, _ in rows[:tiles] for slot in order[first:][:count]
+            (expert, slot) for expert, first, count, _ in rows[:tiles] for slot in slot_of_row[first:][:count]
         ]
         assert (sorted(listed) if len(ids) == 1 else listed) == named  # one token needs no sort
-        assert all(0 < count <= height for _, _, count, _ in rows[:tiles])
-        places = {slot: place for place, slot in enumerate(order[:used])}
-        assert plan.places.tolist() == [places.get(slot, -1) for slot in range(plan.slots)]
+        assert all(0 < count <= block_m for _, _, count, _ in rows[:tiles])
+        row_of_slot = {slot: sorted_row for sorted_row, slot in enumerate(slot_of_row[:used])}
+        assert metadata.row_of_slot.tolist() == [row_of_slot.get(slot, -1) for slot in range(metadata.slots)]
 
 
 def routed(logits, routing, bias=None):
     bias = None if bias is None else bias.to(DEVICE)
-    plan = route(logits.to(DEVICE), routing, bias, None, Tiling(card_of(DEVICE)))
-    assert_lists_every_slot_once(plan, plan.experts.view(len(logits), -1), logits.shape[1])
-    return plan.weights.view(len(logits), -1).cpu(), plan.experts.view(len(logits), -1).cpu()
+    metadata = route(logits.to(DEVICE), routing, bias, None, Tiling(gpu_info(DEVICE)))
+    assert_lists_every_slot_once(metadata, metadata.experts.view(len(logits), -1), logits.shape[1])
+    return metadata.weights.view(len(logits), -1).cpu(), metadata.experts.view(len(logits), -1).cpu()
 
 
 def assert_routes_like_twin(logits, routing, bias=None):
@@ -45,18 +49,30 @@ def assert_routes_like_twin(logits, routing, bias=None):
     torch.testing.assert_close(weights.double(), expected_weights, rtol=8 * ULP, atol=1e-37)
 
 
-@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus", "topk_softmax", "sparsemixer"])
+@pytest.mark.parametrize("score", get_args(Score))
 @pytest.mark.parametrize(("spread", "centre"), [(2, 0), (25, 0), (3, -65)])
 def test_scores_are_accurate_in_their_tails(score, spread, centre):
     logits = (torch.randn(9, 37) * spread + centre).bfloat16()
     assert_routes_like_twin(logits, Routing(top_k=5, score=score, jitter=0.1))
 
 
+def test_the_argument_check_accepts_every_score():
+    assert (set(SCORES), set(GROUP_SCORES)) == (set(get_args(Score)), set(get_args(GroupScore)))
+
+
+@pytest.mark.parametrize(
+    "unknown", [{"score": "tanh"}, {"group_score": "mean", "groups": 2, "kept_groups": 1}]
+)
+def test_the_kernel_itself_refuses_an_unknown_score(unknown):
+    with pytest.raises(triton.TritonError):
+        routed(torch.randn(2, 4), Routing(top_k=2, **unknown))
+
+
 def test_sqrt_softplus_survives_where_softplus_underflows():
     assert_routes_like_twin(torch.randn(3, 8) - 150, Routing(top_k=2, score="sqrtsoftplus", renormalize=True))
 
 
-@pytest.mark.parametrize("group_score", ["max", "top2"])
+@pytest.mark.parametrize("group_score", get_args(GroupScore))
 @pytest.mark.parametrize(("experts", "groups", "kept"), [(35, 7, 3), (24, 12, 2), (256, 8, 4), (1024, 2, 1)])
 @pytest.mark.parametrize("bias_centre", [None, -5])
 def test_groups(group_score, experts, groups, kept, bias_centre):
@@ -100,17 +116,19 @@ def test_a_poisoned_row_gets_distinct_ids_and_spares_the_others(poison):
 @pytest.mark.parametrize(
     ("tokens", "experts", "tile"), [(1, 1, None), (70, 5, "thin"), (40, 1024, None), (1500, 3, "wide")]
 )
-def test_the_tile_table_lists_every_slot_once_under_its_expert(tokens, experts, tile):
+def test_the_tile_schedule_lists_every_slot_once_under_its_expert(tokens, experts, tile):
     ids = torch.randint(-1, experts + 1, (tokens, 3), device=DEVICE)
-    plan = sort(torch.ones(ids.shape, device=DEVICE), ids, 1.0, None, experts, Tiling(card_of(DEVICE), tile))
-    assert_lists_every_slot_once(plan, ids, experts)
+    metadata = sort(
+        torch.ones(ids.shape, device=DEVICE), ids, 1.0, None, experts, Tiling(gpu_info(DEVICE), tile)
+    )
+    assert_lists_every_slot_once(metadata, ids, experts)
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 9), (2, 33), (4500, 5)])
 def test_the_router_counts_for_the_sort(tokens, experts):
     logits = torch.randn(tokens, experts, device=DEVICE)
-    plan = route(
-        logits, Routing(top_k=3), None, None, Tiling(card_of(DEVICE), "wide", tokens, loop="8bit_block")
+    metadata = route(
+        logits, Routing(top_k=3), None, None, Tiling(gpu_info(DEVICE), "wide", tokens, loop="8bit_block")
     )
-    assert len(plan.tables) == min(tokens, 2)
-    assert_lists_every_slot_once(plan, logits.topk(3).indices, experts)
+    assert len(metadata.schedules) == min(tokens, 2)
+    assert_lists_every_slot_once(metadata, logits.topk(3).indices, experts)

@@ -7,7 +7,7 @@ from moehunt.cases.spec import Activation
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 SILU = Activation()
-# A few roundings of the dtype, as a share of the largest output. The hunt's judge is far tighter.
+# A few roundings of the dtype, as a fraction of the largest output. The hunt's judge is far tighter.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
@@ -19,14 +19,20 @@ def assert_close(actual, expected, tolerance=None):
 
 def route(logits, routing, bias=None):
     z = logits.double()
-    scores = {"sigmoid": z.sigmoid(), "sqrtsoftplus": torch.logaddexp(z, 0 * z).sqrt()}.get(
-        routing.score, z.softmax(1)
-    )
+    scores = {
+        "softmax": z.softmax(1),
+        "sigmoid": z.sigmoid(),
+        "sqrtsoftplus": torch.logaddexp(z, 0 * z).sqrt(),
+        "topk_softmax": z,  # the softmax comes after the selection
+        "sparsemixer": z.softmax(1),
+    }[routing.score]
     rank = z if bias is None else scores + bias
     if routing.groups is not None:
         members = (scores if bias is None else rank).view(len(z), routing.groups, -1)
-        merit = members.topk(2 if routing.group_score == "top2" else 1).values.sum(2)
-        dropped = merit.argsort(dim=1, descending=True, stable=True).argsort(dim=1) >= routing.kept_groups
+        group_scores = members.topk({"max": 1, "top2": 2}[routing.group_score]).values.sum(2)
+        dropped = (
+            group_scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) >= routing.kept_groups
+        )
         rank = rank.masked_fill(dropped.repeat_interleave(members.shape[2], 1), -torch.inf)
     ids = rank.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
     weights = z.gather(1, ids).softmax(1) if routing.score == "topk_softmax" else scores.gather(1, ids)
@@ -41,15 +47,15 @@ def route(logits, routing, bias=None):
 
 def activate(gate, up, activation):
     if not activation.gated:
-        return up.relu() ** 2
+        return {"relu2": up.relu() ** 2}[activation.kind]
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    curves = {
+    functions = {
         "silu": gate * (activation.alpha * gate).sigmoid(),
         "gelu": functional.gelu(gate),
         "gelu_tanh": functional.gelu(gate, approximate="tanh"),
     }
-    return curves[activation.kind] * (up + activation.beta)
+    return functions[activation.kind] * (up + activation.beta)
 
 
 def mlp(x, w1, w2, activation=SILU, b1=0, b2=0, quantize=lambda rows: rows):
@@ -89,14 +95,14 @@ def fake_quantize(x, kind, group=None, stored=None):
     span = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16, "fp8_group": group}.get(kind, x.shape[1])
     if span < x.shape[1]:
         return torch.cat([fake_quantize(part, kind, group, stored) for part in x.split(span, 1)], 1)
-    peak = x.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    if kind.startswith("int8"):
-        scale = stored or peak / 127.5
+    amax = x.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    if kind in ("int8_static", "int8_token"):
+        scale = stored or amax / 127.5
         return (x / scale).round().clamp(-128, 127) * scale
-    if kind.startswith("fp8"):
-        scale = stored or (peak.max() if kind == "fp8_tensor" else peak) / 448
+    if kind in ("fp8_static", "fp8_tensor", "fp8_token", "fp8_group"):
+        scale = stored or (amax.max() if kind == "fp8_tensor" else amax) / 448
     elif kind == "nvfp4":
-        scale = (_e4m3(peak / 6 * stored) / stored).clamp(min=1e-30)
+        scale = (_e4m3(amax / 6 * stored) / stored).clamp(min=1e-30)
     else:
-        scale = 2 ** ((peak / 0.875).log2().floor() - (8 if kind == "mxfp8" else 2))
+        scale = 2 ** ((amax / 0.875).log2().floor() - {"mxfp8": 8, "mxfp4": 2}[kind])
     return (_e2m1 if kind.endswith("fp4") else _e4m3)(x / scale) * scale

@@ -11,8 +11,8 @@ from moehunt.harness.tune import climb as climbing
 from moehunt.harness.tune.climb import Climb, Timed
 from moehunt.harness.tune.compiling import load_drawn
 from moehunt.harness.tune.moves import Move
-from moehunt.kernels.gemm import projection
-from moehunt.kernels.launch import card_of
+from moehunt.kernels.gemm import launcher
+from moehunt.kernels.launch import gpu_info
 from moehunt.kernels.tiles import Tile
 from moehunt.kernels.tuning import tile_table
 
@@ -22,17 +22,17 @@ FAST = Tile(16, 128, 128, stages=2)
 @pytest.fixture
 def launched(monkeypatch, tmp_path):
     """The tiles that reach the GEMM. FAST is the fastest, and the user's table is an empty one."""
-    tiles, multiply = [], projection.multiply
+    tiles, launch_gemm = [], launcher.launch_gemm
 
     def noting(*arguments):
         tiles.append(arguments[6])
-        multiply(*arguments)
+        launch_gemm(*arguments)
 
-    monkeypatch.setattr(projection, "multiply", noting)
+    monkeypatch.setattr(launcher, "launch_gemm", noting)
     monkeypatch.setattr(climbing, "clock_for", lambda calls, device: Loop(calls))
     monkeypatch.setattr(Timed, "sample", lambda timed: 100.0 - 10 * (timed.pair.up == FAST))
     monkeypatch.setenv("MOEHUNT_TILES", str(tmp_path / "tiles.json"))
-    tile_table.add_to_table(tile_table.own_table(), [])
+    tile_table.add_to_table(tile_table.user_table_path(), [])
     yield tiles
     monkeypatch.undo()
     tile_table.add_to_table(tmp_path / "tiles.json", [])  # so that the next test reads the tables anew
@@ -42,7 +42,7 @@ def climb_of(format, wrap=lambda layer: layer, earlier=()):
     case = parse_cell(f"2x1x128x128:{format}:4:even").case
     stored, layer = load_drawn(case, DEVICE)
     problem = generate(case, DEVICE, layer=stored).on_target_device()
-    climb = Climb(wrap(layer), [problem], card_of(problem.hidden_states.device), earlier)
+    climb = Climb(wrap(layer), [problem], gpu_info(problem.hidden_states.device), earlier)
     return climb, lambda tokens: layer(problem.hidden_states[:1].repeat(tokens, 1))
 
 
@@ -51,7 +51,7 @@ def test_the_layer_runs_the_tile_that_the_tuner_wrote(launched, format):
     climb, call = climb_of(format)
     climb.step([Move("up", "", FAST), Move("up", "", Tile(16, 64, 128, stages=2))])
     assert (climb.best.up, climb.progress.best) == (FAST, 90)
-    tile_table.add_to_table(tile_table.own_table(), [climb.entry])
+    tile_table.add_to_table(tile_table.user_table_path(), [climb.entry])
     for tokens, is_near in ((4, True), (7, True), (9, False), (1, False)):
         launched.clear()
         call(tokens)

@@ -13,11 +13,11 @@ from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bench.referee import Referee
 from moehunt.harness.tune.compiling import load_drawn
 from moehunt.harness.tune.moves import is_sensible
-from moehunt.kernels.tiles import Card, Pair, Tile
+from moehunt.kernels.tiles import GpuInfo, Tile, TilePair
 from moehunt.kernels.tuning import tile_table
 
 FORMATS = {"16bit": "bf16", "8bit": "fp8-channel", "8bit_block": "fp8-block", "4bit": "int4"}
-HOPPER = Card("cuda", 232_448, hopper=True, processors=132)
+HOPPER = GpuInfo("cuda", 232_448, hopper=True, num_sms=132)
 SAMPLE = Path(__file__).parents[1] / "stored" / "v1" / "tiles.json"
 SHIPPED = [
     entry for path in sorted(tile_table.SHIPPED.glob("*.json")) for entry in tile_table.read_table(path)
@@ -26,13 +26,15 @@ LAYERS = defaultdict(lambda: defaultdict(set))
 for _entry in SHIPPED:
     _key = _entry.key
     _layer = f"{_key.experts}x{_key.top_k}x{_key.hidden}x{_key.intermediate}:{FORMATS[_key.loop]}"
-    LAYERS[_layer][_entry.tokens].add(Pair(_entry.up, _entry.down))
+    LAYERS[_layer][_entry.tokens].add(TilePair(_entry.up, _entry.down))
 
 
-def test_both_cards_have_tables_whose_tiles_fit_them():
+def test_both_gpus_have_tables_whose_tiles_fit_them():
     assert {entry.key.gpu for entry in SHIPPED} == {"NVIDIA H200", "NVIDIA H100 80GB HBM3"}
     assert [
-        each for each in SHIPPED if not is_sensible(Pair(each.up, each.down), each.key, each.tokens, HOPPER)
+        each
+        for each in SHIPPED
+        if not is_sensible(TilePair(each.up, each.down), each.key, each.tokens, HOPPER)
     ] == []
 
 
@@ -47,7 +49,7 @@ def test_every_shipped_tile_passes_the_judge_at_its_size_and_repeats_its_bits(la
         problem = generate(case, "cuda", layer=stored).on_target_device()
         referee = Referee(problem)
         for pair in pairs:
-            with tile_table.choosing(lambda *_, pair=pair: pair):
+            with tile_table.override_tiles(lambda *_, pair=pair: pair):
                 first, *others = (
                     module(problem.hidden_states, router_logits=problem.router_logits) for _ in range(6)
                 )
@@ -60,9 +62,9 @@ def test_the_first_format_still_opens():
     assert (first.key.loop, first.tokens, first.up) == (
         "4bit",
         1,
-        Tile(16, 64, 256, stages=3, tma="w", parts=2),
+        Tile(16, 64, 256, stages=3, tma="w", split_k=2),
     )
-    assert second.down == Tile(128, 256, 64, warps=8, stages=3, tma="wxy", sweep=8, persistent=1)
+    assert second.down == Tile(128, 256, 64, warps=8, stages=3, tma="wxy", group_size_m=8, persistent=1)
 
 
 def test_adding_keeps_the_other_entries(tmp_path):

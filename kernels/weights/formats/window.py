@@ -1,4 +1,4 @@
-"""The part of a projection that one rank holds, and the scales that go with it."""
+"""Slices a projection's codes, scales and zero points to the part that one rank holds."""
 
 import math
 from typing import NamedTuple
@@ -8,11 +8,13 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidCheckpoint
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.kernels.formats.packing import fields, pack_nibbles
-from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Encoding, Format, Stack
+from moehunt.kernels.weights.formats.packing import fields, pack_nibbles
+from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Encoding, Format, WeightStack
 
 
 class Window(NamedTuple):
+    """The rows and columns of a weight matrix that one rank holds."""
+
     rows: slice
     columns: slice
 
@@ -30,7 +32,7 @@ def whole(projection: Projection) -> Window:
 
 
 def as_grid(projection: Projection, part: str) -> Tensor:
-    """A part that has one value per scale, as [scale rows, groups] even where it is stored as a scalar."""
+    """A stored tensor with one value per scale, as [scale rows, groups] even if it is stored as a scalar."""
     return projection.parts[part].reshape(projection.scheme.scale_grid(projection.rows, projection.columns))
 
 
@@ -41,26 +43,27 @@ def _column_groups(projection: Projection, window: Window, index_part: str | Non
         columns = torch.arange(window.columns.start, window.columns.stop, dtype=torch.int32)
         return torch.floor_divide(columns, scheme.scale_span(*shape)[1])
     stored, count = projection.parts[index_part].reshape(-1).cpu(), scheme.scale_grid(*shape)[1]
-    stray = stored[(stored < 0) | (stored >= count)]
-    if len(stray):
+    invalid = stored[(stored < 0) | (stored >= count)]
+    if len(invalid):
         name = f"{projection.name}.{index_part}"
-        raise InvalidCheckpoint(f"tensor {name} names group {int(stray[0])}, but there are {count} groups")
+        raise InvalidCheckpoint(f"tensor {name} names group {int(invalid[0])}, but there are {count} groups")
     return stored[window.columns]
 
 
 class _Grouping(NamedTuple):
     used: slice  # the stored groups that are kept
     order: Tensor | None = None  # sorts the columns into whole groups
-    by_column: Tensor | None = None  # each column's group, where no order can
+    by_column: Tensor | None = None  # each column's group, if no permutation gives whole groups
 
 
-def _grouping(groups: Tensor, span: int) -> _Grouping:
-    """Runs of `span` columns are fastest. Act-order gives them once sorted, if K is whole.
+def _grouping(groups: Tensor, group_k: int) -> _Grouping:
+    """How the GEMM finds each column's scale, given the group of each column.
 
-    A rank's share of an act-order K has groups that are filled unequally, and so needs an index.
+    Contiguous groups of `group_k` columns are fastest. With act-order, sorting the columns gives them if the
+    rank holds all of K. A tensor-parallel shard of K has unequal groups, and needs a per-column index.
     """
     first, last = int(groups.min()), int(groups.max())
-    runs = first + torch.arange(len(groups), dtype=torch.int32) // span
+    runs = first + torch.arange(len(groups), dtype=torch.int32) // group_k
     if first == last or torch.equal(groups, runs):
         return _Grouping(slice(first, last + 1))
     in_order, order = groups.sort(stable=True)
@@ -80,31 +83,31 @@ def scaled(
     zeros: Tensor | None = None,
     index_part: str | None = None,
     factor: Tensor | None = None,
-) -> Stack:
+) -> WeightStack:
     """A stack of one matrix: factor * scales * (codes - zeros).
 
     `codes` are the window's; `scales` and `zeros` are the whole projection's, as [scale rows, groups].
     """
-    stored_row_span, column_span = projection.scheme.scale_span(projection.rows, projection.columns)
-    groups, order, index = _grouping(_column_groups(projection, window, index_part), column_span)
+    stored_group_n, group_k = projection.scheme.scale_span(projection.rows, projection.columns)
+    groups, order, index = _grouping(_column_groups(projection, window, index_part), group_k)
     if order is not None:
         codes = (
             codes[:, order] if CODES_PER_ELEMENT[encoding] == 1 else pack_nibbles(fields(codes, 4)[:, order])
         )
     scales = scales[:, groups]
     if scales.shape[1] == 1:
-        column_span = 0
-    per_channel = column_span == 0 and zeros is None and scale_encoding == "float"
-    # A block that the window cuts becomes several smaller ones, so gate and up can be joined at any height.
-    row_span = 1 if per_channel else math.gcd(stored_row_span, window.rows.start, window.height)
-    rows = torch.arange(window.rows.start, window.rows.stop, row_span) // stored_row_span
+        group_k = 0
+    per_channel = group_k == 0 and zeros is None and scale_encoding == "float"
+    # A scale block cut by the window is split into smaller ones, so gate and up can always be stacked.
+    group_n = 1 if per_channel else math.gcd(stored_group_n, window.rows.start, window.height)
+    rows = torch.arange(window.rows.start, window.rows.stop, group_n) // stored_group_n
 
     scales = scales[rows].float() if scale_encoding == "float" else scales[rows]
     if per_channel:
-        form = Format(codes=encoding)
-        return Stack(format=form, columns=window.width, codes=codes[None], channel_scales=scales.T)
-    return Stack(
-        format=Format(codes=encoding, scales=scale_encoding, row_span=row_span, column_span=column_span),
+        fmt = Format(codes=encoding)
+        return WeightStack(format=fmt, columns=window.width, codes=codes[None], channel_scales=scales.T)
+    return WeightStack(
+        format=Format(codes=encoding, scales=scale_encoding, group_n=group_n, group_k=group_k),
         columns=window.width,
         codes=codes[None],
         channel_scales=None if factor is None else factor.float().reshape(1, 1).expand(1, len(rows)),

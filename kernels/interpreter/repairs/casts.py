@@ -1,4 +1,4 @@
-"""Conversions. As shipped, bf16 truncates and fp8 drops the rounding carry."""
+"""Conversions. Triton's interpreter truncates to bf16, and drops the rounding carry in fp8."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,11 +28,11 @@ def _cast(_: Builder, source: Handle, target: DType) -> Handle:
 
 
 def _between_floats(
-    stock: Callable[..., Handle], builder: Builder, source: Handle, target: DType, rounding: object
+    original: Callable[..., Handle], builder: Builder, source: Handle, target: DType, rounding: object
 ) -> Handle:
-    # Triton's own format: nothing to hold it to.
+    # e4b15 exists only in Triton, so there is no reference to match.
     if source.dtype.is_fp8e4b15() or target.scalar.is_fp8e4b15():
-        return stock(builder, source, target, rounding)
+        return original(builder, source, target, rounding)
     values = decode(source)
     result = encode(values, target.scalar)
     if rounding == ir.ROUNDING_MODE.RTZ:

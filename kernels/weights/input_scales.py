@@ -8,7 +8,7 @@ from moehunt.cases.tensors.stored_layer import Mlp, Projection
 
 
 def _stored(projection: Projection) -> tuple[str, float] | None:
-    """The tensor's name and value."""
+    """The name and value of the projection's stored input scale, if it has one."""
     if projection.scheme.inputs not in ("fp8_static", "int8_static", "nvfp4"):
         return None
     part = "input_global_scale" if projection.scheme.storage == "nvfp4" else "input_scale"
@@ -19,7 +19,7 @@ def _stored(projection: Projection) -> tuple[str, float] | None:
 
 
 def input_scale(projection: Projection) -> float | None:
-    """The number that the quantizer takes. ModelOpt stores the reciprocal of NVFP4's global factor."""
+    """The scale as the quantizer takes it. ModelOpt stores the reciprocal of NVFP4's global factor."""
     stored = _stored(projection)
     if stored is None:
         return None
@@ -27,17 +27,17 @@ def input_scale(projection: Projection) -> float | None:
 
 
 def check_input_scales(experts: Sequence[Mlp], labels: Sequence[str]) -> None:
-    """Gate and up read one quantized input, so an expert has a single slot for both their scales."""
-    slots: list[float | None] = [None] * len(experts)  # any number, 1.0 too, could be a real scale
+    """Gate and up read the same quantized input, so each expert's two input scales must be equal."""
+    first_scales: list[float | None] = [None] * len(experts)  # None, since 1.0 could be a real scale
     for index, expert in enumerate(experts):
         for projection in (expert.gate, expert.up):
             stored = None if projection is None else _stored(projection)
             if stored is None:
                 continue
-            (name, arriving), held = stored, slots[index]
-            if held is not None and held != arriving:
+            (name, scale), first_scale = stored, first_scales[index]
+            if first_scale is not None and first_scale != scale:
                 raise InvalidCheckpoint(
-                    f"tensor {name} is {arriving}, but the gate of {labels[index]} has {held}: "
+                    f"tensor {name} is {scale}, but the gate of {labels[index]} has {first_scale}: "
                     "gate and up must have the same input scale"
                 )
-            slots[index] = arriving
+            first_scales[index] = scale

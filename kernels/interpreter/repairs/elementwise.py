@@ -1,4 +1,4 @@
-"""Arithmetic. As shipped, bf16 is computed on its raw bits and NaN wins every `maximum`."""
+"""Arithmetic. Triton's interpreter computes bf16 on its raw bits, and propagates NaN through `maximum`."""
 
 import math
 from collections.abc import Callable
@@ -62,11 +62,11 @@ def _all_ones(_: Builder, dtype: DType) -> Handle:
 
 
 def _fused_multiply_add(
-    stock: Callable[..., Handle], builder: Builder, x: Handle, y: Handle, z: Handle
+    original: Callable[..., Handle], builder: Builder, x: Handle, y: Handle, z: Handle
 ) -> Handle:
     """x·y + z with one rounding: the product is exact in float64, and Knuth's two-sum finds the rest."""
     if z.dtype.is_fp64() or not z.dtype.is_floating():
-        return stock(builder, x, y, z)
+        return original(builder, x, y, z)
     product = decode(x).astype(np.float64) * decode(y)
     addend = decode(z)
     total = product + addend

@@ -1,4 +1,4 @@
-"""Matrix products. As shipped, bf16 operands are multiplied as integers."""
+"""`tl.dot` and `tl.dot_scaled`. Triton's interpreter multiplies bf16 operands as integers."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import triton
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
-from moehunt.kernels.interpreter import language
 from moehunt.kernels.interpreter.formats import decode, encode
 from moehunt.kernels.interpreter.patching import Array, Builder, Handle, Tensor, replace
+from moehunt.kernels.interpreter.repairs import language
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -28,7 +28,7 @@ def install() -> None:
 
 
 def _ieee_unless_asked(
-    stock: Callable[..., Tensor],
+    original: Callable[..., Tensor],
     input: Tensor,
     other: Tensor,
     acc: Tensor = None,
@@ -37,26 +37,26 @@ def _ieee_unless_asked(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """The default belongs to the GPU (tf32 on NVIDIA, ieee on AMD); `TRITON_F32_DEFAULT` chooses one."""
+    """The default precision depends on the GPU (tf32 on NVIDIA), so use ieee or `TRITON_F32_DEFAULT`."""
     if input_precision is None and allow_tf32 is None:
         input_precision = triton.knobs.language.fp32_default or "ieee"
-    return stock(input, other, acc, input_precision, allow_tf32, *args, **kwargs)
+    return original(input, other, acc, input_precision, allow_tf32, *args, **kwargs)
 
 
-def _with_constexpr_formats(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _with_constexpr_formats(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Triton 3.6 reads `.value` of the format names, which only the compiler wraps."""
 
     def wrapped(value: Any) -> Any:
         return triton.language.constexpr(value) if isinstance(value, str) else value
 
-    return stock(*map(wrapped, args), **{name: wrapped(value) for name, value in kwargs.items()})
+    return original(*map(wrapped, args), **{name: wrapped(value) for name, value in kwargs.items()})
 
 
 def _dot(_: Builder, a: Handle, b: Handle, acc: Handle, precision: object, _imprecise_steps: int) -> Handle:
     left, right = decode(a), decode(b)
     if a.dtype.is_fp32() and precision == ir.INPUT_PRECISION.TF32:  # tensor cores ignore the low 13 bits
         left, right = ((x.view(np.uint32) & _TF32_BITS).view(np.float32) for x in (left, right))
-    # float64 is exact for int8 operands. In fp32, BLAS would round a row by its place in the tile.
+    # float64 is exact for int8. In fp32, BLAS's rounding would depend on a row's position in the tile.
     product = (left.astype(np.float64) @ right.astype(np.float64)).astype(
         np.int64 if acc.dtype.is_int() else np.float64 if acc.dtype.is_fp64() else np.float32
     )

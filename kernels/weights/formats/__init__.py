@@ -1,14 +1,14 @@
-"""One reader for each storage format. Each cuts a window out of a projection and keeps it packed."""
+"""One reader per storage format. Each takes a rank's window of a projection, and keeps it packed."""
 
 from collections.abc import Callable
 
 from moehunt.cases.scheme import Storage
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.kernels.formats import awq, dense, fp4, fp8, gptq, integers
-from moehunt.kernels.formats.window import Window
-from moehunt.kernels.weights.stack import Stack
+from moehunt.kernels.weights.formats import awq, dense, fp4, fp8, gptq, integers
+from moehunt.kernels.weights.formats.window import Window
+from moehunt.kernels.weights.stack import WeightStack
 
-READERS: dict[Storage, Callable[[Projection, Window], Stack]] = {
+READERS: dict[Storage, Callable[[Projection, Window], WeightStack]] = {
     "dense": dense.read,
     "gptq": gptq.read_v1,
     "gptq_v2": gptq.read_v2,

@@ -1,7 +1,7 @@
-"""Every active lane of a load, store or atomic must lie inside the argument its pointer came from.
+"""Bounds checks: each active lane of a load, store or atomic must lie in the tensor its pointer came from.
 
-The argument rides on the pointer's dtype, which the interpreter already hands on through address
-arithmetic, changes of shape and descriptors. Only casts and merges of two pointers need help.
+The tensor's extent is attached to the pointer's dtype, which the interpreter already propagates through
+address arithmetic, reshapes and descriptors. Only casts and merges of two pointers need a patch.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,13 +45,13 @@ def install() -> None:
 
 def pointer_into(extents: Sequence[Extent], pointer_type: DType) -> DType:
     """A copy of `pointer_type` for pointers that may address only `extents`."""
-    confined = tl.pointer_type(pointer_type.element_ty, pointer_type.address_space, pointer_type.const)
-    confined.extents = tuple(extents)
-    return confined
+    restricted = tl.pointer_type(pointer_type.element_ty, pointer_type.address_space, pointer_type.const)
+    restricted.extents = tuple(extents)
+    return restricted
 
 
 def extents_of(pointer: Handle) -> tuple[Extent, ...]:
-    """What a pointer may address; nothing if that is unknown."""
+    """The extents that a pointer may address. Empty if they are unknown, and then it is not checked."""
     return getattr(pointer.dtype, "extents", ())
 
 
@@ -72,18 +72,18 @@ def _check(access: str, pointer: Handle, mask: Handle | None) -> None:
     raise OutOfBounds(_describe(access, addresses, width, extents))
 
 
-def _describe(access: str, strays: Array, width: int, extents: Sequence[Extent]) -> str:
+def _describe(access: str, outside: Array, width: int, extents: Sequence[Extent]) -> str:
     def bytes_outside(address: int, extent: Extent) -> int:
         return max(extent.start - address, address + width - extent.stop)
 
-    ends = int(strays.min()), int(strays.max())
+    ends = int(outside.min()), int(outside.max())
     extent = min(extents, key=lambda candidate: bytes_outside(ends[0], candidate))
     worst = max(ends, key=lambda address: bytes_outside(address, extent))
     distance = -(-bytes_outside(worst, extent) // width)
     side = "before the start" if worst < extent.start else "past the end"
     return (
         f"{access} {_count(distance, 'element')} {side} of `{extent.argument}`, which spans "
-        f"{(extent.stop - extent.start) // width} ({_count(strays.size, 'lane')} outside)"
+        f"{(extent.stop - extent.start) // width} ({_count(outside.size, 'lane')} outside)"
     )
 
 
@@ -92,21 +92,26 @@ def _count(number: int, noun: str) -> str:
 
 
 def _load(
-    stock: Callable[..., Handle], builder: Builder, pointer: Handle, mask: Handle, *args: Any, **kwargs: Any
+    original: Callable[..., Handle],
+    builder: Builder,
+    pointer: Handle,
+    mask: Handle,
+    *args: Any,
+    **kwargs: Any,
 ) -> Handle:
     _check("load", pointer, mask)
-    return stock(builder, pointer, mask, *args, **kwargs)
+    return original(builder, pointer, mask, *args, **kwargs)
 
 
 def _store(
-    stock: Callable[..., None], builder: Builder, pointer: Handle, value: Handle, mask: Handle, *args: Any
+    original: Callable[..., None], builder: Builder, pointer: Handle, value: Handle, mask: Handle, *args: Any
 ) -> None:
     _check("store", pointer, mask)
-    stock(builder, pointer, value, mask, *args)
+    original(builder, pointer, value, mask, *args)
 
 
 def _atomic(
-    stock: Callable[..., Handle],
+    original: Callable[..., Handle],
     builder: Builder,
     operation: object,
     pointer: Handle,
@@ -115,46 +120,50 @@ def _atomic(
     *args: Any,
 ) -> Handle:
     _check("atomic store", pointer, mask)
-    return stock(builder, operation, pointer, value, mask, *args)
+    return original(builder, operation, pointer, value, mask, *args)
 
 
-def _compare_and_swap(stock: Callable[..., Handle], builder: Builder, pointer: Handle, *args: Any) -> Handle:
+def _compare_and_swap(
+    original: Callable[..., Handle], builder: Builder, pointer: Handle, *args: Any
+) -> Handle:
     _check("atomic store", pointer, None)
-    return stock(builder, pointer, *args)
+    return original(builder, pointer, *args)
 
 
-def _confined(pointer: Handle, extents: Sequence[Extent]) -> Handle:
+def _restricted(pointer: Handle, extents: Sequence[Extent]) -> Handle:
     return TensorHandle(pointer.data, pointer_into(list(dict.fromkeys(extents)), pointer.dtype))
 
 
-def _cast(stock: Callable[..., Handle], builder: Builder, source: Handle, target: DType) -> Handle:
-    result = stock(builder, source, target)
-    return _confined(result, extents_of(source)) if result.dtype.is_ptr() else result
+def _cast(original: Callable[..., Handle], builder: Builder, source: Handle, target: DType) -> Handle:
+    result = original(builder, source, target)
+    return _restricted(result, extents_of(source)) if result.dtype.is_ptr() else result
 
 
-def _from_address(stock: Callable[..., Handle], builder: Builder, address: Handle, target: DType) -> Handle:
-    """Adopt the arguments addressed. A table of addresses may lead to tensors of unknown size: unchecked."""
-    pointer = stock(builder, address, target)
+def _from_address(
+    original: Callable[..., Handle], builder: Builder, address: Handle, target: DType
+) -> Handle:
+    """Integer to pointer: restrict it to the arguments it points into, or else leave it unchecked."""
+    pointer = original(builder, address, target)
     hits = [(extent.start <= pointer.data) & (pointer.data < extent.stop) for extent in arguments]
     if not np.any(hits, axis=0).all():
         return pointer
-    return _confined(pointer, [extent for extent, hit in zip(arguments, hits, strict=True) if hit.any()])
+    return _restricted(pointer, [extent for extent, hit in zip(arguments, hits, strict=True) if hit.any()])
 
 
 def _select(
-    stock: Callable[..., Handle], builder: Builder, condition: Handle, x: Handle, y: Handle
+    original: Callable[..., Handle], builder: Builder, condition: Handle, x: Handle, y: Handle
 ) -> Handle:
-    result = stock(builder, condition, x, y)
+    result = original(builder, condition, x, y)
     if not result.dtype.is_ptr():
         return result
     return _from_any_of(result, [x] if condition.data.all() else [x, y] if condition.data.any() else [y])
 
 
-def _merge(stock: Callable[..., Handle], builder: Builder, x: Handle, y: Handle) -> Handle:
-    result = stock(builder, x, y)
+def _merge(original: Callable[..., Handle], builder: Builder, x: Handle, y: Handle) -> Handle:
+    result = original(builder, x, y)
     return _from_any_of(result, [x, y]) if result.dtype.is_ptr() else result
 
 
 def _from_any_of(pointer: Handle, sources: Sequence[Handle]) -> Handle:
     extents = [extents_of(source) for source in sources]
-    return _confined(pointer, sum(extents, ()) if all(extents) else ())
+    return _restricted(pointer, sum(extents, ()) if all(extents) else ())

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.kernels.formats.packing import covering_words, fields, pack_nibbles, signed
-from moehunt.kernels.formats.window import Window, scaled
-from moehunt.kernels.weights.stack import Stack
+from moehunt.kernels.weights.formats.packing import covering_words, fields, pack_nibbles, signed
+from moehunt.kernels.weights.formats.window import Window, scaled
+from moehunt.kernels.weights.stack import WeightStack
 
 _NIBBLE_OF_CHANNEL = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -15,7 +15,7 @@ def _by_channel(words: Tensor) -> Tensor:
     return fields(words, 4).view(len(words), -1, 8)[:, :, _NIBBLE_OF_CHANNEL].flatten(1).T
 
 
-def read(projection: Projection, window: Window) -> Stack:
+def read(projection: Projection, window: Window) -> WeightStack:
     parts = projection.parts
     if projection.scheme.bits != 4:
         raise NotImplementedError(f"{projection.name} is AWQ with {projection.scheme.bits} bits, not 4")

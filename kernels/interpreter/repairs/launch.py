@@ -1,4 +1,4 @@
-"""Running a grid of programs, in place on CPU tensors."""
+"""Kernel launches: converts the arguments to their compiled types, and runs the grid on CPU tensors."""
 
 import dataclasses
 import inspect
@@ -13,20 +13,24 @@ import triton
 import triton.language as tl
 from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia.compiler import CUDAOptions
+from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-from triton.runtime.jit import _normalize_ty
+from triton.runtime.jit import TensorWrapper, _normalize_ty, mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moehunt.kernels.interpreter import arguments, bounds, language
 from moehunt.kernels.interpreter.errors import OutOfBounds
-from moehunt.kernels.interpreter.patching import DType, replace
+from moehunt.kernels.interpreter.formats import encode
+from moehunt.kernels.interpreter.patching import DType, Tensor, replace
+from moehunt.kernels.interpreter.repairs import bounds, language
 
 _LAUNCH_OPTIONS = {field.name for gpu in (CUDAOptions, HIPOptions) for field in dataclasses.fields(gpu)}
 _SCALAR_TYPES = {"u1", "u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64", "fp16", "bf16", "fp32", "fp64"}
 
-# The builder and `triton.language` are global, so launches take turns.
+# The builder and `triton.language` are global, so launches are serialized.
 _running = threading.Lock()
+_pointer_types: dict[object, DType] = {}
 
 
 class _Parameters(NamedTuple):
@@ -72,7 +76,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         values = {
             name: value
             if name in parameters.constexprs
-            else arguments.convert(name, value, parameters.scalar_types.get(name))
+            else _convert(name, value, parameters.scalar_types.get(name))
             for name, value in bound.arguments.items()
         }
         _run_programs(kernel, (*sizes, 1, 1)[:3], values)
@@ -87,7 +91,7 @@ def _check_options(kernel_name: str, options: dict[str, Any]) -> None:
 
 
 def _set_debug(debug: bool) -> None:
-    """Only debugging runs `device_assert` and the overflow checks, which Triton always computes."""
+    """Run `device_assert` and the overflow checks only in debug mode, as a compiled kernel does."""
     options = interpreter_builder.options
     if (options.debug, options.sanitize_overflow) != (debug, debug):
         interpreter_builder.options = dataclasses.replace(options, debug=debug, sanitize_overflow=debug)
@@ -115,3 +119,44 @@ def _call_from_kernel(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             f"{function.__name__} is a @triton.jit function: launch it, or call it from a kernel"
         )
     return function.rewrite()(*args, **kwargs)
+
+
+def _convert(name: str, value: Any, declared: DType | None = None) -> Any:
+    """`value` as the kernel sees it. `declared` is the scalar type its parameter is annotated with."""
+    if isinstance(value, int | float):
+        if declared is None and isinstance(value, int):
+            return interpreter.interpreter_semantic.to_tensor(value)
+        # As a Python float it would take the type of a bf16 operand, instead of promoting it to fp32.
+        dtype = declared or tl.float32
+        return tl.tensor(encode(np.array([value]), dtype), dtype)
+    if hasattr(value, "data_ptr"):
+        return _pointer(name, value)
+    if isinstance(value, tuple):
+        if fields := getattr(value, "_fields", None):
+            return type(value)(*(_convert(f"{name}.{field}", getattr(value, field)) for field in fields))
+        return tuple(_convert(f"{name}[{index}]", item) for index, item in enumerate(value))
+    if isinstance(value, TensorDescriptor):
+        descriptor = interpreter._implicit_cvt(value)
+        descriptor.handle.base = _pointer(name, value.base).handle
+        return descriptor
+    return value
+
+
+def _pointer(name: str, argument: Any) -> Tensor:
+    tensor = argument.base if isinstance(argument, TensorWrapper) else argument
+    if not tensor.is_cpu:
+        raise ValueError(f"`{name}` is on {tensor.device}, but interpreted kernels take CPU tensors")
+    if argument.dtype not in _pointer_types:
+        _pointer_types[argument.dtype] = tl.str_to_ty(mangle_type(argument), None)
+    pointer_type = _pointer_types[argument.dtype]
+
+    start = tensor.data_ptr()
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    extent = bounds.Extent(
+        name, start, start + (last + 1) * tensor.element_size() if tensor.numel() else start
+    )
+    bounds.arguments.append(extent)
+    address = np.array([start], np.uint64)
+    return tl.tensor(
+        interpreter.TensorHandle(address, bounds.pointer_into([extent], pointer_type)), pointer_type
+    )

@@ -34,7 +34,7 @@ def install() -> None:
     replace(InterpreterBuilder, create_histogram=_histogram)
 
 
-def _reduce(stock: Callable[..., Any], request: Any, inputs: Sequence[Tensor]) -> Any:
+def _reduce(original: Callable[..., Any], request: Any, inputs: Sequence[Tensor]) -> Any:
     dtype, values = inputs[0].dtype, decode(inputs[0].handle)
     axis = tl.core._unwrap_if_constexpr(request.axis)
     if operation := _OPERATIONS_WITH_INDEX.get(request.combine_fn):
@@ -46,7 +46,7 @@ def _reduce(stock: Callable[..., Any], request: Any, inputs: Sequence[Tensor]) -
         else:
             results = [(operation.reduce(values, axis, keepdims=True), dtype)]
     else:
-        return stock(request, inputs)
+        return original(request, inputs)
     return [_tensor(result if request.keep_dims else result.squeeze(axis), kind) for result, kind in results]
 
 
@@ -58,10 +58,10 @@ def _reduce_rounding_each_step(operation: np.ufunc, values: Array, axis: int | N
     return values
 
 
-def _scan(stock: Callable[..., Any], request: Any, inputs: Sequence[Tensor]) -> Any:
+def _scan(original: Callable[..., Any], request: Any, inputs: Sequence[Tensor]) -> Any:
     operation = _OPERATIONS.get(request.combine_fn)
     if operation is None:
-        return stock(request, inputs)
+        return original(request, inputs)
     dtype, axis = inputs[0].dtype, tl.core._unwrap_if_constexpr(request.axis)
     values = decode(inputs[0].handle).copy()
     in_scan_order = values.swapaxes(0, axis)[:: -1 if request.reverse else 1]

@@ -1,4 +1,4 @@
-"""The common libdevice functions. As shipped, they raise or return None."""
+"""The common libdevice functions. In Triton's interpreter they raise or return None."""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +10,10 @@ import triton.language as tl
 from triton.language.extra import cuda, libdevice
 from triton.runtime.interpreter import interpreter_semantic
 
-from moehunt.kernels.interpreter import language
-from moehunt.kernels.interpreter.elementwise import erf
 from moehunt.kernels.interpreter.formats import decode, encode
 from moehunt.kernels.interpreter.patching import Array, Tensor
+from moehunt.kernels.interpreter.repairs import language
+from moehunt.kernels.interpreter.repairs.elementwise import erf
 
 _SAME_IN_NUMPY = (
     "ceil",

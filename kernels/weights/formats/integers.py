@@ -1,12 +1,12 @@
 """compressed-tensors' integers: W = (q - zero) * scale, in offset-binary words or one int8 each."""
 
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.kernels.formats.packing import fields, integer_columns, integer_encoding, signed
-from moehunt.kernels.formats.window import Window, as_grid, scaled
-from moehunt.kernels.weights.stack import Stack
+from moehunt.kernels.weights.formats.packing import fields, integer_columns, integer_encoding, signed
+from moehunt.kernels.weights.formats.window import Window, as_grid, scaled
+from moehunt.kernels.weights.stack import WeightStack
 
 
-def read_packed(projection: Projection, window: Window) -> Stack:
+def read_packed(projection: Projection, window: Window) -> WeightStack:
     """The weights are packed along k, but the zero points along n."""
     parts, bits, encoding = projection.parts, projection.scheme.bits, integer_encoding(projection)
     codes = integer_columns(parts["weight_packed"][window.rows], window.columns, bits)
@@ -16,7 +16,7 @@ def read_packed(projection: Projection, window: Window) -> Stack:
     return scaled(projection, window, encoding, codes, scales, zeros=zeros, index_part="weight_g_idx")
 
 
-def read_unpacked(projection: Projection, window: Window) -> Stack:
+def read_unpacked(projection: Projection, window: Window) -> WeightStack:
     codes = projection.parts["weight"][window.rows, window.columns]
     scales = as_grid(projection, "weight_scale")
     zeros = None if projection.scheme.symmetric else as_grid(projection, "weight_zero_point")

@@ -1,7 +1,7 @@
-"""Python syntax that the compiler gives a meaning of its own and the interpreter leaves to Python.
+"""Gives Python syntax in a kernel the meaning that Triton's compiler gives it.
 
-Compiled, `and`, `or`, `not`, `min` and `max` are elementwise, a loop index is a tensor, and a block is
-no condition. Each becomes a call of the function of this module that has the compiler's meaning.
+Compiled, `and`, `or`, `not`, `min` and `max` are elementwise, a loop index is a tensor, and a block cannot be
+a condition. The interpreter leaves all of these to Python, so each is rewritten into a call to this module.
 """
 
 import ast
@@ -17,9 +17,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moehunt.kernels.interpreter import language
 from moehunt.kernels.interpreter.formats import storage
 from moehunt.kernels.interpreter.patching import Tensor, replace
+from moehunt.kernels.interpreter.repairs import language
 
 _THIS_MODULE = "_moehunt_syntax"
 
@@ -27,8 +27,8 @@ _THIS_MODULE = "_moehunt_syntax"
 def install() -> None:
     # Triton copies its interpreter's globals into those of each kernel that it rewrites.
     setattr(interpreter, _THIS_MODULE, sys.modules[__name__])
-    stock = interpreter.FunctionRewriter.ast_transformer
-    both = SimpleNamespace(visit=lambda tree: stock.visit(_Rewriter().visit(tree)))
+    original = interpreter.FunctionRewriter.ast_transformer
+    both = SimpleNamespace(visit=lambda tree: original.visit(_Rewriter().visit(tree)))
     replace(interpreter.FunctionRewriter, ast_transformer=both)
     language.override(tl.tensor, __index__=lambda scalar: int(scalar.handle.data.item()))
     language.override(tl, range=loop)

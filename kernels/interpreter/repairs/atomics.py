@@ -1,4 +1,4 @@
-"""Atomics. As shipped, they ignore their operands' strides and know neither bf16 nor descriptors."""
+"""Atomics. Triton's interpreter ignores their operands' strides, and lacks bf16 and descriptor atomics."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def _contiguous(*handles: Handle) -> list[Handle]:
 
 
 def _read_modify_write(
-    stock: Callable[..., Handle],
+    original: Callable[..., Handle],
     builder: Builder,
     operation: object,
     pointer: Handle,
@@ -33,22 +33,22 @@ def _read_modify_write(
 ) -> Handle:
     if operation == ir.ATOMIC_OP.FADD and value.dtype.is_bf16():
         return _add_bfloat16(pointer, value, mask)
-    return stock(builder, operation, *_contiguous(pointer, value, mask), *ordering)
+    return original(builder, operation, *_contiguous(pointer, value, mask), *ordering)
 
 
 def _compare_and_swap(
-    stock: Callable[..., Handle],
+    original: Callable[..., Handle],
     builder: Builder,
     pointer: Handle,
     expected: Handle,
     value: Handle,
     *ordering: object,
 ) -> Handle:
-    return stock(builder, *_contiguous(pointer, expected, value), *ordering)
+    return original(builder, *_contiguous(pointer, expected, value), *ordering)
 
 
 def _add_bfloat16(pointer: Handle, value: Handle, mask: Handle) -> Handle:
-    """Lanes that share an address take turns, so each sees the rounded sum of those before it."""
+    """Lanes that share an address are added in sequence, so each sees the rounded sum of those before it."""
     addresses, addends = pointer.data.ravel(), decode(value).ravel()
     waiting = mask.data.flatten()
     seen = np.zeros(addresses.size, np.uint16)

@@ -1,4 +1,4 @@
-"""A masked load without `other` gives poison: a GPU promises nothing there, and zeros hide the bug."""
+"""A masked load without `other` returns NaN or a huge integer. A GPU leaves it undefined; zeros hide bugs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,16 +15,16 @@ _INTEGER_POISON_BYTE = 0x7F  # as an index, far outside any tensor
 
 
 def install() -> None:
-    # Not in the builder, which is also told "no other" when `other` is a scalar zero.
+    # Patched here, because the builder cannot tell a missing `other` from a scalar zero.
     wrap(TritonSemantic, load=_load)
 
 
 def _load(
-    stock: Callable[..., Tensor], semantic: Any, pointer: Tensor, mask: Tensor, other: Tensor, *args: Any
+    original: Callable[..., Tensor], semantic: Any, pointer: Tensor, mask: Tensor, other: Tensor, *args: Any
 ) -> Tensor:
     if mask is not None and other is None and pointer.dtype.is_ptr():
         other = _poison(pointer.dtype.element_ty.scalar)
-    return stock(semantic, pointer, mask, other, *args)
+    return original(semantic, pointer, mask, other, *args)
 
 
 def _poison(dtype: DType) -> Tensor:

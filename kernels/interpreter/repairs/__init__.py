@@ -1,19 +1,17 @@
-"""Every repair, in the order of installing: a later one may wrap an earlier one."""
+"""The patches to Triton's interpreter, in installation order: a later one may wrap an earlier one."""
 
-from moehunt.kernels.interpreter import (
+from moehunt.kernels.interpreter.repairs import (
     atomics,
     bounds,
     casts,
     dots,
     elementwise,
-    fast_loads,
-    fast_operators,
-    fast_types,
     language,
     launch,
     libdevice,
     poison,
     reductions,
+    speedups,
     syntax,
 )
 
@@ -28,10 +26,8 @@ REPAIRS = (
     reductions,
     atomics,
     poison,
-    fast_loads,
-    bounds,
-    fast_types,
-    fast_operators,
+    speedups,
+    bounds,  # after speedups, whose gather relies on its check
 )
 
 

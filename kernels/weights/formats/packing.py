@@ -1,4 +1,4 @@
-"""Moving 4- and 8-bit fields about. Words are little-endian with their first field lowest."""
+"""Packing and unpacking of 4- and 8-bit fields. Words are little-endian, with the first field lowest."""
 
 from typing import cast
 
@@ -24,7 +24,7 @@ def as_bytes(words: Tensor) -> Tensor:
 
 
 def fields(words: Tensor, bits: int) -> Tensor:
-    """Words that are packed along their rows, as uint8 [rows, fields]."""
+    """Unpack [rows, words] into uint8 [rows, fields], one field per byte."""
     stored = as_bytes(words)
     return stored if bits == 8 else torch.stack([stored & 15, stored >> 4], dim=2).flatten(1)
 
@@ -35,12 +35,12 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 
 def signed(unsigned: Tensor, bits: int) -> Tensor:
-    """Offset-binary fields, one to a byte, as int8."""
+    """Convert offset-binary fields, one per byte, to int8."""
     return cast(Tensor, (unsigned - 2 ** (bits - 1)).view(torch.int8))
 
 
 def nibble_columns(pairs: Tensor, columns: slice) -> Tensor:
-    """Some columns of a matrix that has two to a byte, again two to a byte."""
+    """Slice the columns of a matrix packed two per byte. The result is packed the same way."""
     covering = pairs[:, columns.start // 2 : (columns.stop + 1) // 2]
     if columns.start % 2 == 0:
         return covering
@@ -56,7 +56,7 @@ def covering_words(span: slice, bits: int) -> tuple[slice, slice]:
 
 
 def integer_columns(words: Tensor, columns: slice, bits: int) -> Tensor:
-    """Some columns of offset-binary words [rows, words], in the "int4" or the "int8" encoding."""
+    """Slice the columns of offset-binary [rows, words]. The result is in the "int4" or "int8" encoding."""
     covering, within = covering_words(columns, bits)
     stored = as_bytes(words[:, covering])
     return nibble_columns(stored, within) if bits == 4 else signed(stored[:, within], bits)

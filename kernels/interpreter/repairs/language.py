@@ -1,7 +1,7 @@
-"""`triton.language` as kernels see it: worked out once, swapped in for each launch, then put back.
+"""The interpreted `triton.language`: built once, swapped in for each launch, and then restored.
 
-Triton searches the modules again on every launch and every call of a `@jit` function, which takes
-longer than a small kernel does, and it never undoes the patches of the nested calls.
+Triton itself rescans the modules on every launch and every call of a `@jit` function, which takes longer than
+a small kernel, and never undoes the patches of nested calls.
 """
 
 import inspect
