@@ -74,11 +74,8 @@ def load_codes(w: Weights, work: WorkTile, k: tl.tensor, FIRST: tl.constexpr, V:
             within = column // V.layout_width * rows * V.layout_width + column % V.layout_width
             within = tl.max_contiguous(tl.multiple_of(within, LAYOUT_WIDTH), LAYOUT_WIDTH)
         row = weight_row(w, work, FIRST + tl.arange(0, ROWS), V)
-        start = (
-            w.stored.codes
-            + (work.matrix.to(tl.int64) * layout_blocks + layout_block) * rows * stride
-            + offset
-        )
+        block = work.matrix.to(tl.int64) * layout_blocks + layout_block
+        start = w.stored.codes + block * rows * stride + offset
         at = start + ((row if V.layout_width else row.to(tl.int64)) * stride)[:, None] + within[None, :]
         if V.even:
             codes = tl.load(at)

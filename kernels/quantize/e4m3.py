@@ -62,9 +62,8 @@ def quantize_block(
     group, row, column, inside = groups_of(block, rows, columns, group_k, GROUPS, WIDTH)
     code, scale = to_e4m3(tl.load(x + row * x_stride + column, mask=inside, other=0.0))
     tl.store(codes + row * columns + column, code, mask=inside)
-    tl.store(
-        scales + group, scale, mask=group < tl.cast(rows, tl.int64) * ((columns + group_k - 1) // group_k)
-    )
+    groups = tl.cast(rows, tl.int64) * ((columns + group_k - 1) // group_k)
+    tl.store(scales + group, scale, mask=group < groups)
 
 
 @kernel
