@@ -1,4 +1,4 @@
-"""Which commit a run judged, on which machine, and in which night."""
+"""Records which commit a run tested, on which machine, and in which nightly run."""
 
 import importlib.util
 import os
@@ -11,38 +11,42 @@ from pathlib import Path
 from moehunt.harness.targets.resolve import split_name
 
 NIGHT_VARIABLE = "MOEHUNT_NIGHT"
-_PATIENCE = 30  # seconds
+_TIMEOUT_SECONDS = 30
 
 
 def provenance(target: str, *, on_gpu: bool) -> dict[str, str]:
-    """For a run's environment. What cannot be known, as a commit outside a repository, is left out."""
+    """Facts for `Run.environment`. One that is unknown, such as a commit outside git, is left out."""
     facts = machine(on_gpu=on_gpu) | _commit(_source(target)) | {"night": os.environ.get(NIGHT_VARIABLE, "")}
     return {name: value for name, value in facts.items() if value}
 
 
 def machine(*, on_gpu: bool) -> dict[str, str]:
-    facts = {"processor": _processor(), "driver": _driver() if on_gpu else ""}
+    """The CPU's model and, with `on_gpu`, the NVIDIA driver's version."""
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.M) if cpuinfo.exists() else None
+    drivers = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader") if on_gpu else ""
+    facts = {"processor": model[1] if model else platform.machine(), "driver": drivers.partition("\n")[0]}
     return {name: value for name, value in facts.items() if value}
 
 
 def _source(target: str) -> Path | None:
     """The target's file or its top package, found without running any of it."""
-    place, _ = split_name(target)
-    if place.endswith(".py"):
-        return Path(place).resolve()
-    if place.startswith("moehunt."):
+    module, _ = split_name(target)
+    if module.endswith(".py"):
+        return Path(module).resolve()
+    if module.startswith("moehunt."):
         return Path(__file__).parent if target == "triton" else None  # the others adapt installed packages
-    package = place.partition(".")[0]
+    package = module.partition(".")[0]
     spec = PathFinder.find_spec(package, [str(Path.cwd())]) or importlib.util.find_spec(package)
-    places = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
-    return next((Path(each).resolve() for each in places if each), None)
+    locations = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
+    return next((Path(each).resolve() for each in locations if each), None)
 
 
 def _commit(source: Path | None) -> dict[str, str]:
     # An installed package may lie inside some repository, as in a .venv, without belonging to it.
     belongs = source is not None and (source.is_file() or _git(source, "ls-files"))
-    holders = [source.parent] if source and belongs else []
-    for folder in (*holders, Path.cwd()):
+    folders = [source.parent] if source and belongs else []
+    for folder in (*folders, Path.cwd()):
         if head := _git(folder, "log", "-1", "--no-show-signature", "--format=%H %s"):
             commit, _, subject = head.partition(" ")
             dirty = _git(folder, "status", "--porcelain", "--untracked-files=no")
@@ -51,25 +55,13 @@ def _commit(source: Path | None) -> dict[str, str]:
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    return _answer("git", "--no-optional-locks", "-C", str(folder), *arguments)
+    return _output("git", "--no-optional-locks", "-C", str(folder), *arguments)
 
 
-def _driver() -> str:
-    return _answer("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").partition("\n")[0]
-
-
-def _processor() -> str:
-    listing = Path("/proc/cpuinfo")
-    named = re.search(r"^model name\s*: (.+)", listing.read_text(), re.M) if listing.exists() else None
-    return named[1] if named else platform.machine()
-
-
-def _answer(*command: str) -> str:
-    """Empty where the program is missing or has no answer."""
+def _output(*command: str) -> str:
+    """What `command` prints. It is empty if the program is missing, fails or hangs."""
     try:
-        done = subprocess.run(
-            command, capture_output=True, encoding="utf-8", errors="replace", timeout=_PATIENCE, check=False
-        )
+        done = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_SECONDS, check=False)
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return "" if done.returncode else done.stdout.strip()
+    return "" if done.returncode else done.stdout.decode(errors="replace").strip()

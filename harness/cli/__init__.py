@@ -1,63 +1,99 @@
-"""The `moehunt` command. Each command imports its own code, so that `--help` stays quick."""
+"""The `moehunt` command. A subcommand's module is imported only when it runs, so `--help` stays quick."""
 
 import signal
 import sys
+import tempfile
+import traceback
 from importlib import import_module
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, get_type_hints
 
 import typer
-from typer.core import TyperCommand, TyperGroup
-from typer.main import get_command, get_group
+from typer.core import TyperCommand
+from typer.main import get_command
+
+from moehunt.cases.errors import InvalidInput
 
 _HELP = ["-h", "--help"]
 
-# Each is a module of this package, which is imported only when the command is used.
+# Each is a module of this package.
 COMMANDS = {
     "hunt": "Generate cases, judge them, and shrink and save what fails.",
-    "check": "Put one layer of a real checkpoint through the target and the reference.",
-    "fingerprint": "Read from its outputs where the target rounds, on each code path.",
+    "check": "Run one layer of a real checkpoint through the target and the reference.",
+    "fingerprint": "Infer from its outputs where the target rounds, on each code path.",
     "accept": "Add a finding to the known ones, which are shown but do not fail a run.",
     "faults": "Plant known bugs in a copy of the built-in kernels, and show which the hunt catches.",
-    "replay": "Rerun saved cases: fixed, or still failing.",
-    "bench": "Judge targets on real model shapes, then time them side by side.",
+    "replay": "Rerun saved cases, and say which are fixed and which still fail.",
+    "bench": "Check targets on real model shapes, then time them side by side.",
     "tune": "Search the built-in kernels' tiles on this GPU, and write the table that the layer reads.",
-    "bisect": "Find the commit or release that brought a finding, a changed rounding or a slowdown.",
-    "report": "Write one offline page from the stored runs: the last night's verdict, and the history.",
+    "bisect": "Find the commit or release that introduced a finding, a changed rounding or a slowdown.",
+    "report": "Write one offline page from the stored runs: the latest nightly verdict, and the history.",
     "nightly": "Hunt, time the target and plant the faults, then add all to the history and write its page.",
     "targets": "List the adapters and the targets that packages add, with what is installed here.",
 }
 
 
 def load_command(name: str) -> Any:
-    """The click command of this name, with its options."""
+    """Imports the subcommand `name`, and returns its click command."""
     return get_command(import_module(f"{__name__}.{name}").app)
 
 
-class _Commands(TyperGroup):
-    def list_commands(self, ctx: Any) -> list[str]:
-        return list(COMMANDS)
+def option_types(name: str) -> dict[str, Any]:
+    """The keys of `[tool.moehunt.NAME]`: the subcommand's options, except the target, which all share."""
+    command = load_command(name)
+    types = get_type_hints(command.callback)
+    options = (each.name for each in command.params if each.param_type_name == "option")
+    return {option: types[option] for option in options if option != "target"}
 
-    def get_command(self, ctx: Any, name: str) -> Any:
-        return TyperCommand(name, short_help=COMMANDS[name]) if name in COMMANDS else None
 
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        self.commands = {name: self.get_command(ctx, name) for name in COMMANDS}  # for "did you mean"
-        name, _, rest = super().resolve_command(ctx, args)
-        return name, load_command(str(name)), rest
+class _LazyCommand(TyperCommand):
+    """A subcommand's line in the help. When it is run, it loads the real one and applies the settings."""
+
+    def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
+        from moehunt.harness.config.table import Settings, find_settings, overridden
+
+        name, command = str(self.name), load_command(str(self.name))
+        settings = Settings() if set(_HELP) & set(args) else find_settings(Path.cwd(), option_types)
+        parameters = {each.name: each for each in command.params}
+        defaults = settings.for_command(name, parameters)
+        try:
+            context = command.make_context(info_name, args, parent, default_map=defaults)
+        except typer.BadParameter as error:
+            if error.param and error.ctx and _source(error.ctx, str(error.param.name)) == "DEFAULT_MAP":
+                error.param_hint = f"{error.param.name} in [tool.moehunt.{name}] of {settings.file}"
+            raise
+        values, default_target = context.params, settings.options.get("target")
+        if default_target and "targets" in values and not values["targets"]:
+            values["targets"] = [default_target]  # click takes no default for a list of arguments
+        # Which settings apply depends on the target and on the other flags, which are known only now.
+        target = values.get("target") or next(iter(values.get("targets") or ()), default_target or "triton")
+        given = {each: values[each] for each in values if _source(context, each) == "COMMANDLINE"}
+        applicable = overridden(settings.for_target(defaults, target), given)
+        if name == "bisect" and {"case", "bench"} & applicable.keys() and "only" not in given:
+            applicable.pop("only", None)  # it narrows a hunt, and these run none
+        values |= {each: parameters[each].default for each in defaults.keys() - applicable.keys()}
+        has_python = "python" in settings.for_target(settings.options, target)
+        if has_python and name in ("bisect", "nightly", "bench") and "python" not in parameters:
+            print(f"moehunt: warning: {name} does not use the python of {settings.file}", file=sys.stderr)
+        return context
+
+
+def _source(context: Any, parameter: str) -> str:
+    return str(context.get_parameter_source(parameter).name)
 
 
 app = typer.Typer(
-    cls=_Commands,
     help="A differential tester and regression hunter for fused Mixture-of-Experts layers.\n\n"
     "Start with `moehunt hunt kernel.py:my_moe`. Defaults may live in [tool.moehunt] of pyproject.toml.\n\n"
-    "Exit 0: nothing found. 1: findings. 2: wrong usage, bad input or a fault of moehunt's own.",
+    "Exit 0: nothing found. 1: findings. 2: wrong usage, bad input or an internal error.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": _HELP},
 )
+for _name, _summary in COMMANDS.items():
+    app.command(_name, cls=_LazyCommand, short_help=_summary)(lambda: None)
 
 
 def _show_version(asked: bool) -> None:
@@ -76,62 +112,41 @@ def _options(
 ) -> None: ...
 
 
+def run(words: list[str]) -> Any:
+    """Runs the command line `words`, and returns its exit code. Errors are raised, not printed."""
+    return get_command(app).main(words, prog_name="moehunt", standalone_mode=False)
+
+
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job's timeout keeps the findings too
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so a CI job's timeout keeps the findings
     if isinstance(sys.stdout, TextIOWrapper) and (
         sys.stdout.errors == "strict" or sys.stdout.encoding == "ascii"
     ):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may have letters that the locale lacks
+    words = sys.argv[1:] or ["--help"]
     try:
-        sys.exit(run(sys.argv[1:] or ["--help"]))
+        sys.exit(run(words))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
-    except Exception as error:  # noqa: BLE001 (exit 1 means findings, so nothing may leave by Python's default)
-        _fail(error)
-
-
-def run(words: list[str]) -> Any:
-    """The command's exit code. What the words leave open comes from `[tool.moehunt]`."""
-    group, (name, *rest) = get_group(app), words
-    if name not in COMMANDS or set(_HELP) & set(rest):
-        return group.main(words, prog_name="moehunt", standalone_mode=False)
-    from moehunt.harness.config.defaults import with_settings
-    from moehunt.harness.config.table import find_settings
-
-    settings = find_settings(Path.cwd())
-    rest, defaults = with_settings(settings, load_command(name), rest) if settings.file else (rest, {})
-    try:
-        return group.main([name, *rest], "moehunt", standalone_mode=False, default_map={name: defaults})
-    except typer.BadParameter as error:
-        if error.param and error.param.name in defaults:
-            error.param_hint = f"{error.param.name} in [tool.moehunt.{name}] of {settings.file}"
-        raise
-
-
-def _fail(error: Exception) -> NoReturn:
-    from moehunt.cases.errors import InvalidInput
-
-    if hasattr(error, "format_message"):  # a usage error, of whichever click typer has
-        command = getattr(getattr(error, "ctx", None), "command_path", "moehunt")
+    except typer.TyperException as error:
+        command = f"moehunt {words[0]}" if words[0] in COMMANDS else "moehunt"
         message = f"{error.format_message().rstrip('.')} (see `{command} --help`)"
-    elif isinstance(error, InvalidInput | OSError):
+    except (InvalidInput, OSError) as error:
         message = str(error)
-    else:
-        message = f"a fault of moehunt's own: {str(error) or type(error).__name__}; {_traceback_kept(error)}"
+    except Exception as error:  # noqa: BLE001 (Python would exit with 1, which means findings)
+        message = f"internal error: {str(error) or type(error).__name__}; report it with {_saved(error)}"
     print(f"moehunt: {' '.join(message.split())}", file=sys.stderr)
     sys.exit(2)
 
 
-def _traceback_kept(error: Exception) -> str:
-    import tempfile
-    import traceback
-
+def _saved(error: Exception) -> str:
+    """Writes the traceback to a temporary file, or to stderr on a full disk, and says where it is."""
     try:
         with tempfile.NamedTemporaryFile(
-            "w", prefix="moehunt-fault-", suffix=".txt", delete=False, errors="backslashreplace"
+            "w", prefix="moehunt-error-", suffix=".txt", delete=False, errors="backslashreplace"
         ) as file:
             traceback.print_exception(error, file=file)
     except OSError:
         traceback.print_exception(error)
-        return "report it with the traceback above"
-    return f"report it with {file.name}"
+        return "the traceback above"
+    return file.name

@@ -11,23 +11,16 @@ Target = Annotated[str, Argument(help=_TARGET)]
 TargetOption = Annotated[str, Option(help=_TARGET)]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes every GPU, if there is one.")]
 Workers = Annotated[
-    int | None, Option(min=1, max=256, help="Worker processes. [default: one a core, up to 16 for each GPU]")
+    int | None, Option(min=1, max=256, help="Worker processes. [default: one per core, at most 16 per GPU]")
 ]
 Python = Annotated[
     Path | None, Option(help="Run the target in this environment: its folder, or its interpreter.")
 ]
 Ray = Annotated[
-    str | None,
-    Option(
-        metavar="ADDRESS", help="Work on this Ray cluster, with a worker for each GPU: HOST:PORT or auto."
-    ),
+    str | None, Option(metavar="ADDRESS", help="Run one worker per GPU of a Ray cluster: HOST:PORT or auto.")
 ]
-Shard = Annotated[
-    str | None, Option(metavar="I/N", help="Do the Ith of N shares of this seed's work, as in 1/4.")
-]
-Timeout = Annotated[
-    str | None, Option(help="One call that takes longer is a hang. [default: 30s; 3m on a GPU]")
-]
+Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N of this seed's work, as in 1/4.")]
+Timeout = Annotated[str | None, Option(help="A longer call counts as a hang. [default: 30s; 3m on a GPU]")]
 Out = Annotated[Path | None, Option(help="The run's folder. [default: a new one under .moehunt/runs]")]
 Only = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Only such cases, as in dtype=bf16,fp16.")
@@ -43,7 +36,7 @@ Shapes = Annotated[
         "[default: qwen3-30b,mixtral-tp2,deepseek-v3-tp8]"
     ),
 ]
-Tp = Annotated[int, Option(min=1, help="Time one of so many tensor-parallel ranks.")]
+Tp = Annotated[int, Option(min=1, help="The tensor-parallel size. One rank is timed.")]
 Formats = Annotated[
     list[str] | None,
     Option(
@@ -51,9 +44,9 @@ Formats = Annotated[
         "[default: bf16]"
     ),
 ]
-Tokens = Annotated[list[str] | None, Option(help="[default: 1,16,128,1024,8192]")]
+Tokens = Annotated[list[str] | None, Option(help="Token counts. [default: 1,16,128,1024,8192]")]
 
 
 def listed(given: Sequence[str] | None) -> list[str]:
-    """An option may be repeated, or have commas between its values."""
+    """The values of an option that may be repeated, and may have commas between its values."""
     return [value.strip() for each in given or () for value in each.split(",")]

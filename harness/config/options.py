@@ -1,4 +1,4 @@
-"""Reading the values of the command line's options."""
+"""Parses the values of command-line options."""
 
 import re
 import secrets
@@ -19,7 +19,7 @@ _PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """What every command that runs a target takes."""
+    """The options of every command that runs a target. cli/arguments.py describes them."""
 
     target: str
     device: str = "auto"
@@ -34,18 +34,19 @@ class RunOptions:
 
     @property
     def replay_options(self) -> list[str]:
-        """What a finding's replay command must repeat, besides the target."""
+        """The flags that a finding's replay command must repeat."""
         device = None if self.device == "auto" else self.device
         named = {"--device": device, "--contract": self.contract, "--python": self.python}
         return [str(word) for flag, value in named.items() if value for word in (flag, value)]
 
 
 def parse_duration(option: str, text: str | None) -> float | None:
+    """Seconds, from text such as 90, 5m or 1h30m. `option` is named in the error."""
     if text is None:
         return None
-    spelt = text.strip().lower()
-    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, spelt))
-    if not re.fullmatch(rf"(\d+(\.\d+)?\s*[hms]\s*)*({_PART})?", spelt) or seconds <= 0:
+    lowered = text.strip().lower()
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, lowered))
+    if not re.fullmatch(rf"(\d+(\.\d+)?\s*[hms]\s*)*({_PART})?", lowered) or seconds <= 0:
         raise InvalidInput(f"{option} {text!r} is no duration; write it like 90s, 5m or 1h30m")
     return seconds
 
@@ -53,22 +54,20 @@ def parse_duration(option: str, text: str | None) -> float | None:
 def parse_shard(text: str | None) -> Shard | None:
     if text is None:
         return None
-    spelt = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
-    if not spelt or not 1 <= int(spelt[1]) <= int(spelt[2]):
+    match = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InvalidInput(f"--shard {text!r} is not I/N with I from 1 to N; write it like 1/4")
-    return Shard(int(spelt[1]), int(spelt[2]))
+    return Shard(int(match[1]), int(match[2]))
 
 
 def choose_seed(seed: int | None, shard: Shard | None) -> int:
     if seed is None and shard is not None:
-        raise InvalidInput(
-            "--shard needs a --seed that all the shards share, such as the number of the CI run"
-        )
+        raise InvalidInput("--shard needs a --seed that all the shards share, such as the CI run's number")
     return secrets.randbelow(2**31) if seed is None else seed
 
 
 def parse_only(settings: Sequence[str], spaces: Sequence[Space]) -> dict[str, tuple[Any, ...]]:
-    """KEY=VALUE or KEY=A,B. A key that is given twice may have any of its values."""
+    """The values that `--only` allows for each key, from `settings` such as KEY=A,B. A repeated key adds."""
     only: dict[str, tuple[Any, ...]] = {}
     options = {name: values for space in spaces for name, values in space.options.items()}
     for each in settings:
@@ -77,17 +76,15 @@ def parse_only(settings: Sequence[str], spaces: Sequence[Space]) -> dict[str, tu
             raise InvalidInput(f"--only {each!r} is not KEY=VALUE")
         if name not in (*SIZES, *options):
             raise InvalidInput(unknown("--only key", name, [*SIZES, *options]))
-        only[name] = (
-            *only.get(name, ()),
-            *(_value(name, text.strip(), options) for text in values.split(",")),
-        )
+        parsed = (_value(name, text.strip(), options) for text in values.split(","))
+        only[name] = (*only.get(name, ()), *parsed)
     return only
 
 
 def _value(name: str, text: str, options: dict[str, tuple[Any, ...]]) -> Any:
-    spellings = {str(value).lower(): value for value in options.get(name, ())}
-    if text.lower() in spellings:
-        return spellings[text.lower()]
+    by_text = {str(value).lower(): value for value in options.get(name, ())}
+    if text.lower() in by_text:
+        return by_text[text.lower()]
     if name not in (*SIZES, *OPTIONS):
-        raise InvalidInput(unknown(name, text, spellings))
+        raise InvalidInput(unknown(name, text, by_text))
     return parse_value(name, text)

@@ -1,20 +1,24 @@
-"""Finding and reading the table."""
+"""Finds and reads `[tool.moehunt]`, and says which of its settings apply to a command and a target."""
 
+import os
 import re
+import stat
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
+
+import msgspec
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.harness.cli import COMMANDS, load_command
-from moehunt.harness.config.known import KnownEntry, read_entry
-from moehunt.harness.config.places import is_a_strangers, is_same_target, path_from, upwards
-from moehunt.harness.config.values import setting
-from moehunt.reports.records.known import KnownFinding
+from moehunt.cases.versioned import decode
+from moehunt.harness.config.values import path_from, setting
+from moehunt.reports.records.findings import CaseFile, checked_case, load_case
+from moehunt.reports.records.known import KNOWN_FORMAT, KnownFinding
 
+# The keys of the table itself, with the types of the options of those names.
 OPTIONS: dict[str, Any] = {
     "target": str,
     "python": Path,
@@ -29,64 +33,115 @@ OPTIONS: dict[str, Any] = {
     "time": str,
     "seed": int,
 }
-_OF_THE_TARGET = ("python", "contract", "known", "cases", "only")  # these say nothing of another target
+_SEARCHING = ("hunt", "fingerprint", "bisect", "nightly")
+# A key applies to every command with such an option, except these: elsewhere they mean something else.
+_COMMANDS_OF = {
+    **dict.fromkeys(("examples", "time", "seed", "cases"), ("hunt",)),
+    "only": _SEARCHING,
+    "workers": (*_SEARCHING, "faults"),
+    "timeout": (*_SEARCHING, "replay", "check"),
+}
+_COMMANDS = (*_SEARCHING, "check", "accept", "faults", "replay", "bench", "tune", "report", "targets")
+_PER_TARGET = ("python", "contract", "known", "cases", "only")
 _LIMITS = {"examples", "time"}
-# The table by its whole name, or as a key of `[tool]` or of `tool = {...}`. A dependency on moehunt is not.
-_TABLE = re.compile(rb"""tool\W*moehunt|tool["'\s]*[]=].*moehunt""", re.DOTALL)
+_ENTRY_KEYS = ("target", "finding", *KnownFinding.__struct_fields__)
+# The table's name in a header, or as a key under `tool`. A dependency on moehunt does not match.
+_TABLE_NAME = re.compile(rb"""tool\W*moehunt|tool["'\s]*[]=].*moehunt""", re.DOTALL)
+
+# From a command's name to the types of the keys in its table. None leaves that table unread.
+OptionTypes = Callable[[str], Mapping[str, Any] | None]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Its paths hold from the folder that was current when it was read."""
+    """A checked `[tool.moehunt]`. Its paths are relative to the folder that was current when it was read."""
 
     file: Path | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    commands: dict[str, dict[str, Any]] = field(default_factory=dict)
-    known: tuple[KnownEntry, ...] = ()
+    commands: dict[str, dict[str, Any]] = field(default_factory=dict)  # each [tool.moehunt.COMMAND]
+    known: tuple[tuple[str | None, KnownFinding], ...] = ()  # with the entry's own target, if it has one
 
     def is_about(self, target: str) -> bool:
-        return is_same_target(self.options.get("target", target), target)
+        """Whether the table names this target, or names none."""
+        return _is_same_target(self.options.get("target", target), target)
 
     def for_target(self, options: Mapping[str, Any], target: str) -> dict[str, Any]:
-        return {
+        """`options`, without those that describe the table's target if `target` is another."""
+        skipped = () if self.is_about(target) else _PER_TARGET
+        return {name: value for name, value in options.items() if name not in skipped}
+
+    def for_command(self, command: str, parameters: Collection[str]) -> dict[str, Any]:
+        """The settings for the `parameters` of `command`. Its own table overrides the shared keys."""
+        takes_target = "target" in parameters or "targets" in parameters
+        options = self.options if takes_target else self.for_target(self.options, "triton")
+        shared = {
             name: value
             for name, value in options.items()
-            if name not in _OF_THE_TARGET or self.is_about(target)
+            if name in parameters and command in _COMMANDS_OF.get(name, [command])
         }
+        return overridden(shared, self.commands.get(command, {}))
 
     def contract_of(self, target: str) -> Path | None:
         return self.options.get("contract") if self.is_about(target) else None
 
     def known_findings(self, target: str) -> tuple[KnownFinding, ...]:
         return tuple(
-            each.finding
-            for each in self.known
-            if (is_same_target(each.target, target) if each.target else self.is_about(target))
+            finding
+            for own_target, finding in self.known
+            if (_is_same_target(own_target, target) if own_target else self.is_about(target))
         )
 
 
 def overridden(options: Mapping[str, Any], by: Mapping[str, Any]) -> dict[str, Any]:
-    """The two limits are one choice: `--time 1h` is not to end after the 100 examples of a setting."""
+    """`options | by`, where either limit replaces both: `--time 1h` must not stop at a set `examples`."""
     dropped = _LIMITS if _LIMITS & by.keys() else set()
     return {name: value for name, value in options.items() if name not in dropped} | dict(by)
 
 
-def find_settings(folder: Path) -> Settings:
-    """Those of the nearest pyproject.toml that has the table. One that does not name it may be broken."""
+def upwards(folder: Path) -> Iterator[Path]:
+    """`folder` and its parents, up to the top of its repository."""
+    for each in (folder, *folder.parents):
+        yield each
+        if (each / ".git").exists():
+            return
+
+
+def hunt_only(command: str) -> Mapping[str, Any] | None:
+    """The `OptionTypes` outside the command line, where the pytest plugin reads the table of `hunt`."""
+    shared = {name: kind for name, kind in OPTIONS.items() if name != "target"}
+    return shared | {"large": bool, "ray": str, "shard": str, "out": Path} if command == "hunt" else None
+
+
+def find_settings(folder: Path, types_of: OptionTypes = hunt_only) -> Settings:
+    """The settings of the nearest pyproject.toml at or above `folder` that has the table."""
     for each in upwards(folder):
         file = path_from(each, "pyproject.toml")
-        if not file.is_file() or is_a_strangers(file):
+        if not file.is_file() or _is_untrusted(file):
             continue
-        if _TABLE.search(_bytes(file).replace(b"\0", b"")) and (settings := read_settings(file)).file:
-            return settings
+        content = _read_bytes(file)
+        try:
+            if (settings := parse_settings(content, file, types_of)).file:
+                return settings
+        except InvalidInput:
+            # A broken file with no settings of ours must not stop a run. The zero bytes are UTF-16's.
+            if _TABLE_NAME.search(content.replace(b"\0", b"")):
+                raise
     return Settings()
 
 
 def read_settings(file: Path) -> Settings:
-    return parse_settings(_bytes(file), file)
+    return parse_settings(_read_bytes(file), file)
 
 
-def parse_settings(content: bytes, file: Path) -> Settings:
+def _read_bytes(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"cannot read {file}: {error.strerror}") from error
+
+
+def parse_settings(content: bytes, file: Path, types_of: OptionTypes = hunt_only) -> Settings:
+    """Checks `content`, the bytes of `file`. Each command's table is checked against `types_of` it."""
     try:
         tools = tomllib.loads(content.decode("utf-8-sig")).get("tool")
     except UnicodeDecodeError as error:
@@ -95,54 +150,86 @@ def parse_settings(content: bytes, file: Path) -> Settings:
         raise InvalidInput(f"{file} is not valid TOML: {error}") from error
     if not isinstance(tools, dict) or "moehunt" not in tools:
         return Settings()
-    folder, commands = file.absolute().parent, COMMANDS
-    with _within(file, "[tool.moehunt]"):
+    folder = file.absolute().parent
+    with _errors_in(file, "[tool.moehunt]"):
         table = _table(tools["moehunt"])
         entries = table.pop("known") if isinstance(table.get("known"), list | dict) else []
         if isinstance(entries, dict):
             raise InvalidInput("a known finding starts with [[tool.moehunt.known]], in double brackets")
-        tables = {name: table.pop(name) for name in commands if name in table}
-        options = _options(table, OPTIONS | dict.fromkeys(commands), folder)
-    by_command, known = {}, []
-    for name, own in tables.items():
-        with _within(file, f"[tool.moehunt.{name}]"):
-            by_command[name] = _options(_table(own), _types_of(load_command(name)), folder)
+        command_tables = {name: table.pop(name) for name in _COMMANDS if name in table}
+        options = _options(table, OPTIONS | dict.fromkeys(_COMMANDS), folder)
+    commands, known = {}, []
+    for name, own in command_tables.items():
+        with _errors_in(file, f"[tool.moehunt.{name}]"):
+            if (types := types_of(name)) is not None:
+                commands[name] = _options(own, types, folder)
     for number, entry in enumerate(entries, 1):
-        with _within(file, f"entry {number} of [[tool.moehunt.known]]"):
-            known.append(read_entry(_table(entry), folder))
-    return Settings(file, options, by_command, tuple(known))
+        with _errors_in(file, f"entry {number} of [[tool.moehunt.known]]"):
+            known.append(_known_entry(_table(entry, _ENTRY_KEYS), folder))
+    return Settings(file, options, commands, tuple(known))
 
 
-def _bytes(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"cannot read {file}: {error.strerror}") from error
+def known_from(saved: CaseFile, file: Path, reason: str, target: str) -> KnownFinding:
+    """The finding `saved` in `file`, accepted for `reason`. `target` is only named in an error."""
+    if saved.failure is None:
+        raise InvalidInput(f"{file} is a case, but records no failure to accept")
+    if saved.failure.check == "contract":
+        raise InvalidInput(f"{file} is a change of contract; accept it: `moehunt fingerprint {target} --pin`")
+    if saved.source is not None:
+        raise InvalidInput(f"{file} needs the checkpoint {saved.source.checkpoint}, which no hunt runs")
+    failure = msgspec.structs.replace(saved.failure, evidence="")
+    return KnownFinding(id=file.stem, reason=reason, case=saved.case, after=saved.after, failure=failure)
+
+
+def _known_entry(entry: dict[str, Any], folder: Path) -> tuple[str | None, KnownFinding]:
+    """An entry's target and its finding, which is either in a file or written out in the entry."""
+    if not isinstance(reason := entry.get("reason"), str) or not reason.strip():
+        raise InvalidInput('it needs a reason = "why the finding is accepted"')
+    target = setting("target", entry.pop("target"), str, folder) if "target" in entry else None
+    if entry.keys() == {"finding", "reason"}:
+        file = setting("finding", entry["finding"], Path, folder)
+        return target, known_from(load_case(file), file, reason, target or "TARGET")
+    if "finding" in entry or entry.keys() == {"reason"}:
+        raise InvalidInput('it needs either finding = "a finding\'s file", or id, case and failure')
+    finding = decode({"format": KNOWN_FORMAT, "version": 1} | entry, KNOWN_FORMAT, KnownFinding)
+    if "/" in finding.id or not finding.id.isprintable():
+        raise InvalidInput(f"id {finding.id!r} cannot name a file; leave out slashes and control characters")
+    for case in (*finding.after, finding.case):
+        checked_case(case)
+    return target, finding
+
+
+def _options(table: object, types: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    return {key: setting(key, value, types[key], folder) for key, value in _table(table, types).items()}
+
+
+def _table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
+    """A copy of `value`, which must be a table, and may have only these `keys` if they are given."""
+    if not isinstance(value, dict):
+        raise InvalidInput(f"it must be a table, not {value!r}")
+    for key in value:
+        if keys is not None and key not in keys:
+            raise InvalidInput(unknown("key", key, keys))
+    return dict(value)
 
 
 @contextmanager
-def _within(file: Path, table: str) -> Iterator[None]:
+def _errors_in(file: Path, table: str) -> Iterator[None]:
     try:
         yield
     except InvalidInput as error:
         raise InvalidInput(f"{file}: {table}: {error}") from error
 
 
-def _table(value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InvalidInput(f"it must be a table, not {value!r}")
-    return dict(value)
+def _is_untrusted(file: Path) -> bool:
+    """Another user's file, unreadable or in a shared folder such as /tmp. Settings choose code to run."""
+    is_shared = bool(file.parent.stat().st_mode & stat.S_ISVTX)
+    return file.lstat().st_uid != os.getuid() and (is_shared or not os.access(file, os.R_OK))
 
 
-def _options(table: dict[str, Any], types: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    for key in table:
-        if key not in types:
-            raise InvalidInput(unknown("key", key, types))
-    return {key: setting(key, value, types[key], folder) for key, value in table.items()}
+def _is_same_target(one: str, other: str) -> bool:
+    def resolved(target: str) -> tuple[object, str]:
+        module, _, attribute = target.rpartition(":")
+        return Path(module).resolve() if module.endswith(".py") else module, attribute
 
-
-def _types_of(command: Any) -> dict[str, Any]:
-    """A command's table has its options. The target is the same for all."""
-    hints = get_type_hints(command.callback)
-    options = (each.name for each in command.params if each.param_type_name == "option")
-    return {name: hints[name] for name in options if name != "target"}
+    return resolved(one) == resolved(other)

@@ -1,34 +1,52 @@
-"""One setting's value: checked against its type, and put as the command line would have it."""
+"""Checks the value of one setting, and converts it to what the same option gives on the command line."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
+
+import msgspec
+from msgspec import Meta
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.config.options import parse_duration
-from moehunt.harness.config.places import path_from, program_from, target_from
 from moehunt.harness.jobs import check_device_name
+from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.targets.signature import listed
 
-_WORDS = {bool: "true or false", int: "a whole number", str: "a string", Path: "a path in quotes"}
+_LINE = Annotated[str, Meta(pattern=r"\A(?!\s*\Z)[^\x00-\x1f]*\Z")]
+_NO_ESCAPES = "that is not empty and has no control character"
+# By setting or else by option type: what a value must convert to, and how an error describes that.
+_SCHEMAS: dict[str | type, tuple[Any, str]] = {
+    "examples": (Annotated[int, Meta(ge=1, le=2**63 - 1)], "a whole number from 1 to 2^63 - 1"),
+    "seed": (Annotated[int, Meta(ge=0, le=2**63 - 1)], "a whole number from 0 to 2^63 - 1"),
+    "workers": (Annotated[int, Meta(ge=1, le=256)], "a whole number from 1 to 256"),
+    "setup": (str, "a string"),  # a shell script may have several lines
+    bool: (bool, "true or false"),
+    int: (int, "a whole number"),
+    str: (_LINE, f"a string {_NO_ESCAPES}"),
+    Path: (_LINE, f"a path in quotes {_NO_ESCAPES}"),
+}
 _DURATIONS = ("time", "timeout")
-_RANGES = {"examples": range(1, 2**63), "seed": range(2**63), "workers": range(1, 257)}
 
 
 def setting(name: str, value: object, annotation: Any, folder: Path) -> Any:
-    """`annotation` is the option's type, and paths start at `folder`. A single value is a list of one."""
-    if get_origin(annotation) in (Union, UnionType):
-        annotation = next(each for each in get_args(annotation) if each is not NoneType)
+    """Returns `value` as the option `name` of type `annotation` takes it. Relative paths start at `folder`.
+
+    An option that takes a list also takes a single value.
+    """
+    if NoneType in get_args(annotation):
+        annotation = get_args(annotation)[0]
     if name == "only":
         return only_words(value)
     if get_origin(annotation) is list:
-        return [_single(name, each, get_args(annotation)[0], folder) for each in listed(value)]
-    return _single(name, value, annotation, folder)
+        return [_convert(name, each, get_args(annotation)[0], folder) for each in listed(value)]
+    return _convert(name, value, annotation, folder)
 
 
 def only_words(only: object) -> list[str]:
-    """From a table of values, or from the words of `--only` themselves."""
+    """The KEY=VALUE words of `--only`, from a table of values or from a list of such words."""
     if isinstance(only, Mapping):
         for name, values in only.items():
             if not listed(values) or any(isinstance(each, Mapping | list) for each in listed(values)):
@@ -39,24 +57,30 @@ def only_words(only: object) -> list[str]:
     return listed(only)
 
 
-def _single(name: str, value: Any, kind: type, folder: Path) -> Any:
-    if name in (*_DURATIONS, "tokens") and type(value) in (int, float):
+def path_from(folder: Path, written: str) -> Path:
+    """A path that is `written` relative to `folder`, made relative to the current folder."""
+    path = Path(os.path.expanduser(written))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return path if path.is_absolute() else Path(os.path.relpath(folder / path))
+
+
+def _convert(name: str, value: Any, kind: type, folder: Path) -> Any:
+    is_number_for_text = name in (*_DURATIONS, "tokens") and type(value) in (int, float)
+    if is_number_for_text or (kind is Path and isinstance(value, Path)):
         value = str(value)
-    if not (isinstance(value, str | Path) if kind is Path else type(value) is kind):
-        raise InvalidInput(f"{name} must be {_WORDS.get(kind, kind.__name__)}, not {value!r}")
-    if isinstance(value, str) and name != "setup" and (not value.strip() or min(value) < " "):
-        raise InvalidInput(f"{name} cannot be {value!r}: it is empty or has a control character")
-    if name in _RANGES and value not in (allowed := _RANGES[name]):
-        bound = f"at least {allowed[0]}" if value < allowed[0] else f"at most {allowed[-1]}"
-        raise InvalidInput(f"{name} must be {bound}, not {value}")
+    schema, description = _SCHEMAS.get(name) or _SCHEMAS[kind]
+    try:
+        value = msgspec.convert(value, schema)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{name} must be {description}, not {value!r}") from error
     if name in _DURATIONS:
         parse_duration(name, value)
-    if name == "device":
+    elif name == "device":
         check_device_name(value)
-    if name in ("target", "peer"):
-        return target_from(folder, value)
-    if name == "python":
-        return program_from(folder, value)
-    if kind is Path or (name == "shape" and value.endswith(".json")):
+    elif name in ("target", "peer"):
+        file, attribute = split_name(value, must_exist=False)
+        return f"{path_from(folder, file)}:{attribute}" if file.endswith(".py") else value
+    elif name == "python" and os.sep not in value and not path_from(folder, value).exists():
+        return Path(value)  # a program on PATH
+    elif kind is Path or (name == "shape" and value.endswith(".json")):
         return kind(path_from(folder, value))
     return value

@@ -1,4 +1,4 @@
-"""What every command shares: the help, and how an error is told."""
+"""What every command shares: the help, and the form of an error."""
 
 import subprocess
 import sys
@@ -6,22 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from support import moehunt
 
 from moehunt.harness import cli
-
-
-@pytest.fixture
-def moehunt(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda number, handler: None)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["moehunt", *words])
-        with pytest.raises(SystemExit) as raised:
-            cli.main()
-        return raised.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_no_commands_code():
@@ -32,29 +19,32 @@ def test_help_imports_no_commands_code():
     assert not imported & {"torch", "numpy", "rich", "hypothesis", "moehunt.harness.cli.hunt"}
 
 
-def test_help_and_version_need_no_settings(moehunt):
-    Path("pyproject.toml").write_text("[tool.moehunt")
-    assert moehunt("hunt", "--help")[0] == 0
-    assert moehunt("--version") == (0, f"moehunt {version('moehunt')}\n", "")
+def test_help_and_version_need_no_settings(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.moehunt")
+    ran = moehunt(tmp_path, "hunt", "-h")
+    assert (ran.code, ran.out.startswith("Usage: moehunt hunt "), "--examples" in ran.out) == (0, True, True)
+    ran = moehunt(tmp_path, "--version")
+    assert (ran.code, ran.out, ran.err) == (0, f"moehunt {version('moehunt')}\n", "")
 
 
 @pytest.mark.parametrize(
     ("words", "step"),
     [
         ("hunt --examples 0", "see `moehunt hunt --help`"),
+        ("hnut", "Did you mean 'hunt'? (see `moehunt --help`)"),
         ("hunt --contract gone.json", "`moehunt fingerprint --pin` writes one"),
         ("hunt --known gone.json", "`moehunt accept` writes one"),
         ("accept . --reason why", "name a finding's"),
     ],
 )
-def test_an_error_is_one_line_with_the_next_step(moehunt, words, step):
-    code, out, error = moehunt(*words.split())
-    assert (code, out, error.count("\n")) == (2, "", 1) and step in error
+def test_an_error_is_one_line_with_the_next_step(tmp_path, words, step):
+    ran = moehunt(tmp_path, *words.split())
+    assert ran.is_one_line_error(step) and ran.out == ""
 
 
-def test_a_fault_of_ours_keeps_its_traceback_in_a_file(moehunt, monkeypatch, tmp_path):
+def test_an_internal_error_keeps_its_traceback_in_a_file(monkeypatch, tmp_path):
     monkeypatch.setattr(cli, "run", lambda words: 1 / 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    code, _, error = moehunt("hunt")
-    assert (code, error.count("\n")) == (2, 1)
-    assert "ZeroDivisionError" in Path(error.partition("report it with ")[2].strip()).read_text()
+    ran = moehunt(tmp_path, "hunt")
+    assert ran.is_one_line_error("internal error")
+    assert "ZeroDivisionError" in Path(ran.err.partition("report it with ")[2].strip()).read_text()

@@ -1,4 +1,4 @@
-"""`[tool.moehunt]`: what the commands get from it, however it was saved, and what a wrong one is told."""
+"""`[tool.moehunt]`: what the commands get from it, and the errors for a wrong one."""
 
 import os
 import random
@@ -8,19 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from support import SMALL
 from typer import BadParameter
-from typer.main import get_group
+from typer.core import TyperCommand
 
 from moehunt.cases.checkpoints.write import write_checkpoint
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.search.space import Space
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness import cli
+from moehunt.harness.config.editing import add_known
 from moehunt.harness.config.options import parse_only
-from moehunt.harness.config.table import find_settings, parse_settings
+from moehunt.harness.config.table import find_settings, hunt_only, parse_settings
 from moehunt.harness.hunt.baseline import Baseline, own_file
 from moehunt.reports.records.findings import load_case
+from moehunt.reports.records.known import KnownFinding
 
 SAMPLE = (Path(__file__).parent / "v1.toml").read_text(encoding="utf-8")
 FILE, FINDING = Path("../pyproject.toml"), Path("../F-ae08.json")
@@ -40,10 +43,7 @@ def _in_a_subfolder_of_a_project(tmp_path, monkeypatch):
 @pytest.fixture
 def received(monkeypatch):
     """What a command's function gets from a command line, without running it."""
-    group = get_group(cli.app)
-    for command in group.commands.values():
-        monkeypatch.setattr(command, "invoke", lambda context: context.params)
-    monkeypatch.setattr(cli, "get_group", lambda app: group)
+    monkeypatch.setattr(TyperCommand, "invoke", lambda command, context: context.params)
 
     def plain(value):
         return [*map(plain, value)] if isinstance(value, list | tuple) else str(value)
@@ -73,7 +73,7 @@ def test_the_released_sample_gives_a_hunt_its_options(received):
         assert received("check", "x")["python"] == meant
 
 
-def test_a_commands_table_is_its_own(received):
+def test_a_commands_table_applies_to_that_command_alone(received):
     bench, nightly, faults = received("bench"), received("nightly"), received("faults")
     assert (bench["targets"], bench["shape"]) == ([TARGET], ["mixtral", "../model/config.json"])
     assert (bench["tokens"], bench["profile"], bench.get("timeout")) == (["1", "16"], "False", None)
@@ -88,7 +88,7 @@ def test_the_command_line_wins(received):
     assert "only" not in received("bisect", "--good", "v1", "--bench")
 
 
-def test_what_is_said_of_the_target_holds_for_no_other(received):
+def test_settings_of_the_target_apply_to_no_other_target(received):
     assert "contract" in received("hunt", str(Path(TARGET).resolve()))
     other = received("hunt", "torch")
     assert other["workers"] == "2" and not {"contract", "cases", "only", "python"} & other.keys()
@@ -96,6 +96,20 @@ def test_what_is_said_of_the_target_holds_for_no_other(received):
     assert Baseline.of("vllm").known[-1].case.swiglu_limit == 0.5 and len(Baseline.of("vllm").known) > 1
     assert not {"F-ae08", "F-715d"} & {each.id for each in Baseline.of("triton").known}
     assert own_file("vllm", "known") == Path("../vllm.known.json")
+
+
+def test_a_setting_may_stand_for_a_required_option(received):
+    FILE.write_text('[tool.moehunt.bisect]\ngood = "v1"')
+    assert received("bisect")["good"] == "v1"
+
+
+def test_every_command_has_a_table_and_the_plugin_knows_the_keys_of_the_hunts():
+    FILE.write_text("".join(f"[tool.moehunt.{name}]\n" for name in cli.COMMANDS))
+    assert find_settings(Path.cwd(), cli.option_types).commands.keys() == cli.COMMANDS.keys()
+    assert hunt_only("hunt").keys() == cli.option_types("hunt").keys()
+    FILE.write_text("[tool.moehunt.hunt]\nexmaples = 3")
+    with pytest.raises(InvalidInput, match="did you mean 'examples'"):
+        find_settings(Path.cwd())
 
 
 def test_a_wrong_value_is_blamed_on_where_it_was_written(received):
@@ -120,9 +134,9 @@ def reordered(text):
         lambda text: text.replace('"bf16"', '"torch.bfloat16"'),
     ],
 )
-def test_as_people_save_it_it_means_the_same(saved):
+def test_line_endings_order_and_dtype_spellings_change_nothing(saved):
     def meaning():
-        settings = find_settings(Path.cwd())
+        settings = find_settings(Path.cwd(), cli.option_types)
         only = parse_only(settings.options["only"][:3], [Space({})])
         return settings.options | {"only": only}, settings.commands, settings.known
 
@@ -137,12 +151,16 @@ def test_as_people_save_it_it_means_the_same(saved):
         ("examples =", "exmaples =", "[tool.moehunt]: unknown key 'exmaples'; did you mean 'examples'?"),
         ("moehunt.bench", "moehunt.bnech", "did you mean 'bench'?"),
         ("profile", "profil", "[tool.moehunt.bench]: unknown key 'profil'; did you mean 'profile'?"),
-        ("workers = 2", 'workers = "2"', "workers must be a whole number, not '2'"),
-        ("workers = 2", "workers = true", "workers must be a whole number, not True"),
-        ("workers = 2", "workers = 0", "workers must be at least 1"),
+        ("workers = 2", 'workers = "2"', "workers must be a whole number from 1 to 256, not '2'"),
+        ("workers = 2", "workers = true", "workers must be a whole number from 1 to 256, not True"),
+        ("workers = 2", "workers = 0", "workers must be a whole number from 1 to 256, not 0"),
         ('"1m"', '"soon"', "timeout 'soon' is no duration"),
         ('"cpu"', '"gpu"', "use cpu, cuda or cuda:N"),
-        ('"saved cases"', '"saved\\tests"', "has a control character"),
+        (
+            '"saved cases"',
+            '"saved\\tests"',
+            "cases must be a path in quotes that is not empty and has no control",
+        ),
         ("hidden = 64", "hidden = { max = 64 }", "hidden must have a value or a list of values"),
         ('reason = "kept for speed"', "", "entry 1 of [[tool.moehunt.known]]: it needs a reason"),
         ("finding =", "findng =", "did you mean 'finding'?"),
@@ -183,7 +201,7 @@ def test_any_value_in_any_place_is_read_or_refused():
         rest = re.sub(r"^(\[.*?\]|[^,}]*)" if is_inner else "^.*", "", tail, count=1)
         refused += 1
         with suppress(InvalidInput):
-            parse_settings((head + draw.choice(values) + rest).encode(), FILE)
+            parse_settings((head + draw.choice(values) + rest).encode(), FILE, cli.option_types)
             refused -= 1
     assert 0 < refused < 60
 
@@ -202,7 +220,7 @@ def test_a_pyproject_without_the_table_is_passed_over(content):
     "text",
     ['[ tool . "moehunt" ]\nseed = 5', "[tool]\na = 1\nmoehunt.seed = 5", "tool = {moehunt = {seed = 5}}"],
 )
-def test_the_table_is_found_however_it_is_spelt_and_a_broken_one_is_told(text):
+def test_the_table_is_found_however_it_is_spelt_and_a_broken_one_is_an_error(text):
     FILE.write_text(text)
     assert find_settings(Path.cwd()).options == {"seed": 5}
     FILE.write_text(text + "\n<<<<<<< HEAD")
@@ -210,7 +228,7 @@ def test_the_table_is_found_however_it_is_spelt_and_a_broken_one_is_told(text):
         find_settings(Path.cwd())
 
 
-def test_a_strangers_settings_in_a_shared_folder_choose_no_target(received, monkeypatch):
+def test_another_users_settings_in_a_shared_folder_choose_no_target(received, monkeypatch):
     FILE.parent.chmod(0o1777)
     assert received("hunt")["target"] == TARGET
     monkeypatch.setattr(os, "getuid", lambda: FILE.stat().st_uid + 1)
@@ -219,10 +237,13 @@ def test_a_strangers_settings_in_a_shared_folder_choose_no_target(received, monk
     assert received("hunt")["target"] == TARGET
 
 
-def test_a_command_that_cannot_use_the_python_setting_says_so(received, capsys):
-    for words, warns in (["nightly"], True), (["nightly", "torch"], False), (["hunt"], False):
-        received(*words)
-        assert ("does not use the python of ../pyproject.toml" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("words", [["hunt"], ["nightly"], ["bench"], ["bisect", "--good", "v1"]])
+def test_the_python_setting_is_used_or_else_a_warning_says_so(received, capsys, words):
+    used = received(*words).get("python") == "../.venv/bin/python"
+    assert used == ("python" in cli.option_types(words[0]))
+    assert ("does not use the python of ../pyproject.toml" in capsys.readouterr().err) != used
+    assert "python" not in received(*words, "torch")
+    assert capsys.readouterr().err == ""
 
 
 def test_check_reads_the_settings_contract():
@@ -241,10 +262,21 @@ def test_accept_starts_no_table_that_would_hide_the_settings():
     assert find_settings(Path.cwd()).file == FILE
 
 
+def test_accept_writes_earlier_cases_and_knobs():
+    case = SMALL.replace(knobs={"block m": 16})
+    finding = KnownFinding(
+        id="F-1", reason="x", case=case, after=(SMALL, case), failure=load_case(FINDING).failure
+    )
+    for each in (finding, replace(finding, id="F-2")):
+        add_known(FILE, each, TARGET)
+    assert Baseline.of(TARGET).known[-2:] == (finding, replace(finding, id="F-2"))
+
+
 def test_accept_adds_to_the_file_and_keeps_every_byte():
     before = ("\ufeff" + SAMPLE.rstrip().replace("\n", "\r\n")).encode()
     FILE.write_bytes(before)
-    finding, reason = shutil.copy(FINDING, "F-new.json"), 'à "quoted"\\ reason\nin two lines'
+    FILE.chmod(0o640)
+    finding, reason = shutil.copy(FINDING, "F-new.json"), 'à "quoted"\\ reason\nin \x1b[1mtwo\x7f lines'
     for target in (TARGET, "../noyaux é/kernel.py:other"):
         assert cli.run(["accept", finding, "--reason", reason, "--target", target]) == 0
         added, saved = Baseline.of(target).known[-1], load_case(FINDING)
@@ -252,6 +284,7 @@ def test_accept_adds_to_the_file_and_keeps_every_byte():
         assert (added.failure.summary, added.failure.rounds) == (saved.failure.summary, saved.failure.rounds)
     after = FILE.read_bytes()
     assert after.startswith(before) and after.count(b"\n") == after.count(b"\r\n")
+    assert FILE.stat().st_mode & 0o777 == 0o640
     with pytest.raises(InvalidInput, match="already a known finding"):
         cli.run(["accept", finding, "--reason", "again"])
     FILE.write_text(inline := "[tool.moehunt]\nknown = []\n")
