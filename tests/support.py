@@ -20,8 +20,7 @@ from moehunt.cases.search.sweep import Sweep
 from moehunt.harness import cli
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.jobs import CheckJob, RoundingQuery
-from moehunt.harness.targets.entry import Entry
-from moehunt.harness.targets.signature import read_signature
+from moehunt.harness.targets.target import make_target
 from moehunt.reports.records.run import load_run
 
 TARGETS = Path(__file__).parent / "targets"
@@ -98,7 +97,7 @@ def function(name, *edits, file="correct.py"):
 
 class Judge:
     def __init__(self, target):
-        entry = Entry(target, read_signature(target, gpu=DEVICE == "cuda"))
+        entry = make_target(target, gpu=DEVICE == "cuda")
         self.space, self._runner = entry.signature.space(), CaseRunner([entry], DEVICE)
 
     def __call__(self, case, **options):

@@ -12,11 +12,10 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.search.space import Space
 from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.jobs import check_device_name, missing_gpu
-from moehunt.harness.judge.defaults import TargetDefaults
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
-from moehunt.harness.targets.entry import Entry
+from moehunt.harness.judge.watch import TargetDefaults
 from moehunt.harness.targets.resolve import import_target
-from moehunt.harness.targets.signature import read_signature
+from moehunt.harness.targets.target import Target, make_target
 from moehunt.kernels import interpreter
 
 INTERPRETED = "its Triton kernels would run on the interpreter, whose time says nothing of their speed"
@@ -48,12 +47,12 @@ class Contender:
         functions = import_target(name)
         self._defaults = TargetDefaults()
         try:
-            self._entries = [Entry(each, read_signature(each, gpu=device != "cpu")) for each in functions]
+            self._entries = [make_target(each, gpu=device != "cpu") for each in functions]
         except InvalidInput as error:
             raise InvalidInput(f"target {name}: {error}") from error
         self._spaces = [entry.signature.space() for entry in self._entries]
 
-    def entry_for(self, cell: BenchConfig) -> tuple[Entry, Case]:
+    def entry_for(self, cell: BenchConfig) -> tuple[Target, Case]:
         """One that takes logits if there is one, and of those a loader, which may lay its weights out."""
         ways = [
             (entry, case, space)
@@ -82,7 +81,7 @@ class Contender:
         self._announce(None)
 
 
-def _preference(way: tuple[Entry, Case, Space]) -> tuple[bool, bool, int, bool]:
+def _preference(way: tuple[Target, Case, Space]) -> tuple[bool, bool, int, bool]:
     """The first two only see to it that the most telling objection comes first."""
     entry, case, space = way
     return (

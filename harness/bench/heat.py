@@ -14,10 +14,11 @@ from moehunt.harness.bench.clock import Loop, Replay, call_count, clock_for
 from moehunt.harness.bench.contender import Contender
 from moehunt.harness.bench.referee import Referee
 from moehunt.harness.bench.rig import Loaded, Rig
-from moehunt.harness.judge.calls import check_output
-from moehunt.harness.judge.poison import same_bits
+from moehunt.harness.judge.guards import outputs_of
+from moehunt.harness.judge.outputs import same_bits
 from moehunt.harness.judge.raised import Failed
-from moehunt.harness.targets.arguments import PER_TOKEN
+from moehunt.harness.ops.layer.arguments import PER_TOKEN
+from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.reference.expectation import Expectation
 from moehunt.reports.records.findings import Check, Failure
 
@@ -84,8 +85,7 @@ class Heat:
         held = self._bytes("current")
         with contender.watch("forward"):
             output = call()
-        check_output(output, problem)
-        output = output.clone()
+        output = outputs_of(LayerOp(case, problem), output)["output"]
         grown = max(0, self._bytes("current") - held - output.nbytes)
         loaded.kept_bytes = 0 if loaded.kept_bytes is None else loaded.kept_bytes + grown
         for name, original in inputs.items():

@@ -18,15 +18,16 @@ from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.bench.contender import INTERPRETED, Contender, is_interpreting
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.harness.targets.arguments import call_arguments
-from moehunt.harness.targets.entry import Entry, Ready
+from moehunt.harness.ops.layer.arguments import call_arguments
+from moehunt.harness.ops.layer.op import LayerOp
+from moehunt.harness.targets.target import Bound, Checkpoint, Target
 
 _MINIATURE = {"tokens": 1, "experts": 16, "top_k": 2, "hidden": 128, "intermediate": 128}
 
 
 @dataclass
 class Loaded:
-    ready: Ready
+    ready: Bound
     kept_bytes: int | None = None  # what it has held on to since its first call, which may repack weights
 
     def call_on(self, case: Case, problem: Problem) -> Callable[[], Tensor]:
@@ -38,7 +39,7 @@ class Rig:
 
     def __init__(self, layer: Case, device: str, scratch: Path | None = None) -> None:
         self.device, self._case, self._scratch = device, layer, scratch
-        self._loaded: dict[tuple[Entry, str], Loaded | Refused | Failed] = {}
+        self._loaded: dict[tuple[Target, str], Loaded | Refused | Failed] = {}
 
     @cached_property
     def layer(self) -> StoredLayer:
@@ -47,7 +48,7 @@ class Rig:
     def problem(self, case: Case, seed: int = 0) -> Problem:
         return generate(case.replace(seed=seed), self.device, layer=self.layer).on_target_device()
 
-    def load(self, contender: Contender, entry: Entry, case: Case) -> Loaded:
+    def load(self, contender: Contender, entry: Target, case: Case) -> Loaded:
         """A refusal or a failure is remembered too, and raised again for the next cell."""
         key = entry, case.routing
         if key not in self._loaded:
@@ -64,17 +65,19 @@ class Rig:
     def _drawn(self, case: Case) -> StoredLayer:
         return generate_layer(case, Noise(str(case.seed), self.device))
 
-    def _load(self, contender: Contender, entry: Entry, case: Case) -> Loaded:
+    def _load(self, contender: Contender, entry: Target, case: Case) -> Loaded:
         problem = self.problem(case.replace(tokens=1))
         if case.format != self._case.format:  # the same numbers, in the bytes that a function is given
             problem = replace(problem, layer=self._drawn(case))
         with tempfile.TemporaryDirectory(prefix="moehunt-", dir=self._scratch) as folder:
             if entry.signature.is_loader:
                 write_checkpoint(case, problem.layer, Path(folder))
-            with entry.ready(case, problem, contender.watch, (Path(folder), LAYER)) as ready:
+            with entry.bind(
+                LayerOp(case, problem, Checkpoint(Path(folder), LAYER)), contender.watch
+            ) as ready:
                 return Loaded(ready)
 
-    def _refuse_interpreted(self, contender: Contender, entry: Entry, case: Case) -> None:
+    def _refuse_interpreted(self, contender: Contender, entry: Target, case: Case) -> None:
         """A miniature shows it at once, where a real layer would take minutes to draw on a CPU."""
         case = case.replace(**_MINIATURE)
         rig = Rig(self._case.replace(**_MINIATURE), self.device, self._scratch)

@@ -22,7 +22,7 @@ from moehunt.harness.config.table import find_settings
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.schedule.real_layers import case_of, tasks_for
-from moehunt.harness.judge.recorded import against_record
+from moehunt.harness.ops.layer.recorded import against_record
 from moehunt.reports.records.findings import Finding, Source
 
 app = Typer(add_completion=False, rich_markup_mode=None)

@@ -1,53 +1,38 @@
-"""One case through the target, the reference and the judge."""
+"""The handlers for jobs that call the target on one case."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
-from time import monotonic
 
-import msgspec
 import torch
+from torch import Tensor
 
-from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.read import locate, read_layer
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
-from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.execute.dumps.problem import problem_of
 from moehunt.harness.execute.dumps.reading import read_dump
-from moehunt.harness.jobs import (
-    STATISTICAL_CHECKS,
-    AllcloseJob,
-    Captured,
-    CheckJob,
-    Job,
-    Script,
-    ScriptJob,
-    Verdict,
-)
-from moehunt.harness.judge.calls import GuardedCalls
-from moehunt.harness.judge.claims import ClaimTest, broken_claim
-from moehunt.harness.judge.compare import Comparison, compare
-from moehunt.harness.judge.defaults import TargetDefaults
-from moehunt.harness.judge.edits import with_options_of
-from moehunt.harness.judge.error_map import error_map
-from moehunt.harness.judge.explain import explained, powered, wrong_values
-from moehunt.harness.judge.fingerprint import RoundingSearch
-from moehunt.harness.judge.policy import judge_rounding
-from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
-from moehunt.harness.targets.entry import Entry
+from moehunt.harness.jobs import STATISTICAL_CHECKS, AllcloseJob, Captured, CheckJob, Job, ScriptJob, Verdict
+from moehunt.harness.judge.claims import CLAIMS, ClaimTest, broken_claim
+from moehunt.harness.judge.diagnose import diagnosed, proven_options
+from moehunt.harness.judge.guards import GuardedCalls
+from moehunt.harness.judge.op import Op
+from moehunt.harness.judge.outputs import Outputs, by_name
+from moehunt.harness.judge.raised import Failed, Refused
+from moehunt.harness.judge.watch import Watcher
+from moehunt.harness.ops.layer.edits import with_options_of
+from moehunt.harness.ops.layer.op import LayerOp
+from moehunt.harness.ops.registry import generate_op
+from moehunt.harness.targets.target import Bound, Checkpoint, Target
 from moehunt.reference.arithmetic.emulation import Emulation
-from moehunt.reference.decode import Decoder
-from moehunt.reports.records.findings import Failure
+from moehunt.reports.records.findings import Failure, Source
 
-_CONFIRMATIONS = 2
-_DAMAGES = {
+_CONFIRMATIONS = 2  # fresh seeds on which a statistical check must fail too
+_CORRUPTIONS = {
     "missing_expert": "lacks an expert",
     "missing_scale": "lacks a scale",
     "wrong_shape": "has a tensor of the wrong shape",
-    "cut_file": "is cut short",
+    "cut_file": "is truncated",
     "g_idx": "has a g_idx out of range",
     "input_scales": "has unequal input scales for gate and up",
 }
@@ -58,147 +43,154 @@ _read_layer = lru_cache(maxsize=1)(read_layer)
 
 
 class CaseRunner:
-    """`announce` is told the stage when the target's code starts, and None when it ends."""
+    """Runs one case at a time: builds the inputs, calls the target under memory guards, and compares the
+    result with the float64 reference.
+
+    Args:
+        targets: The target's functions, which a job names by index.
+        device: Where the target runs.
+        on_stage: Gets the stage when the target's code starts, and None when it ends.
+    """
 
     def __init__(
         self,
-        entries: Sequence[Entry],
+        targets: Sequence[Target],
         device: str,
-        announce: Callable[[str | None], None] = lambda stage: None,
+        on_stage: Callable[[str | None], None] = lambda stage: None,
     ) -> None:
-        self._entries, self._device, self._announce = entries, device, announce
-        self._longest, self._defaults = 0.0, TargetDefaults()
+        self.targets, self._device, self.watch = targets, device, Watcher(device, on_stage)
 
+    @torch.no_grad()
     def run(self, job: Job) -> Verdict:
-        self._longest = 0.0
+        self.watch.longest = 0.0
         if isinstance(job, ScriptJob):
-            return self._write(job.check, job.script)
+            from moehunt.harness.execute.reproducer.script import write_script  # a hunt does without it
+
+            try:
+                write_script(job.check, job.script, self.targets, self.op_for, self.watch)
+            except Refused as refusal:
+                return Verdict("refused", refusal=str(refusal))
+            return Verdict("passed")
         if isinstance(job, AllcloseJob):
             return self._allclose(job)
         assert isinstance(job, CheckJob)
-        verdict = self._run_once(job)
+        return replace(self._confirmed(job), seconds=self.watch.longest)
+
+    def op_for(self, job: CheckJob) -> Op:
+        """With generated tensors, a real checkpoint's weights, or a captured call's tensors."""
+        if job.captured:
+            dump = _read_dump(job.captured.path)
+            problem = problem_of(job.case, dump.tensors, self._device).of_tokens(_tokens(job.captured))
+            return LayerOp(
+                job.case, replace(problem, target_device=dump.device) if job.captured.output else problem
+            )
+        return self._real_layer(job, job.source) if job.source else generate_op(job.case, self._device)
+
+    def _real_layer(self, job: CheckJob, source: Source) -> Op:
+        case, folder = job.case, _locate(source.checkpoint, source.layer)
+        layer = _read_layer(folder, source.layer)
+        for size in ("experts", "hidden", "intermediate"):
+            if getattr(layer.spec, size) != getattr(case, size):
+                raise InvalidInput(
+                    f"the case's {size} is not that of {source.checkpoint}; run moehunt check again"
+                )
+        problem = generate(case, self._device, layer=layer)
+        if not self.targets[job.function_index].signature.is_loader:
+            problem = with_options_of(case, problem)
+        return LayerOp(case, problem, Checkpoint(folder, source.layer))
+
+    def _confirmed(self, job: CheckJob) -> Verdict:
+        """A correct kernel fails a statistical check now and then, so that must fail on other values too."""
+        verdict = self._verdict(job)
         if verdict.failure and verdict.failure.check in STATISTICAL_CHECKS:
             for step in range(1, _CONFIRMATIONS + 1):
-                again = self._run_once(_on_other_values(job, step))
+                again = self._verdict(_on_other_values(job, step))
                 # Half of a captured output is no answer to half of the tokens, if they share a scale.
                 if again.failure is None or (job.captured and again.failure.check not in STATISTICAL_CHECKS):
-                    verdict = replace(
+                    return replace(
                         verdict, outcome="passed", failure=None, rounding=again.rounding, hint=again.hint
                     )
-                    break
-        return replace(verdict, seconds=self._longest)
+        return verdict
 
-    def _write(self, job: CheckJob, script: Script) -> Verdict:
-        from moehunt.harness.execute.reproducer.script import write_script  # a hunt's workers do without it
-
+    def _verdict(self, job: CheckJob) -> Verdict:
+        """A loader passes a corrupted checkpoint by raising."""
         try:
-            with torch.no_grad():
-                write_script(job, script, self._entries, self._pose, self._watch)
-        except Refused as refusal:
-            return Verdict("refused", refusal=str(refusal))
-        return Verdict("passed")
-
-    def _run_once(self, job: CheckJob) -> Verdict:
-        try:
-            with torch.no_grad():
-                return self._judge(job)
+            return self._judge(job)
         except Refused as refusal:
             return Verdict("passed") if job.case.damage else Verdict("refused", refusal=str(refusal))
         except Failed as failed:
-            if job.case.damage and failed.failure.check == "exception" and failed.failure.stage == "loading":
-                return Verdict("passed")
-            return Verdict("failed", failed.failure)
-
-    def _pose(self, job: CheckJob) -> tuple[Problem, tuple[Path, int] | None]:
-        """Also the folder and the layer of a real checkpoint."""
-        case, source = job.case, job.source
-        if job.captured:
-            problem = problem_of(case, _read_dump(job.captured.path).tensors, self._device)
-            return problem.of_tokens(_tokens(job.captured)), None
-        folder = (_locate(source.checkpoint, source.layer), source.layer) if source else None
-        layer = _read_layer(*folder) if folder else None
-        for size in ("experts", "hidden", "intermediate"):
-            if source and layer and getattr(layer.spec, size) != getattr(case, size):
-                raise InvalidInput(
-                    f"the case has another {size} than {source.checkpoint}; run moehunt check anew"
-                )
-        problem = generate(case, self._device, layer=layer)
-        if source and not self._entries[job.function_index].signature.is_loader:
-            problem = with_options_of(case, problem)
-        return problem, folder
+            rejected = (failed.failure.check, failed.failure.stage) == ("exception", "loading")
+            return Verdict("passed") if job.case.damage and rejected else Verdict("failed", failed.failure)
 
     def _judge(self, job: CheckJob) -> Verdict:
-        case, entry = job.case, self._entries[job.function_index]
-        problem, folder = self._pose(job)
-        decoder = Decoder(problem.hidden_states.device)
+        op, target = self.op_for(job), self.targets[job.function_index]
+        atomics = target.signature.atomics
         if job.captured and job.captured.output:
-            dump = _read_dump(job.captured.path)
-            recorded = [dump.tensors["output"][_tokens(job.captured)]]
-            comparison, failure = _values(job, replace(problem, target_device=dump.device), recorded, decoder)
-            return _verdict(comparison, failure)
-        with entry.ready(case, problem, self._watch, folder) as ready:
-            if case.damage:
-                return Verdict("failed", _accepted_damage(case))
-            for outputs in GuardedCalls(ready, case, problem, self._watch).repeated(
-                atomics=entry.signature.atomics
-            ):
-                comparison, failure = _values(job, problem, outputs, decoder)
-                if failure:
-                    return Verdict("failed", failure)
-            if case.claim:
-                failure = broken_claim(
-                    case.claim, ClaimTest(ready, problem, self._watch, entry.signature.atomics)
-                )
-        reading = None
-        if job.rounding is not None and failure is None and len(outputs) == 1 and not entry.signature.atomics:
-            reader = RoundingSearch(problem, outputs[0], comparison, decoder)
-            if reader.is_readable:
-                reading = judge_rounding(reader, job.rounding)
-                failure = reading.failure
-        return replace(
-            _verdict(comparison, failure),
-            rounding=reading and reading.rounding,
-            hint=reading and reading.hint,
-            unread=reading is not None and reading.rounding is None,
-            proven_options=powered(job.options_to_prove, case, problem, outputs, decoder)
-            if job.options_to_prove
-            else frozenset(),
+            captured = _read_dump(job.captured.path).tensors["output"][_tokens(job.captured)]
+            return _values(job, op, [{"output": captured}])
+        with target.bind(op, self.watch) as bound:
+            if job.case.damage:
+                return Verdict("failed", _accepted_corruption(job.case.damage))
+            for outputs in GuardedCalls(bound, op, self.watch).repeated(atomics=atomics):
+                verdict = _values(job, op, outputs)
+                if verdict.failure:
+                    return verdict
+            failure = self._check_claim(op, bound, atomics)
+        if job.rounding and not (failure or atomics) and (report := op.read_rounding(outputs, job.rounding)):
+            failure = report.failure
+            verdict = replace(
+                verdict, rounding=report.rounding, hint=report.hint, unread=report.rounding is None
+            )
+        if failure:
+            verdict = replace(verdict, outcome="failed", failure=failure)
+        return replace(verdict, proven_options=proven_options(job.options_to_prove, op, outputs))
+
+    def _check_claim(self, op: Op, bound: Bound, atomics: bool) -> Failure | None:
+        if (claim := op.case.claim) is None:
+            return None
+        names = list(op.output_specs())
+        test = ClaimTest(
+            ranks=bound.ranks,
+            arguments=bound.arguments,
+            per_token=[name for name, value in op.call_arguments().items() if isinstance(value, Tensor)],
+            experts=op.case.experts,
+            atomics=atomics,
+            watch=self.watch,
+            read=lambda result: op.canonical(by_name(result, names)),
+            is_right=lambda outputs: op.compare(outputs).error_ratio <= 1,
         )
+        if summary := broken_claim(claim, test):
+            evidence = f"it claims {claim}"
+            return Failure(
+                check="claim", kind=CLAIMS[claim][0], summary=summary, site=claim, evidence=evidence
+            )
+        return None
 
     def _allclose(self, job: AllcloseJob) -> Verdict:
-        problem = generate(job.case, self._device)
-        expected = Emulation(problem, {"product": problem.dtype}).run()  # as a test's own PyTorch twin would
+        op = LayerOp.generate(job.case, self._device)
+        expected = Emulation(
+            op.problem, {"product": op.problem.dtype}
+        ).run()  # as a test's PyTorch model would
         try:
-            with (
-                self._entries[job.function_index].ready(job.case, problem, self._watch) as ready,
-                self._watch("forward"),
-            ):
-                output = torch.stack([rank(ready.arguments).to(expected) for rank in ready.ranks]).sum(0)
+            with self.targets[job.function_index].bind(op, self.watch) as bound, self.watch("forward"):
+                output = torch.stack([rank(bound.arguments).to(expected) for rank in bound.ranks]).sum(0)
         except (Failed, Refused):
             return Verdict("failed")
         return Verdict("passed" if torch.allclose(output, expected, atol=job.atol) else "failed")
 
-    @contextmanager
-    def _watch(self, stage: str) -> Iterator[None]:
-        self._synchronize()
-        self._announce(stage)
-        started = monotonic()
-        try:
-            with self._defaults.applied():
-                yield
-            self._synchronize()
-        except NotImplementedError as error:
-            raise Refused(first_line(error) or "NotImplementedError") from error
-        except (Exception, SystemExit) as error:
-            raise Failed(failure_of(error, stage)) from error
-        finally:
-            self._longest = max(self._longest, monotonic() - started)
-            self._announce(None)
 
-    def _synchronize(self) -> None:
-        if self._device != "cpu":
-            torch.zeros(1, device=self._device)  # a launch that failed is reported by the next one
-            torch.cuda.synchronize()
+def _values(job: CheckJob, op: Op, outputs: Sequence[Outputs]) -> Verdict:
+    comparison = op.compare(outputs)
+    failure = comparison.failure
+    if failure and job.explain:
+        failure = diagnosed(failure, op, outputs, job.suspect)
+    return Verdict(
+        "failed" if failure else "passed" if comparison.conclusive else "inconclusive",
+        failure,
+        error_ratio=comparison.error_ratio,
+        excused_overflow=comparison.excused_overflow,
+        excused_ties=comparison.excused_ties,
+    )
 
 
 def _on_other_values(job: CheckJob, step: int) -> CheckJob:
@@ -213,30 +205,8 @@ def _tokens(captured: Captured) -> slice:
     return slice(None) if captured.half is None else slice(captured.half, None, 2)
 
 
-def _values(
-    job: CheckJob, problem: Problem, outputs: Sequence[torch.Tensor], decoder: Decoder
-) -> tuple[Comparison, Failure | None]:
-    comparison = compare(problem, outputs, decoder=decoder)
-    failure = wrong_values(comparison)
-    if failure and job.explain and failure.check != "finite":
-        failure = explained(failure, comparison, job.case, problem, outputs, decoder, job.suspect)
-    if failure and job.explain and comparison.error_ratio > 1:
-        failure = msgspec.structs.replace(failure, errors=error_map(comparison, problem, outputs, decoder))
-    return comparison, failure
-
-
-def _verdict(comparison: Comparison, failure: Failure | None) -> Verdict:
-    return Verdict(
-        "failed" if failure else "passed" if comparison.has_signal else "inconclusive",
-        failure,
-        error_ratio=comparison.error_ratio,
-        excused_overflow=int(comparison.tokens.overflows.sum()),
-        excused_ties=int(comparison.tokens.too_tied.sum()),
-    )
-
-
-def _accepted_damage(case: Case) -> Failure:
-    summary = f"it loads a checkpoint that {_DAMAGES[str(case.damage)]}"
+def _accepted_corruption(damage: str) -> Failure:
+    summary = f"it loads a checkpoint that {_CORRUPTIONS[damage]}"
     return Failure(
-        check="damage", kind="wrongly accepted input", stage="loading", summary=summary, site=str(case.damage)
+        check="damage", kind="wrongly accepted input", stage="loading", summary=summary, site=damage
     )

@@ -35,10 +35,9 @@ from moehunt.harness.jobs import (
     device_of,
     missing_gpu,
 )
-from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.registry import Package
 from moehunt.harness.targets.resolve import import_target
-from moehunt.harness.targets.signature import read_signature
+from moehunt.harness.targets.target import make_target
 from moehunt.kernels import interpreter
 
 _LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
@@ -111,7 +110,7 @@ def _serve(
     entries = []
     for function in import_target(target):
         try:
-            entries.append(Entry(function, read_signature(function, gpu=device != "cpu")))
+            entries.append(make_target(function, gpu=device != "cpu"))
         except InvalidInput as error:
             raise InvalidInput(f"target {target}: {error}") from error
     if origin:

@@ -1,1 +1,1 @@
-"""The judge. It runs in the worker, beside the target."""
+"""The checks that apply to any op. They run in the worker, beside the target."""

@@ -1,9 +1,13 @@
-"""Properties across calls, tested where the target claims them."""
+"""Properties across calls, tested where the target claims them.
+
+Scripts embed this file, so it imports only torch and the other files that they embed.
+"""
 
 import inspect
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,107 +17,98 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moehunt.cases.tensors.problem import Problem
-from moehunt.harness.judge.calls import all_same
-from moehunt.harness.judge.compare import compare
+from moehunt.harness.judge.outputs import Outputs, first_difference
 from moehunt.harness.judge.poison import LARGE
-from moehunt.harness.targets.arguments import PER_TOKEN, Arguments
-from moehunt.harness.targets.entry import Call, Ready, Watch
-from moehunt.reports.records.findings import Failure
 
 _PER_EXPERT = ("w1", "w2", "w1_bias", "w2_bias", "w1_scale", "w2_scale", "w1_zp", "w2_zp")
 _TOKEN_COUNTS = range(17, 25)  # within one power of two, so that bucketing by size passes
 _LARGER_CALL = 8  # times the tokens
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClaimTest:
-    ready: Ready
-    problem: Problem
-    watch: Watch
-    atomics: bool
+    """Calls on rearranged inputs, to be compared with a plain call."""
 
-    def call(self, arguments: Arguments, ranks: Sequence[Call] | None = None) -> list[Tensor]:
+    ranks: Sequence[Callable[[dict[str, Any]], Any]]
+    arguments: dict[str, Any]
+    per_token: Sequence[str]  # the arguments that have one row for each token
+    experts: int
+    atomics: bool  # bits may differ from call to call, so a result within the budget is enough
+    watch: Callable[[str], AbstractContextManager[None]]
+    read: Callable[[Any], Outputs]  # names a rank's results, in canonical order
+    is_right: Callable[[list[Outputs]], bool]  # within the budget, for all tokens
+
+    def call(self, arguments: dict[str, Any], ranks: Sequence[Any] | None = None) -> list[Outputs]:
         with self.watch("forward"):
-            return [rank(arguments).detach().clone() for rank in ranks or self.ready.ranks]
+            return [self.copied(rank(arguments)) for rank in ranks or self.ranks]
+
+    def copied(self, result: Any) -> Outputs:
+        return {name: each.detach().clone() for name, each in self.read(result).items()}
 
     @cached_property
-    def outputs(self) -> list[Tensor]:
-        """Of a plain call. The judged one had padded rows, and a layout may choose another kernel."""
+    def plain(self) -> list[Outputs]:
+        """Not the judged call's outputs: that had padded rows, and a layout may select another kernel."""
         return self.call(self.of_tokens(self.tokens))
 
-    def of_tokens(self, tokens: Tensor) -> Arguments:
-        arguments = self.ready.arguments
-        return arguments | {
-            name: arguments[name][tokens] for name in PER_TOKEN if arguments[name] is not None
-        }
+    def of_tokens(self, tokens: Tensor) -> dict[str, Any]:
+        return self.arguments | {name: self.arguments[name][tokens] for name in self.per_token}
 
     @property
     def tokens(self) -> Tensor:
-        return torch.arange(len(self.problem.hidden_states), device=self.problem.target_device)
+        rows = self.arguments[self.per_token[0]]
+        return torch.arange(len(rows), device=rows.device)
 
-    def agrees(self, outputs: list[Tensor], tokens: Tensor) -> bool:
-        """Whether these are the plain call's rows: to the bit, unless the target declares atomics."""
-        if self.atomics:
-            return (
-                compare(
-                    self.problem.of_tokens(tokens.to(self.problem.hidden_states.device)), outputs
-                ).error_ratio
-                <= 1
-            )
-        return all_same(outputs, [output[tokens] for output in self.outputs])
-
-    def is_right(self, outputs: list[Tensor]) -> bool:
-        return compare(self.problem, outputs).error_ratio <= 1
+    def agrees(self, outputs: list[Outputs], tokens: Tensor) -> bool:
+        """Whether these are the plain call's rows for these tokens."""
+        whole = [
+            {name: plain[name].index_copy(0, tokens, rows[name]) for name in plain}
+            for plain, rows in zip(self.plain, outputs, strict=True)
+        ]
+        return self.is_right(whole) if self.atomics else first_difference(whole, self.plain) is None
 
 
-def broken_claim(claim: str, test: ClaimTest) -> Failure | None:
-    kind, check = CLAIMS[claim]
-    _ = test.outputs  # before a check changes the target's state
-    summary = check(test)
-    return (
-        None
-        if summary is None
-        else Failure(check="claim", kind=kind, summary=summary, site=claim, evidence=f"it claims {claim}")
-    )
+def broken_claim(claim: str, test: ClaimTest) -> str | None:
+    """How the target breaks the claim, or None if it holds."""
+    _ = test.plain  # before a check changes the target's state
+    return CLAIMS[claim][1](test)
 
 
 def _independent_tokens(test: ClaimTest) -> str | None:
     kept = test.tokens[::2]
-    for name, filler in (("other values", 3.0), ("NaN", torch.nan), ("inf", torch.inf)):
+    for what, filler in (("other values", 3.0), ("NaN", torch.nan), ("inf", torch.inf)):
         arguments = test.of_tokens(test.tokens)
-        for padded in (arguments["hidden_states"], arguments["router_logits"]):
-            if padded is not None:
-                padded[1::2] = filler
-        if not test.agrees([output[kept] for output in test.call(arguments)], kept):
-            return f"a token's output changes when other rows hold {name}"
+        for name in {"hidden_states", "router_logits"}.intersection(test.per_token):
+            arguments[name][1::2] = filler
+        outputs = [{name: each[kept] for name, each in rank.items()} for rank in test.call(arguments)]
+        if not test.agrees(outputs, kept):
+            return f"a token's output changes when other rows hold {what}"
     return None
 
 
 def _token_order(test: ClaimTest) -> str | None:
     order = test.tokens.flip(0)
-    return (
-        None
-        if test.agrees(test.call(test.of_tokens(order)), order)
-        else "reordering the tokens changes their outputs"
-    )
+    if not test.agrees(test.call(test.of_tokens(order)), order):
+        return "reordering the tokens changes their outputs"
+    return None
 
 
 def _expert_order(test: ClaimTest) -> str | None:
     """A softmax's sum changes order with the experts, so the budget decides, not the bits."""
-    arguments = dict(test.ready.arguments)
-    names = [
-        "e_score_correction_bias",
-        *(["expert_map"] if arguments.get("expert_map") is not None else _PER_EXPERT),
-    ]
-    for name in (*names, "router_logits"):
+
+    def with_ids_reversed(tensors: dict[str, Any]) -> dict[str, Any]:
+        ids = tensors.get("topk_ids")
+        return tensors | ({} if ids is None else {"topk_ids": ids.where(ids < 0, test.experts - 1 - ids)})
+
+    arguments = with_ids_reversed(test.arguments)
+    per_expert = ["expert_map"] if arguments.get("expert_map") is not None else _PER_EXPERT
+    for name in (*per_expert, "e_score_correction_bias", "router_logits"):
         if (tensor := arguments.get(name)) is not None:
             axis = int(name == "router_logits")
             order = torch.arange(tensor.shape[axis] - 1, -1, -1, device=tensor.device)
             arguments[name] = tensor.index_select(axis, order)
-    if (ids := arguments["topk_ids"]) is not None:
-        arguments["topk_ids"] = torch.where(ids < 0, ids, test.problem.layer.spec.experts - 1 - ids)
-    return None if test.is_right(test.call(arguments)) else "reordering the experts changes the output"
+    if not test.is_right([with_ids_reversed(each) for each in test.call(arguments)]):
+        return "reordering the experts changes the output"
+    return None
 
 
 def _cuda_graph(test: ClaimTest) -> str | None:
@@ -121,25 +116,24 @@ def _cuda_graph(test: ClaimTest) -> str | None:
     graph = torch.cuda.CUDAGraph()
     test.call(static)
     with test.watch("graph capture"), torch.cuda.graph(graph):
-        outputs = [rank(static) for rank in test.ready.ranks]
+        results = [rank(static) for rank in test.ranks]
 
-    def replay() -> list[Tensor]:
+    def replay() -> list[Outputs]:
         with test.watch("graph replay"):
             graph.replay()
-        return outputs
+        return [test.read(each) for each in results]
 
     if not test.agrees(replay(), test.tokens):
         return "a CUDA graph's replay differs from the eager call"
     test.call(test.of_tokens(test.tokens.repeat(_LARGER_CALL)))
     flipped = test.of_tokens(order)
     expected = test.call(flipped)
-    bystanders = _fill_freed_memory(order.device)
-    for name in PER_TOKEN:
-        if static[name] is not None:
-            static[name].copy_(flipped[name])
-    if not (test.agrees(replay(), order) if test.atomics else all_same(replay(), expected)):
+    freed = _fill_freed_memory(order.device)
+    for name in test.per_token:
+        static[name].copy_(flipped[name])
+    if not (test.agrees(replay(), order) if test.atomics else first_difference(replay(), expected) is None):
         return "after a larger call, a CUDA graph's replay on new inputs differs from the eager call"
-    if not all((each == LARGE).all() for each in bystanders):
+    if not all((each == LARGE).all() for each in freed):
         return "after a larger call, a CUDA graph's replay writes to memory that was freed"
     return None
 
@@ -177,7 +171,7 @@ class _CustomOps(TorchDispatchMode):
 
 def _compile(test: ClaimTest) -> str | None:
     """aot_eager traces and functionalizes as Inductor does, without the seconds of code generation."""
-    rank, arguments = test.ready.ranks[0], test.of_tokens(test.tokens)
+    rank, arguments = test.ranks[0], test.of_tokens(test.tokens)
     with test.watch("opcheck"):
         with _CustomOps() as ops:
             rank(arguments)
@@ -199,7 +193,7 @@ def _compile(test: ClaimTest) -> str | None:
     outputs = test.call(arguments, [torch.compile(rank, backend="aot_eager", fullgraph=True, dynamic=False)])
     return (
         None
-        if test.agrees(outputs + test.outputs[1:], test.tokens)
+        if test.agrees(outputs + test.plain[1:], test.tokens)
         else "under torch.compile the output differs"
     )
 
@@ -211,10 +205,11 @@ def _leaves(value: Any) -> list[Any]:
 @contextmanager
 def _triton_constants() -> Iterator[dict[str, set[str]]]:
     """For each Triton kernel launched, the sets of compile-time constants that it was given."""
-    from triton.runtime.jit import KernelInterface
-
     seen: dict[str, set[str]] = defaultdict(set)
-    launcher = KernelInterface.__getitem__
+    if (jit := sys.modules.get("triton.runtime.jit")) is None:  # the plain call has imported what it needs
+        yield seen
+        return
+    launcher = jit.KernelInterface.__getitem__
 
     def recording(kernel: Any, grid: Any) -> Callable[..., Any]:
         function = kernel.fn
@@ -234,7 +229,7 @@ def _triton_constants() -> Iterator[dict[str, set[str]]]:
 
         return launch
 
-    with mock.patch.object(KernelInterface, "__getitem__", recording):
+    with mock.patch.object(jit.KernelInterface, "__getitem__", recording):
         yield seen
 
 
@@ -244,12 +239,13 @@ def _bounded_compiles(test: ClaimTest) -> str | None:
         for count in _TOKEN_COUNTS:
             before = {name: len(constants) for name, constants in seen.items()}
             tokens = torch.arange(count, device=test.tokens.device) % len(test.tokens)
-            test.call(test.of_tokens(tokens), test.ready.ranks[:1])
+            test.call(test.of_tokens(tokens), test.ranks[:1])
             grew.update(name for name, constants in seen.items() if len(constants) > before.get(name, 0))
     recompiled = [name for name, times in grew.items() if times == len(_TOKEN_COUNTS)]
     return f"{recompiled[0]} is compiled anew for every token count" if recompiled else None
 
 
+# The kind of finding, and the check.
 CLAIMS: dict[str, tuple[str, Callable[[ClaimTest], str | None]]] = {
     "independent_tokens": ("leak between tokens", _independent_tokens),
     "token_order": ("leak between tokens", _token_order),

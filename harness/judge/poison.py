@@ -1,4 +1,7 @@
-"""Poison in fresh memory and around every tensor, so that reading or writing there shows."""
+"""Poison in fresh memory and around every tensor, so that reading or writing there shows.
+
+Scripts embed this file, so it imports only torch.
+"""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -45,7 +48,7 @@ class Guarded:
 
 @contextmanager
 def poisoned_allocations(byte: int) -> Iterator[list[Guarded]]:
-    """`torch.empty` and its kin give guarded poison; the list fills with what they gave."""
+    """`torch.empty` and its variants return guarded tensors full of `byte`, which the list collects."""
     made: list[Guarded] = []
 
     def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -93,8 +96,3 @@ _mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # only glibc has it
 def _perturb_malloc(value: int) -> None:
     if _mallopt is not None:
         _mallopt(_M_PERTURB, value)
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
-    return first.dtype == second.dtype and torch.equal(first.view(integer), second.view(integer))

@@ -8,7 +8,7 @@ from moehunt.kernels.interpreter import OutOfBounds
 from moehunt.reports.records.findings import Check, Failure
 
 _LIBRARIES = re.compile(
-    r"/(torch|triton|numpy|safetensors|harness/(judge|targets|workers)|kernels/interpreter)/|^<"
+    r"/(torch|triton|numpy|safetensors|harness/(execute|judge|ops|targets|workers)|kernels/interpreter)/|^<"
 )
 _LOST_ARGUMENT = re.compile(r"missing \d+ required|unexpected keyword argument|Argument .* missing")
 _BAD_ADDRESS = re.compile(r"illegal memory access|misaligned address|illegal instruction|device-side assert")
@@ -17,10 +17,12 @@ _LONGEST_MESSAGE = 240
 
 
 class Refused(Exception):
-    """The target raised NotImplementedError."""
+    """The target raised NotImplementedError: it does not support the case."""
 
 
 class Failed(Exception):
+    """A check failed, which ends the case."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.summary)
         self.failure = failure
@@ -29,10 +31,12 @@ class Failed(Exception):
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     line = lines[-1] if lines[0].startswith("at ") else lines[0]  # Triton's compiler puts the cause last
-    return line[:_LONGEST_MESSAGE]
+    # A message may quote a C buffer with its NULs, or a file name that is not UTF-8.
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line[:_LONGEST_MESSAGE])
 
 
 def failure_of(error: BaseException, stage: str) -> Failure:
+    """The failure for an exception, located at the innermost frame that is the target's own."""
     chain = [error]
     while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
         chain.append(chain[-1].__cause__)
@@ -40,8 +44,8 @@ def failure_of(error: BaseException, stage: str) -> Failure:
     frame = next((frame for frame in reversed(frames) if not _LIBRARIES.search(frame.filename)), frames[-1])
     cause, line = chain[-1], (frame.line or "").strip()
     # Triton wraps a kernel's errors.
-    telling = cause if type(error).__module__.startswith("triton.") else error
-    name, message = type(telling).__name__, first_line(telling)
+    reported = cause if type(error).__module__.startswith("triton.") else error
+    name, message = type(reported).__name__, first_line(reported)
     check: Check
     if isinstance(error, OutOfBounds) or _BAD_ADDRESS.search(message):
         check, kind = "bounds", "memory"

@@ -3,44 +3,15 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from moehunt.cases.case import DEFAULTS
-from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import DISTRIBUTIONS, OPTIONS
+from moehunt.cases.case import DEFAULTS, SIZES
+from moehunt.cases.errors import InvalidInput, unknown
+from moehunt.cases.fields import LOADER_OPT_IN, OPTIONS, PASSED, drawn_for
 from moehunt.cases.formats.table import UNQUANTIZED
+from moehunt.cases.ops import OPS
 from moehunt.cases.search.constraints import Rule, rule
 
 Limits = dict[str, tuple[Any, ...]]
 
-# Parameters that are passed just as the case has them.
-SCALARS = (
-    "top_k",
-    "scoring_func",
-    "renormalize",
-    "num_expert_group",
-    "topk_group",
-    "group_score",
-    "routed_scaling_factor",
-    "router_jitter_noise",
-    "apply_router_weight_on_input",
-    "activation",
-    "swiglu_limit",
-    "swiglu_alpha",
-    "swiglu_beta",
-    "weight_bits",
-)
-# From a parameter to the fields of a case that cannot be set without it.
-NEEDED_FOR = {
-    "e_score_correction_bias": ("e_score_correction_bias",),
-    "w1_bias": ("w1_bias",),
-    "w2_bias": ("w2_bias",),
-    "expert_map": ("expert_map",),
-    "shared_w1": ("shared_experts", "shared_intermediate"),
-    "shared_gate": ("shared_gate",),
-    "w1_scale": ("format",),
-    "w1_zp": ("zero_points",),
-    "tp_size": ("tp_size",),
-    "ep_size": ("ep_size",),
-}
 _TOGETHER = (
     ("topk_weights", "topk_ids"),
     ("num_expert_group", "topk_group"),
@@ -59,31 +30,37 @@ _REQUIRES = {
     "group_size": "weight_bits",
     **dict.fromkeys(("a1_scale", "per_act_token", "block_shape", "weight_bits"), "w1_scale"),
 }
-FUNCTION_PARAMETERS = (
-    *(
-        "hidden_states",
-        "w1",
-        "w2",
-        "router_logits",
-        "topk_weights",
-        "topk_ids",
-        "routing_function",
-        "out_dtype",
-    ),
-    *SCALARS,
-    *("e_score_correction_bias", "w1_bias", "w2_bias", "expert_map", "shared_w1", "shared_w2", "shared_gate"),
-    *(
-        "w1_scale",
-        "w2_scale",
-        "a1_scale",
-        "a2_scale",
-        "per_act_token",
-        "block_shape",
-        "w1_zp",
-        "w2_zp",
-        "group_size",
-    ),
+_INPUTS = (
+    "hidden_states",
+    "w1",
+    "w2",
+    "router_logits",
+    "topk_weights",
+    "topk_ids",
+    "routing_function",
+    "out_dtype",
 )
+_OPTIONAL_TENSORS = (
+    "e_score_correction_bias",
+    "w1_bias",
+    "w2_bias",
+    "expert_map",
+    "shared_w1",
+    "shared_w2",
+    "shared_gate",
+)
+_QUANTIZATION = (
+    "w1_scale",
+    "w2_scale",
+    "a1_scale",
+    "a2_scale",
+    "per_act_token",
+    "block_shape",
+    "w1_zp",
+    "w2_zp",
+    "group_size",
+)
+FUNCTION_PARAMETERS = (*_INPUTS, *PASSED, *_OPTIONAL_TENSORS, *_QUANTIZATION)
 LOADER_PARAMETERS = (
     "checkpoint",
     "layer",
@@ -96,16 +73,36 @@ LOADER_PARAMETERS = (
     "input_quant",
 )
 
-_ALWAYS_DRAWN = ("dtype", "row_padding", "group_size", "block_rows", *DISTRIBUTIONS)
-_LOADER_OPT_IN = (
-    "out_dtype",
-    "topk_weights_dtype",
-    "topk_ids_dtype",
-    "empty_slots",
-    "repeated_ids",
-    "claim",
-    "damage",
-)
+
+def op_of(declared: Collection[str], asked: object) -> str:
+    """The op of a function with these parameters. `asked` is its `supports["op"]`, or None."""
+    if asked is not None and (not isinstance(asked, str) or asked not in OPS):
+        raise InvalidInput(unknown("op in supports", asked, OPS))
+    if "checkpoint" in declared and asked in (None, "layer"):
+        return "layer"
+    # Naming any parameter that only an earlier op requires rules the later ones out.
+    nearest = asked or next((name for name, op in OPS.items() if set(op.required) & set(declared)), "layer")
+    if missing := [name for name in OPS[nearest].required if name not in declared]:
+        others = "; ".join(
+            f"a {name} names {', '.join(op.required)}" for name, op in OPS.items() if name != nearest
+        )
+        raise InvalidInput(
+            f"as a {nearest}, it must name {' and '.join(missing)} ({others}; a loader names checkpoint)"
+        )
+    return nearest
+
+
+def parameters_of(op: str) -> tuple[str, ...]:
+    """Those that a plain function of this op may name."""
+    spec = OPS[op]
+    if spec.fields is None:
+        return FUNCTION_PARAMETERS
+    return *spec.required, *(name for name in spec.fields if name in FUNCTION_PARAMETERS)
+
+
+def has_field(op: str, name: str) -> bool:
+    spec = OPS[op]
+    return spec.fields is None or name in (*spec.sizes, spec.dtype, *spec.fields)
 
 
 def check_companions(named: Collection[str]) -> None:
@@ -113,11 +110,7 @@ def check_companions(named: Collection[str]) -> None:
     for name, companion in needs:
         if name in named and companion not in named:
             raise InvalidInput(f"it names {name}, so it must name {companion} too")
-    if "checkpoint" in named:
-        return
-    if missing := [name for name in ("hidden_states", "w1", "w2") if name not in named]:
-        raise InvalidInput(f"it must name {' and '.join(missing)}, or else be a loader that names checkpoint")
-    if "router_logits" not in named and "topk_ids" not in named:
+    if "checkpoint" not in named and not routings(named):
         raise InvalidInput("it must name router_logits and top_k, or topk_weights and topk_ids")
 
 
@@ -126,13 +119,11 @@ def routings(named: Collection[str]) -> tuple[str, ...]:
     return tuple(way for name, way in ways.items() if name in named)
 
 
-def function_limits(named: Collection[str], optional: Collection[str]) -> Limits:
-    """What is not named stays neutral."""
-    free = {*_ALWAYS_DRAWN, *(name for name in (*SCALARS, "out_dtype") if name in named)}
-    free |= {field for name, fields in NEEDED_FOR.items() if name in named for field in fields}
-    free |= {"logits_dtype"} if "router_logits" in named else set()
-    free |= {"empty_slots"} if "expert_map" in named else set()
-    limits: Limits = {name: (neutral,) for name, neutral in DEFAULTS.items() if name not in free}
+def function_limits(op: str, named: Collection[str], optional: Collection[str]) -> Limits:
+    """The values of each case field that a function gets. What it does not name stays at its default."""
+    free = [name for name in drawn_for(named) if has_field(op, name)]
+    limits: Limits = {name: (default,) for name, default in DEFAULTS.items() if name not in free}
+    limits |= {name: (1,) for name in SIZES if name not in OPS[op].sizes} | {"op": (op,)}
     limits["routing"] = routings(named)
     if "scoring_func" in named:
         limits["scoring_func"] = ("softmax", "sigmoid")
@@ -145,6 +136,7 @@ def function_limits(named: Collection[str], optional: Collection[str]) -> Limits
 
 
 def _scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
+    """The kinds of weight scale and input quantization for which a function has the parameters."""
     takes_other_scales = "block_shape" in optional or "per_act_token" in named or "a1_scale" in named
     if "block_shape" in named and not takes_other_scales:
         return {"weight_scales": (None, "block"), "input_quant": (None, "fp8_group")}
@@ -165,6 +157,7 @@ def _scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
 
 
 def function_rules(named: Collection[str]) -> Iterator[Rule]:
+    """Which quantized layers can be passed as plain tensors."""
     weight_only = "weight_bits" in named
 
     def takes_inputs(format: str, input_quant: str | None) -> bool:
@@ -202,17 +195,12 @@ def function_rules(named: Collection[str]) -> Iterator[Rule]:
 
 
 def loader_limits(named: Collection[str]) -> Limits:
-    neutral = [
-        *_LOADER_OPT_IN,
-        "op",
-        "expert_map",
-        "group_score",
-        *(name for name in ("tp_size", "ep_size") if name not in named),
-    ]
-    return {name: (DEFAULTS[name],) for name in neutral} | {
-        "family": OPTIONS["family"][1:],
-        "routing": ("router",),
+    """A loader gets every family and format, and other ways to route only if its `supports` asks."""
+    unnamed = [name for name in ("tp_size", "ep_size") if name not in named]
+    fixed = {
+        name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, "op", "expert_map", "group_score", *unnamed)
     }
+    return fixed | {"family": OPTIONS["family"][1:], "routing": ("router",)}
 
 
 def loader_rules(named: Collection[str]) -> Iterator[Rule]:

@@ -1,25 +1,27 @@
 """What one of a target's functions takes, read from its signature and its `supports`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import OPTIONS, parse_value
+from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
 from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
 from moehunt.harness.targets import parameters
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS, NEEDED_FOR, SCALARS
+from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 
-_SWITCHES = ("contiguous", "atomics", "claims", "knobs")
+_SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op")
 _GPU_CLAIMS = ("cuda_graph",)
 _DAMAGE_CLAIM = "refuses_damage"
 
 
 @dataclass(frozen=True)
 class Signature:
+    """What the parent process knows of a function: enough to draw cases for it, with no need to import it."""
+
     name: str
     parameters: tuple[str, ...]  # those that the harness passes, knobs included
     limits: dict[str, Limit]
@@ -35,6 +37,7 @@ class Signature:
 
 
 def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
+    """Raises `InvalidInput` with the cause if the parameters or `supports` make no sense."""
     inner = function.func if isinstance(function, partial) else function
     supports = getattr(function, "supports", getattr(inner, "supports", {}))
     if not isinstance(supports, Mapping):
@@ -42,30 +45,35 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
     knobs = _knobs(supports.get("knobs", {}))
     declared = [
         each
-        for each in signature(function).parameters.values()
+        for each in python_signature(function).parameters.values()
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
     is_loader = any(each.name == "checkpoint" for each in declared)
-    known = (*(LOADER_PARAMETERS if is_loader else FUNCTION_PARAMETERS), *knobs)
-    for each in declared:
-        if each.name not in known and each.default is each.empty:
-            raise InvalidInput(unknown("parameter", each.name, known))
+    required = [each.name for each in declared if each.default is each.empty]
+    _check_known(required, (*(LOADER_PARAMETERS if is_loader else FUNCTION_PARAMETERS), *knobs))
+    op = parameters.op_of([each.name for each in declared], supports.get("op"))
+    known = (*(LOADER_PARAMETERS if is_loader else parameters.parameters_of(op)), *knobs)
+    _check_known(required, known, f"{op} parameter")
     named = tuple(each.name for each in declared if each.name in known)
     if unnamed := knobs.keys() - set(named):
         raise InvalidInput(f"supports has the knob {min(unnamed)}, but no parameter has that name")
     parameters.check_companions(named)
     optional = [each.name for each in declared if each.default is not each.empty]
     limits: dict[str, Limit] = dict(
-        parameters.loader_limits(named) if is_loader else parameters.function_limits(named, optional)
+        parameters.loader_limits(named) if is_loader else parameters.function_limits(op, named, optional)
     )
     for name, wanted in supports.items():
+        if name in _SWITCHES:
+            continue
+        if name in (*SIZES, *OPTIONS) and not parameters.has_field(op, name):
+            raise InvalidInput(f"supports has {name}, which a {op} does not have")
         if name in SIZES:
             limits[name] = _size_limit(name, wanted)
         elif name in OPTIONS:
             limits[name] = _values(name, wanted)
             if not is_loader:
                 _check_passable(name, _values(name, wanted), named)
-        elif name not in _SWITCHES:
+        else:
             raise InvalidInput(unknown("key in supports", name, [*_SWITCHES, *SIZES, *OPTIONS]))
     if supports.get("contiguous"):
         limits["row_padding"] = (0,)
@@ -75,7 +83,13 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
     )
 
 
-def signature(function: Callable[..., Any]) -> inspect.Signature:
+def _check_known(names: Sequence[str], known: Sequence[str], what: str = "parameter") -> None:
+    for name in names:
+        if name not in known:
+            raise InvalidInput(unknown(what, name, known))
+
+
+def python_signature(function: Callable[..., Any]) -> inspect.Signature:
     try:
         return inspect.signature(getattr(function, "forward", function))
     except (TypeError, ValueError) as error:
@@ -83,6 +97,7 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def listed(wanted: object) -> list[Any]:
+    """A single value as a list of one."""
     if isinstance(wanted, set | frozenset):
         return sorted(wanted, key=str)
     return list(wanted) if isinstance(wanted, list | tuple | range) else [wanted]
@@ -108,14 +123,8 @@ def _size_limit(name: str, wanted: object) -> Limit:
 
 def _check_passable(name: str, values: tuple[Any, ...], named: tuple[str, ...]) -> None:
     """A fixed option needs no parameter, unless it comes with a tensor."""
-    needed = next((parameter for parameter, fields in NEEDED_FOR.items() if name in fields), None)
-    if (
-        needed is None
-        and len(values) > 1
-        and name in (*SCALARS, "out_dtype")
-        and name not in ("top_k", "weight_bits")
-    ):
-        needed = name
+    is_plain_argument = (FIELDS[name].passed and name != "weight_bits") or name == "out_dtype"
+    needed = FIELDS[name].parameter or (name if is_plain_argument and len(values) > 1 else None)
     if needed and needed not in named and values != (DEFAULTS[name],):
         raise InvalidInput(f"supports asks for {name}, so it must name {needed}")
     if name == "routing" and (ways := set(values) - set(parameters.routings(named))):
@@ -140,7 +149,7 @@ def _knobs(knobs: object) -> dict[str, Limit]:
 
 
 def _claims(claims: object, *, is_loader: bool, gpu: bool) -> dict[str, Limit]:
-    known = [*OPTIONS["claim"][1:], *[_DAMAGE_CLAIM] * is_loader]
+    known = [*OPTIONS["claim"][1:], *([_DAMAGE_CLAIM] if is_loader else [])]
     for claim in listed(claims):
         if claim not in known:
             raise InvalidInput(unknown("claim", claim, known))

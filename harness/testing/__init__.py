@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hypothesis.strategies import SearchStrategy
-    from torch import Tensor
 
 __all__ = [
     "Case",
@@ -49,8 +48,8 @@ def inputs(case: Case, target: Target | None = None, /, *, device: str = "auto")
     return tensors.inputs(case, target, device)
 
 
-def reference(case: Case, /, *, device: str = "auto") -> "Tensor":
-    """The layer's output in float64, as [tokens, hidden]."""
+def reference(case: Case, /, *, device: str = "auto") -> Any:
+    """The exact result in float64: the layer's [tokens, hidden], or a router's (topk_weights, topk_ids)."""
     from moehunt.harness.testing import tensors
 
     return tensors.reference(case, device)

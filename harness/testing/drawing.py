@@ -12,7 +12,7 @@ from moehunt.cases.search.strategies import partial_cases
 from moehunt.harness.config.options import parse_only
 from moehunt.harness.config.values import only_words
 from moehunt.harness.hunt.tasks import narrowed
-from moehunt.harness.testing.local import device_named, entries_of
+from moehunt.harness.testing.local import device_named, functions_of
 from moehunt.harness.testing.naming import Target
 
 # Hypothesis shrinks towards the start of a list, and a wish's lists start with usual sizes. So each size
@@ -25,7 +25,7 @@ def _plain(hidden_states: object, w1: object, w2: object, topk_weights: object, 
 
 def cases(target: Target | None, device: str, only: Mapping[str, Any]) -> st.SearchStrategy[Case]:
     device = device_named(device)
-    spaces = [entry.signature.space() for entry in entries_of(_plain if target is None else target, device)]
+    spaces = [each.signature.space() for each in functions_of(_plain if target is None else target, device)]
     kept = narrowed(spaces, parse_only(only_words(only), spaces))
     return st.one_of([_cases_in(space, gpu=device != "cpu") for space in kept if space])
 

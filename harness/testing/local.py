@@ -13,9 +13,8 @@ from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import parse_value, unflatten
 from moehunt.harness.jobs import check_device_name
-from moehunt.harness.targets.entry import Entry
+from moehunt.harness.targets import target as targets
 from moehunt.harness.targets.resolve import import_target
-from moehunt.harness.targets.signature import read_signature
 from moehunt.harness.testing.naming import Target
 from moehunt.kernels import interpreter
 from moehunt.reports.records.findings import checked_case
@@ -42,7 +41,7 @@ def device_named(device: str) -> str:
     return device
 
 
-def entries_of(target: Target, device: str) -> list[Entry]:
+def functions_of(target: Target, device: str) -> list[targets.Target]:
     if isinstance(target, str):
         if "triton" not in sys.modules:
             use_interpreter()
@@ -52,10 +51,10 @@ def entries_of(target: Target, device: str) -> list[Entry]:
     if not functions or not all(map(callable, functions)):
         raise InvalidInput(f"a target is a function or its name, not {type(target).__name__}")
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") == "1":
-        # Triton's own interpreter would fail a correct kernel. Kernels that compile are told of later.
+        # Triton's own interpreter would fail a correct kernel. A later error says if this fails.
         with suppress(interpreter.InterpreterUnsound):
             interpreter.enable()
-    return [Entry(each, read_signature(each, gpu=device != "cpu")) for each in functions]
+    return [targets.make_target(each, gpu=device != "cpu") for each in functions]
 
 
 def valid_case(case: object) -> Case:

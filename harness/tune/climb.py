@@ -12,7 +12,7 @@ from torch import Tensor
 from moehunt.cases.tensors.problem import Problem
 from moehunt.harness.bench.clock import Loop, Replay, clock_for
 from moehunt.harness.bench.referee import Referee
-from moehunt.harness.judge.poison import same_bits
+from moehunt.harness.judge.outputs import same_bits
 from moehunt.harness.judge.raised import first_line
 from moehunt.harness.tune.moves import Move, is_sensible, moves
 from moehunt.kernels.tiles import TILE_NAMES, GpuInfo, TilePair, default_tiles

@@ -1,7 +1,7 @@
 """Which experts a token takes, and with what weights."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import assert_never, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def choose(logits: Tensor, routing: Routing, bias: Tensor | None, stored: Stored
 def weigh(logits: Tensor, ids: Tensor, routing: Routing, stored: Stored = unrounded) -> Tensor:
     """weights = the unbiased scores of the chosen experts, before the scaling factor."""
     if routing.score == "sparsemixer":
-        return sparsemixer(logits, ids, rivals(logits, ids, 2 * routing.jitter))
+        return sparsemixer(logits, ids, candidates(logits, ids, 2 * routing.jitter))
     weights = stored("scores", scores(logits, routing).gather(1, ids))
     if not normalizes(routing):
         return weights
@@ -36,11 +36,15 @@ def normalizes(routing: Routing) -> bool:
 
 
 def scores(logits: Tensor, routing: Routing) -> Tensor:
-    if routing.score == "sigmoid":
-        return logits.sigmoid()
-    if routing.score == "sqrtsoftplus":
-        return softplus(logits).sqrt()
-    return logits.softmax(1)
+    match routing.score:
+        case "softmax" | "topk_softmax" | "sparsemixer":
+            return logits.softmax(1)
+        case "sigmoid":
+            return logits.sigmoid()
+        case "sqrtsoftplus":
+            return softplus(logits).sqrt()
+        case unknown:
+            assert_never(unknown)
 
 
 def softplus(logits: Tensor) -> Tensor:
@@ -48,6 +52,7 @@ def softplus(logits: Tensor) -> Tensor:
 
 
 def ranks(logits: Tensor, routing: Routing, bias: Tensor | None, stored: Stored = unrounded) -> Tensor:
+    """[T, E]: the values that top-k selects by."""
     exact = scores(logits, routing)
     kept = stored("scores", exact)
     if bias is not None:
@@ -78,7 +83,7 @@ def mask_of(ids: Tensor, count: int) -> Tensor:
     return torch.zeros(len(ids), count, dtype=torch.bool, device=ids.device).scatter(1, ids, True)
 
 
-def rivals(logits: Tensor, ids: Tensor, threshold: float, slack: Tensor | float = 0.0) -> Tensor:
+def candidates(logits: Tensor, ids: Tensor, threshold: float, slack: Tensor | float = 0.0) -> Tensor:
     """[T, k, E]: for each pick, the experts whose logit is within the threshold of it, less earlier picks."""
     picked, every = logits.gather(1, ids)[:, :, None], logits[:, None, :]
     near = picked - every <= threshold * torch.maximum(every.abs(), picked) + slack
@@ -86,6 +91,8 @@ def rivals(logits: Tensor, ids: Tensor, threshold: float, slack: Tensor | float 
     return (near | own.bool()) & (own.cumsum(1) == own)
 
 
-def sparsemixer(logits: Tensor, ids: Tensor, rivals: Tensor) -> Tensor:
-    """Each pick's softmax share among its rivals."""
-    return logits[:, None, :].masked_fill(~rivals, -torch.inf).softmax(2).gather(2, ids[:, :, None])[:, :, 0]
+def sparsemixer(logits: Tensor, ids: Tensor, candidates: Tensor) -> Tensor:
+    """Each pick's softmax weight among its candidates."""
+    return (
+        logits[:, None, :].masked_fill(~candidates, -torch.inf).softmax(2).gather(2, ids[:, :, None])[:, :, 0]
+    )

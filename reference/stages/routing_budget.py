@@ -1,18 +1,16 @@
 """The ranks and weights that a correct router may compute, as intervals."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
-from moehunt.cases.tensors.problem import Problem, dtype_of
-from moehunt.reference.arithmetic.budget import FUNCTION_ERROR, Budget
+from moehunt.cases.spec import Routing
+from moehunt.reference.arithmetic.budget import FUNCTION_ERROR
 from moehunt.reference.arithmetic.estimate import Estimate
-from moehunt.reference.arithmetic.floats import FLOATS, FP32, Float
-from moehunt.reference.layer import router_logits
+from moehunt.reference.arithmetic.floats import FP32, Float
 from moehunt.reference.stages import routing
-from moehunt.reference.stages.permute import is_local
 
 LARGEST_EPSILON = 1e-20  # DeepSeek's, added to the sum before renormalizing
 _SPARSEMIXER_ROUNDINGS = 3  # the difference, the quotient and the threshold
@@ -38,51 +36,63 @@ class Interval(NamedTuple):
 
 
 class RouterBudget:
-    """Scores and weights may be held at the logits' precision, and weights at the layer's."""
+    """The error bounds of one router.
 
-    def __init__(self, problem: Problem, budget: Budget) -> None:
-        self.problem, self.routing, self._dtype = problem, problem.layer.spec.routing, budget.dtype
-        if problem.topk_ids is not None:
-            return
-        given = problem.router_logits
-        self._precision = budget.dtype if given is None else FLOATS[dtype_of(given)]
-        self.logits = router_logits(problem, budget)
-        bias = problem.layer.selection_bias
-        self._bias = None if bias is None else bias.to(self.logits.value)
+    Args:
+        logits: [T, E], with the error that they may already have.
+        spec: The routing options.
+        bias: The selection bias [E], in its stored dtype, or None.
+        precision: The format in which scores and weights may be held.
+    """
+
+    def __init__(self, logits: Estimate, spec: Routing, bias: Tensor | None, precision: Float) -> None:
+        self.logits, self.routing, self._precision = logits, spec, precision
+        self._bias = None if bias is None else bias.to(logits.value)
+        self._rank_precision = FP32 if bias is not None and bias.dtype == torch.float32 else precision
         self._scores, self._normalizer = self._score_intervals()
 
     def ids(self) -> Tensor:
-        if self.problem.topk_ids is not None:
-            return self.problem.topk_ids.long()
         return routing.choose(self.logits.value, self.routing, self._bias)
+
+    def weights(self, ids: Tensor) -> Estimate:
+        """Of these experts, before the scaling factor."""
+        low, high = self._chosen(ids)
+        return Estimate.between(low, routing.weigh(self.logits.value, ids, self.routing), high)
+
+    def output(self, ids: Tensor) -> Estimate:
+        """The weights as a router that stands alone returns them."""
+        return scaled(self.weights(ids), self.routing.scale, self._precision, self._precision)
 
     def _score_intervals(self) -> tuple[Interval, Interval]:
         """Each score by itself, and the factor that a softmax's sum puts on all of a token's scores."""
-        z, kind = self.logits.value, self.routing.score
+        z = self.logits.value
         # exp scales its argument by log2(e), and a softmax subtracts the largest logit before or after.
-        size = z.abs() if kind in ("sigmoid", "sqrtsoftplus") else z.abs() + z.amax(1, keepdim=True).abs()
-        error = self.logits.allowed + 2 * FP32.unit * size
+        error = self.logits.allowed + 2 * FP32.unit * z.abs()
         one = torch.ones_like(z[:, :1])
-        normalizer = Interval(one, one)
-        if kind == "sigmoid":
-            scores = Interval((z - error).sigmoid(), (z + error).sigmoid())
-        elif kind == "sqrtsoftplus":
-            inner = Interval(routing.softplus(z - error), routing.softplus(z + error)).rounded(
-                self._precision
-            )
-            scores = Interval(inner.low.sqrt(), inner.high.sqrt())
-        else:
-            total = z.logsumexp(1, keepdim=True)
-            scores = Interval((z - error - total).exp(), (z + error - total).exp())
-            normalizer = Interval(1 / scores.high.sum(1, keepdim=True), 1 / scores.low.sum(1, keepdim=True))
-            normalizer = normalizer.within(_sum_error(z.shape[1]))
-        scores = scores.within(FUNCTION_ERROR)
-        if kind in ("sigmoid", "sqrtsoftplus"):
-            return scores.rounded(self._precision), normalizer
+        match self.routing.score:
+            case "sigmoid":
+                scores = Interval((z - error).sigmoid(), (z + error).sigmoid())
+            case "sqrtsoftplus":
+                inner = Interval(routing.softplus(z - error), routing.softplus(z + error)).rounded(
+                    self._precision
+                )
+                scores = Interval(inner.low.sqrt(), inner.high.sqrt())
+            case "softmax" | "topk_softmax" | "sparsemixer":
+                size = z.abs() + z.amax(1, keepdim=True).abs()
+                return self._softmax_intervals(self.logits.allowed + 2 * FP32.unit * size)
+            case unknown:
+                assert_never(unknown)
+        return scores.within(FUNCTION_ERROR).rounded(self._precision), Interval(one, one)
+
+    def _softmax_intervals(self, error: Tensor) -> tuple[Interval, Interval]:
+        z = self.logits.value
+        total = z.logsumexp(1, keepdim=True)
+        scores = Interval((z - error - total).exp(), (z + error - total).exp())
+        normalizer = Interval(1 / scores.high.sum(1, keepdim=True), 1 / scores.low.sum(1, keepdim=True))
+        low, high = scores.within(FUNCTION_ERROR)
         unit, floor = self._precision.unit, self._precision.floor  # the normalizer may change the binade
-        return Interval(
-            (scores.low * (1 - unit) - floor).clamp(min=0), scores.high * (1 + unit) + floor
-        ), normalizer
+        rounded = Interval((low * (1 - unit) - floor).clamp(min=0), high * (1 + unit) + floor)
+        return rounded, normalizer.within(_sum_error(z.shape[1]))
 
     def ranks(self) -> Interval:
         if self.routing.score == "sparsemixer":
@@ -99,37 +109,7 @@ class RouterBudget:
         return Interval(low - self._rank_error(low), high + self._rank_error(high))
 
     def _rank_error(self, ranks: Tensor) -> Tensor:
-        bias = self.problem.layer.selection_bias
-        return (FP32 if bias is not None and bias.dtype == torch.float32 else self._precision).half_step(
-            ranks
-        )
-
-    def weights(self, ids: Tensor) -> Estimate:
-        """With the scaling factor; 0 in empty and non-local slots."""
-        problem, scale = self.problem, self.routing.scale
-        if problem.topk_weights is not None:
-            value, precision = problem.topk_weights.double(), FLOATS[dtype_of(problem.topk_weights)]
-            weights = Estimate.exactly(value)
-        else:
-            value = routing.weigh(self.logits.value, ids, self.routing)
-            precision, (low, high) = self._precision, self._chosen(ids)
-            weights = Estimate.between(low, value, high)
-            if problem.layer.expert_scale is not None:
-                factors = Estimate.exactly(problem.layer.expert_scale.to(value)[ids])
-                weights = (weights * factors).rounded(precision, alike=True)
-        weights = weights.rounded(self._dtype, alike=True)  # equal weights are common, and round alike
-        if scale != 1:
-            factor = Estimate.exactly(value.new_tensor(scale)).rounded(FP32, alike=True)
-            narrowest = max(precision, self._dtype, key=lambda each: each.unit)
-            weights = (weights * factor).rounded(narrowest, alike=True)
-        local = is_local(ids, problem.expert_map)
-        # An unused slot's weight still counts in a per-tensor scale of the weighted input, or may.
-        unused = weights.reach.nan_to_num(0) * self.routing.weight_on_input
-        return Estimate(
-            torch.where(local, weights.value, 0),
-            torch.zeros_like(value),
-            torch.where(local, weights.bound, unused),
-        )
+        return self._rank_precision.half_step(ranks)
 
     def _chosen(self, ids: Tensor) -> Interval:
         if self.routing.score == "sparsemixer":
@@ -140,8 +120,8 @@ class RouterBudget:
         least = self.routing.min_sum
         largest_sum = (low + _others(high) + LARGEST_EPSILON).clamp(min=least / self._normalizer.low)
         smallest_sum = (high + _others(low)).clamp(min=least / self._normalizer.high)
-        shares = Interval(low / largest_sum, high / smallest_sum)
-        return shares.within(self._precision.unit + _sum_error(ids.shape[1])).rounded(self._precision)
+        normalized = Interval(low / largest_sum, high / smallest_sum)
+        return normalized.within(self._precision.unit + _sum_error(ids.shape[1])).rounded(self._precision)
 
     def _sparsemixer(self, ids: Tensor) -> Interval:
         z, threshold = self.logits.value, 2 * self.routing.jitter
@@ -153,16 +133,25 @@ class RouterBudget:
         ) + gap * _SPARSEMIXER_ROUNDINGS * self._precision.unit
         others = ~torch.nn.functional.one_hot(ids, z.shape[1]).bool()
 
-        def share(sign: int) -> Tensor:
-            rivals = routing.rivals(z, ids, threshold, sign * slack) & others
+        def weight(sign: int) -> Tensor:
+            candidates = routing.candidates(z, ids, threshold, sign * slack) & others
             odds = (z[:, None, :] - picked + sign * (own_error + error[:, None, :])).exp()
-            return 1 / (1 + torch.where(rivals, odds, 0).sum(2))
+            return 1 / (1 + torch.where(candidates, odds, 0).sum(2))
 
         return (
-            Interval(share(1), share(-1))
+            Interval(weight(1), weight(-1))
             .within(FUNCTION_ERROR + _sum_error(z.shape[1]))
             .rounded(self._precision)
         )
+
+
+def scaled(weights: Estimate, scale: float, stored_as: Float, precision: Float) -> Estimate:
+    """Routing weights that are stored in one format, then multiplied by the scaling factor at a precision."""
+    weights = weights.rounded(stored_as, True)  # equal weights are common, and have equal rounding errors
+    if scale == 1:
+        return weights
+    factor = Estimate.exactly(weights.value.new_tensor(scale)).rounded(FP32, True)
+    return (weights * factor).rounded(max(precision, stored_as, key=lambda each: each.unit), True)
 
 
 def _others(values: Tensor) -> Tensor:

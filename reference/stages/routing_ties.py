@@ -23,6 +23,8 @@ class Routings(NamedTuple):
 
 
 class Ties:
+    """The valid routings of a batch whose exact routing is `ids`. `contested` marks tokens with several."""
+
     def __init__(self, router: RouterBudget, ids: Tensor) -> None:
         self.routing = spec = router.routing
         self._ranks = ranks = router.ranks()
@@ -37,6 +39,30 @@ class Ties:
         # Sparsemixer's weights depend on the order of its picks.
         for count in range(1, spec.top_k + 1) if spec.score == "sparsemixer" else [spec.top_k]:
             self.contested |= _overtaken(ranks, routing.mask_of(ids[:, :count], ranks.low.shape[1]))
+
+    def admits(self, ids: Tensor) -> Tensor:
+        """[T]: whether each token's distinct experts are the top k for some ranks within the intervals."""
+        spec, (low, high) = self.routing, self._ranks
+        chosen = routing.mask_of(ids, low.shape[1])
+        outranks = ~chosen & (low > high.gather(1, ids).amin(1, keepdim=True))
+        if self._groups is None or spec.kept_groups is None:
+            return ~outranks.any(1)
+        # Some threshold must divide the kept groups from the others. Each group's upper bound is tried.
+        used, harmful = (each.unflatten(1, (spec.groups, -1)).any(2)[:, None] for each in (chosen, outranks))
+        threshold = self._groups.high[:, :, None]
+        must_keep = used | (self._groups.low[:, None] > threshold)
+        may_keep = ~harmful & (self._groups.high[:, None] >= threshold)
+        fits = (must_keep.sum(2) <= spec.kept_groups) & (may_keep.sum(2) >= spec.kept_groups)
+        return torch.any(fits & ~(must_keep & ~may_keep).any(2), dim=1)
+
+    def pick_orders(self, ids: Tensor) -> list[Tensor]:
+        """[T, k] each: the orders in which these experts may have been picked, if that matters."""
+        low, high = self._ranks.of(ids)
+        best_first = low.argsort(dim=1, descending=True, stable=True)
+        if self.routing.score != "sparsemixer":
+            return [best_first]
+        tied = high.amin(1, keepdim=True) >= low.amax(1, keepdim=True)
+        return [best_first, torch.where(tied, best_first.flip(1), best_first)]
 
     def of(self, token: int) -> Routings:
         spec = self.routing

@@ -13,8 +13,8 @@ from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.hunt.baseline import SHIPPED
 from moehunt.harness.hunt.triage.attempts import symptom_of
 from moehunt.harness.jobs import CheckJob
-from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.signature import read_signature
+from moehunt.harness.targets.target import make_target
 from moehunt.reports.records.known import load_known
 
 INTERFACE = read_signature(load, gpu=False)
@@ -28,7 +28,7 @@ def case_of(family, **wish):
 
 
 def judged(case):
-    return CaseRunner([Entry(load, INTERFACE)], "cpu").run(CheckJob(case, 0))
+    return CaseRunner([make_target(load, gpu=False)], "cpu").run(CheckJob(case, 0))
 
 
 def written(folder, family="mixtral"):

@@ -10,9 +10,8 @@ from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.tasks import supporting_functions
 from moehunt.harness.hunt.triage.attempts import symptom_of
 from moehunt.harness.jobs import CheckJob
-from moehunt.harness.targets.entry import Entry
 from moehunt.harness.targets.resolve import import_target
-from moehunt.harness.targets.signature import read_signature
+from moehunt.harness.targets.target import make_target
 
 INSTALLED = find_spec("vllm") is not None
 
@@ -41,7 +40,7 @@ def test_the_contract_has_the_plain_kernels_roundings():
 @pytest.mark.skipif(not (INSTALLED and torch.cuda.is_available()), reason="needs vLLM and a GPU")
 @pytest.mark.parametrize("known", Baseline.of("vllm").known, ids=lambda each: each.id)
 def test_known_findings_still_fail(known):
-    entries = [Entry(each, read_signature(each, gpu=True)) for each in import_target("vllm")]
+    entries = [make_target(each, gpu=True) for each in import_target("vllm")]
     entry = supporting_functions([each.signature.space() for each in entries], known.case)[0]
     verdict = CaseRunner(entries, "cuda").run(CheckJob(known.case, entry))
     assert symptom_of(verdict.failure) == symptom_of(known.failure)

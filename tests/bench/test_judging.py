@@ -4,12 +4,12 @@ import pytest
 import torch
 from support import DEVICE
 
-from moehunt.harness.bench import referee
 from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bench.referee import Referee
 from moehunt.harness.bench.rig import Rig
 from moehunt.harness.bench.stopwatch import Failed, Refused, Stopwatch
-from moehunt.harness.judge.compare import compare
+from moehunt.harness.ops.layer import compare
+from moehunt.harness.ops.layer.compare import LayerOracle
 from moehunt.reference import expectation
 
 CELL = parse_cell("4x2x32x32:bf16:24:even")
@@ -47,8 +47,8 @@ def exact(problem):
 
 def test_the_referee_judges_every_chunk_and_computes_each_once(problem, monkeypatch):
     right, chunks, forward = exact(problem), [], expectation.forward
-    share = compare(problem, [right]).error_ratio
-    monkeypatch.setattr(referee, "_CPU_ELEMENTS", 8 * 2 * 32)
+    share = LayerOracle(problem).compare([right]).error_ratio
+    monkeypatch.setitem(compare._LARGEST_CHUNK, "cpu", 8 * 2 * 32)
     monkeypatch.setattr(expectation, "forward", lambda *given: chunks.append(1) or forward(*given))
     judge = Referee(problem).judge
     assert judge(right) == (None, pytest.approx(share))
@@ -61,12 +61,12 @@ def test_the_referee_judges_every_chunk_and_computes_each_once(problem, monkeypa
 
 
 def test_the_referee_takes_smaller_chunks_when_memory_is_short(problem, monkeypatch):
-    def short_of_memory(*given, chunking):
-        if chunking.elements > 2**21:
+    def short_of_memory(oracle, outputs, best=LayerOracle._best):
+        if oracle._elements > 2**21:
             raise torch.OutOfMemoryError
-        return compare(*given, chunking=chunking)
+        return best(oracle, outputs)
 
-    monkeypatch.setattr(referee, "compare", short_of_memory)
+    monkeypatch.setattr(LayerOracle, "_best", short_of_memory)
     assert Referee(problem).judge(exact(problem))[0] is None
 
 

@@ -63,7 +63,7 @@ def test_a_plain_function_is_checked_on_the_real_weights(saved_by_transformers, 
         (TARGETS / "correct.py").read_text().replace("if renormalize:", "if False:")
     )
     ran = moehunt(tmp_path, "check", saved_by_transformers, "--target", "kernel.py:in_fp32")
-    assert [each.failure.summary for each in ran.run.findings] == ["renormalize has no effect"]
+    assert [each.failure.summary for each in ran.run.findings] == ["renormalize is ignored"]
     assert (
         moehunt(
             tmp_path,

@@ -16,8 +16,8 @@ from moehunt.harness.config.options import RunOptions
 from moehunt.harness.execute.dumps.problem import problem_of
 from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.jobs import Captured
-from moehunt.harness.judge.poison import same_bits
-from moehunt.harness.targets.arguments import call_arguments, layer_arguments
+from moehunt.harness.judge.outputs import same_bits
+from moehunt.harness.ops.layer.arguments import call_arguments, layer_arguments
 from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS
 from moehunt.reference.arithmetic.emulation import Emulation
 
@@ -126,7 +126,7 @@ def test_the_documented_capture_is_replayed(tmp_path, monkeypatch):
     target = "kernel.py:like_a_kernel"
     ran = moehunt(tmp_path, "replay", "--tensors", "appel à 3 h.safetensors", "--target", target, "--script")
     summaries = [each.failure.summary for each in ran.run.findings]
-    assert (ran.code, summaries[0], "swapped" in summaries[1]) == (1, "swiglu_limit has no effect", True), ran
+    assert (ran.code, summaries[0], "swapped" in summaries[1]) == (1, "swiglu_limit is ignored", True), ran
     assert len(list(tmp_path.glob(".moehunt/runs/*/scripts/*.py"))) == 1
     with pytest.raises(
         InvalidInput, match="no case file of appel à 3 h-output; run: moehunt replay --tensors"

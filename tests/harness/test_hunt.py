@@ -46,7 +46,7 @@ def test_one_bug_gives_one_shrunk_finding_that_replays_until_it_is_fixed(tmp_pat
     (finding,) = ran.run.findings
     assert ran.code == 1
     assert finding.replay in ran.out
-    assert finding.failure.summary == "swiglu_limit has no effect"
+    assert finding.failure.summary == "swiglu_limit is ignored"
     assert finding.needs[0].startswith("swiglu_limit=0.5")
     assert finding.occurrences > 5
     case = finding.case
@@ -163,7 +163,7 @@ def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
     assert [(each.id, each.known) for each in known.run.findings] == [(finding.id, "next release")]
 
     another = hunt(tmp_path, "in_fp32", NO_LIMIT, ("if renormalize:", "if False:"), examples=30)
-    assert [each.failure.summary for each in another.run.new_findings] == ["renormalize has no effect"]
+    assert [each.failure.summary for each in another.run.new_findings] == ["renormalize is ignored"]
 
     worse = hunt(tmp_path, "in_fp32", ("gate.clamp(max=limit)", "gate * 2"), examples=1)
     assert (worse.code, worse.run.fixed) == (1, [finding.id])
@@ -208,7 +208,7 @@ def test_a_loader_of_ones_own_is_hunted_though_it_refuses_most_checkpoints(tmp_p
     assert clean.counts.refused < 240
 
     (finding,) = hunt_loader(('g_idx"].long()', 'g_idx"].long().sort().values')).findings
-    assert finding.failure.summary == "act_order has no effect"
+    assert finding.failure.summary == "act_order is ignored"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_a_correct_layer_raises_no_alarm(name):
             ("if renormalize:", "if False:"),
             SMALL.replace(renormalize=True),
             "dropped option",
-            "renormalize has no effect",
+            "renormalize is ignored",
         ),
         (
             "in_fp32",
@@ -130,7 +130,7 @@ def test_a_correct_layer_raises_no_alarm(name):
             (".clamp(-448, 448).to(FP8).float()", ""),
             FP8,
             "dropped option",
-            "input_quant has no effect",
+            "input_quant is ignored",
         ),
         (
             "fp8",

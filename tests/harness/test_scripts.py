@@ -1,23 +1,22 @@
 """A script shows its finding without moehunt, and passes once the target is mended."""
 
 import ast
+import re
 import runpy
 import subprocess
 import sys
-from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import DEVICE, SMALL, edited, moehunt
 
 from moehunt.cases.versioned import store
+from moehunt.harness import adapters
 from moehunt.harness.execute.check import CaseRunner
-from moehunt.harness.execute.reproducer import inlining, literals
-from moehunt.harness.execute.reproducer.inlining import inlined
-from moehunt.harness.execute.reproducer.script import STAND_INS
-from moehunt.harness.jobs import CheckJob, RoundingQuery, Script
-from moehunt.harness.targets.entry import Entry
+from moehunt.harness.execute.reproducer import literals
+from moehunt.harness.jobs import CheckJob, RoundingQuery, Script, ScriptJob
 from moehunt.harness.targets.resolve import ADAPTERS, import_target
-from moehunt.harness.targets.signature import read_signature
+from moehunt.harness.targets.target import make_target
 from moehunt.reports.records.findings import CaseFile, Failure
 from moehunt.reports.records.known import KnownFinding, save_known
 
@@ -58,9 +57,9 @@ class Bench:
         (self.folder / "scripted.py").write_text(edited(*edits, file=file))
         sys.modules.pop("scripted", None)
 
-    def write(self, name, case, failure=None, pinned=None, after=()):
-        target = name if name in ADAPTERS else f"{self.folder / 'scripted.py'}:{name}"
-        entries = [Entry(each, read_signature(each, gpu=DEVICE == "cuda")) for each in import_target(target)]
+    def write(self, name, case, failure=None, pinned=None, after=(), file=None):
+        target = name if name in ADAPTERS else f"{file or self.folder / 'scripted.py'}:{name}"
+        entries = [make_target(each, gpu=DEVICE == "cuda") for each in import_target(target)]
         trials, after = CaseRunner(entries, DEVICE), tuple(CheckJob(each, 0) for each in after)
         request = CheckJob(case, 0, rounding=RoundingQuery(pinned=pinned))
         failure = failure or [*map(trials.run, (*after, request))][-1].failure
@@ -72,7 +71,7 @@ class Bench:
             after=after,
             environment={"moehunt": "1", "torch": "2", "cuda": "13"},
         )
-        assert trials.run(replace(request, script=script)).outcome == "passed"
+        assert trials.run(ScriptJob(case, 0, request, script)).outcome == "passed"
         return failure
 
     def run(self):
@@ -99,9 +98,9 @@ def imported(source):
 @pytest.mark.parametrize(
     ("name", "edit", "case", "check", "words"),
     [
-        ("minimal", ("gate, up = y.chunk", "up, gate = y.chunk"), TINY, "budget", "2 of 2 tokens are wrong"),
+        ("minimal", ("gate, up = y.chunk", "up, gate = y.chunk"), TINY, "budget", "2 of 2 rows are wrong"),
         ("minimal", before_result("results[-1, 0, -1] += 1e-4"), GIVEN, "budget", "output[15, 31] is"),
-        ("in_fp32", SECOND_BEST, TIED, "budget", "tokens are wrong"),
+        ("in_fp32", SECOND_BEST, TIED, "budget", "rows are wrong"),
         ("fp8", ("if per_token else", "if False else"), FP8, "budget", "right is"),
         ("minimal", (RESULT, RESULT + " / 0 * 0"), TINY, "finite", "is nan; right is"),
         ("minimal", (RESULT, "return results[9]"), TINY.replace(tokens=0), "exception", "raised IndexError"),
@@ -125,7 +124,7 @@ def imported(source):
             (RESULT, RESULT + " * (1 + 2**-23 * (torch.rand(16, 1) < 0.5)).to(results)"),
             GIVEN,
             "repeat",
-            "and in call",
+            "differ between two calls",
         ),
         ("minimal", before_result("w2[1, 2, 3] = 7"), TINY, "inputs", "changed w2: at [1, 2, 3] it is 7.0"),
         ("minimal", CAST, BF16, "rounding", "rounds as the first list says"),
@@ -239,34 +238,51 @@ def test_an_adapters_script_runs(bench, adapter, case, libraries, monkeypatch):
     assert bench.run()[0] == 0
 
 
-def test_every_adapter_and_claim_can_be_copied(tmp_path):
-    """Most of them cannot be imported here, so ruff reads the copies."""
-    claims = "_independent_tokens _token_order _expert_order _cuda_graph _compile _bounded_compiles".split()
-    names = {*ADAPTERS.values(), *(f"moehunt.harness.judge.claims:{name}" for name in claims)}
-    for number, (module, name) in enumerate(each.split(":") for each in names - {ADAPTERS["triton"]}):
-        source = f"from {module} import {name}\nprint({name})"
-        copy = inlined(
-            f"from moehunt.harness.execute.reproducer.claims import ClaimTest\n{source}", STAND_INS
-        )
-        assert "moehunt" not in imported(copy), module
-        (tmp_path / f"{name}_{number}.py").write_text(copy)
-    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
+def test_every_adapter_can_be_copied():
+    """Most cannot be imported here. A script copies an adapter's folder and the helpers beside it."""
+    root = Path(adapters.__file__).parent
+    files = [file for file in root.glob("**/*.py") if file.parent.name != "builtin"]
+    assert len(files) > len(ADAPTERS)
+    for file in files:
+        own = ".".join([adapters.__name__, *file.parent.relative_to(root).parts])
+        for module in re.findall(r"^\s*(?:from|import) (moehunt\S*)", file.read_text(), re.MULTILINE):
+            assert module.rpartition(".")[0] in (adapters.__name__, own), (file, module)
+
+
+def test_the_runtime_is_whole_and_its_names_stay_apart(bench):
+    bench.edit((RESULT, RESULT + " + 0 * hidden_states.abs().max()"))
+    bench.write("minimal", GIVEN.replace(claim="independent_tokens"))
+    command = [
+        sys.executable,
+        "-m",
+        "ruff",
+        "check",
+        "--isolated",
+        "--no-cache",
+        "--select",
+        "F821",
+        bench.script,
+    ]
     checked = subprocess.run(command, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+    body = ast.parse(bench.script.read_text()).body
+    names = [each.name for each in body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    assert len(names) == len(set(names))
 
 
-def test_only_what_is_needed_is_copied_and_equal_names_stay_apart(tmp_path, monkeypatch):
-    (tmp_path / "one.py").write_text(
-        "from math import floor as cut\nN = 1.5\nUNUSED = 0\ndef f(x=0):\n    return cut(N) + x\n"
-    )
-    (tmp_path / "two.py").write_text(
-        "from math import ceil as cut\nfrom moehunt.one import f as g\nN = 19.5\n"
-        "def f(é=100):\n    return [é + g() + cut(N), [N for N in [N]], (lambda N: N)(7)]\n"
-    )
-    monkeypatch.setattr(inlining, "_ROOT", tmp_path)
-    names = {}
-    exec(inlined("from moehunt.two import f\nresult = f()"), names)
-    assert (names["result"], "UNUSED" in names) == ([121, [19.5], 7], False)
+@pytest.mark.parametrize("message", ["gemm\0\0", "j\udcfcrgen", 'a quote "', "a backslash \\"])
+def test_any_message_stays_text(bench, message):
+    bench.edit()
+    bench.write("minimal", TINY, Failure(check="exception", kind="exception", summary=message))
+    assert message in ast.get_docstring(ast.parse(bench.script.read_text()))
+    assert bench.run()[0] == 0
+
+
+def test_a_target_that_changes_directory_gets_its_script(bench, monkeypatch):
+    monkeypatch.chdir(bench.folder)
+    bench.edit((RESULT, f"__import__('os').chdir('/')\n    {RESULT} * 2"))
+    bench.write("minimal", TINY, file="scripted.py")
+    assert bench.run()[0] == 1
 
 
 def test_replay_scripts_a_crash_a_hang_and_known_findings(tmp_path):

@@ -11,8 +11,7 @@ from moehunt.cases.scheme import Scheme
 from moehunt.cases.spec import Activation, Routing
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.harness.judge.compare import compare
-from moehunt.harness.judge.explain import wrong_values
+from moehunt.harness.ops.layer.compare import LayerOracle
 from moehunt.reference.arithmetic import floats as numbers
 from moehunt.reference.arithmetic.budget import Budget
 from moehunt.reference.arithmetic.emulation import Emulation
@@ -92,7 +91,9 @@ def test_int8s_largest_element_always_lies_on_a_boundary():
         input_quant="int8_token",
     )
     problem = generate(case)
-    assert wrong_values(compare(problem, [Emulation(problem, {"product": "fp32"}).run().float()])) is None
+    assert (
+        LayerOracle(problem).compare([Emulation(problem, {"product": "fp32"}).run().float()]).failure is None
+    )
 
 
 def test_a_wide_fp8_layer_on_a_gpu_keeps_a_budget_below_its_signal():

@@ -48,7 +48,7 @@ def test_a_red_night_replays_hunts_and_measures_again(project):
     assert "fixed: F-0000" in ran.out
     assert {"hunt", "replay", "bench", "bench-2", "bench-3"} <= set(parts(project))
     assert parts(project)["hunt"].findings[0].failure.errors.tokens > 1
-    assert "swiglu_limit has no effect" in (project / ".moehunt/report.html").read_text()
+    assert "swiglu_limit is ignored" in (project / ".moehunt/report.html").read_text()
 
 
 def test_a_night_with_nothing_wrong_is_green(tmp_path):

@@ -45,7 +45,7 @@ def test_a_bug_shrinks_to_one_number_and_is_named():
     def test(case):
         assert_correct(layer, case)
 
-    with pytest.raises(AssertionError, match=r"^dropped option: swiglu_limit has no effect") as raised:
+    with pytest.raises(AssertionError, match=r"^dropped option: swiglu_limit is ignored") as raised:
         test()
     again = eval(str(raised.value).partition("@example")[2].partition("\n")[0], {"Case": Case})
     assert (again.tokens, again.experts, again.top_k, again.swiglu_limit) == (1, 1, 1, 0.5)

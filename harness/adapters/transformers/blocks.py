@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
-from moehunt.cases.checkpoints.folder import quantization_settings
-
 logging.disable_progress_bar()
 
 _ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
+_QUANTIZATION_FILES = ("quantize_config.json", "hf_quant_config.json")  # of older GPTQ and ModelOpt releases
 _MOST_COPIED_GIB = 2  # by batched_mm, which would ask for hundreds on a real layer's batch
 _MULTIMODAL_PREFIXES = {r"^(?:language_model\.model|model\.language_model)\.layers\.": "model.layers."}
 # A one-layer config leaves out the rest of the model, and these defaults of transformers' do not fit it.
@@ -106,7 +105,8 @@ def _read_config(checkpoint: Path, layer: int) -> Any:
     model_type = settings.get("model_type")
     if model_type not in BLOCKS:
         raise NotImplementedError(f"the adapter has no block for {model_type}")
-    if quantization_settings(checkpoint, whole):
+    has_side_file = any((checkpoint / name).exists() for name in _QUANTIZATION_FILES)
+    if has_side_file or whole.get("quantization_config") or settings.get("quantization_config"):
         raise NotImplementedError("the adapter loads unquantized checkpoints only")
     config = AutoConfig.for_model(**_UNSTATED.get(model_type, {}) | settings)
     if config.model_type == "deepseek_v4" and config.mlp_layer_types[layer] == "hash_moe":

@@ -9,10 +9,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import parse_value
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, SCALARS
+from moehunt.cases.fields import PASSED, parse_value
+from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS
 
-OPTIONS = (*SCALARS, "out_dtype", "per_act_token", "block_shape", "group_size", "device")
+OPTIONS = (*PASSED, "out_dtype", "per_act_token", "block_shape", "group_size", "device")
 TENSORS = (*(name for name in FUNCTION_PARAMETERS if name not in (*OPTIONS, "routing_function")), "output")
 _FREE_TEXT = ("format", "note")  # safetensors' users write "format": "pt"
 

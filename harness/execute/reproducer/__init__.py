@@ -1,1 +1,4 @@
-"""Standalone scripts that show a finding with torch and the library at fault alone."""
+"""Standalone scripts that show a finding with only torch and the library at fault.
+
+A script is the call, its tensors and a fixed runtime. Nothing here knows which op it is for.
+"""

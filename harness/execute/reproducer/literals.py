@@ -19,10 +19,15 @@ _WIDTH = 110
 
 
 class Literals:
+    """Spells values as source, and collects the large tensors for one archive."""
+
     def __init__(self) -> None:
         self._packed: dict[str, bytes] = {}
 
     def of(self, name: str, value: Any, device: str = "DEVICE") -> str:
+        if isinstance(value, dict):
+            items = (f'"{key}": {self.of(f"{name}.{key}", each, device)}' for key, each in value.items())
+            return "{" + ", ".join(items) + "}"
         if not isinstance(value, Tensor):
             return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
         value, shape = value.detach().cpu().contiguous(), list(value.shape)
@@ -59,9 +64,14 @@ class Literals:
         return f'# The rest, as a zip file of raw bytes.\nARCHIVE = BytesIO(b64decode("""\n{text}"""))'
 
 
+def source_literal(source: str) -> str:
+    """Python source as bytes, readable where its quotes allow."""
+    return f"r'''{source}'''.encode()" if "'''" not in source else repr(source.encode())
+
+
 def table(name: str, entries: list[str], docstring: str = "") -> str:
     """A function that makes a dict afresh. Each entry is `key=value,`."""
-    head = f"def {name}():\n" + f'    """{docstring}"""\n' * bool(docstring)
+    head = f"def {name}():\n" + (f'    """{docstring}"""\n' if docstring else "")
     return head + "    return dict(\n" + textwrap.indent("\n".join(entries), " " * 8) + "\n    )"
 
 

@@ -1,95 +1,91 @@
 """A finding as one Python file. It is written in a worker, which has the target and may hold tensors."""
 
+import inspect
 import re
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
 from moehunt.cases.fields import describe
 from moehunt.cases.files import write_atomically
-from moehunt.cases.tensors.problem import Problem
-from moehunt.harness.execute.reproducer.calls import call_source, reaching
-from moehunt.harness.execute.reproducer.inlining import inlined
+from moehunt.harness.execute.reproducer import runtime
+from moehunt.harness.execute.reproducer.calls import call_source, import_source
 from moehunt.harness.execute.reproducer.literals import Literals, table
-from moehunt.harness.execute.reproducer.plans import TRIED_CHECKS, plan
-from moehunt.harness.jobs import LIBRARIES, CheckJob, Script
-from moehunt.harness.judge.calls import check_output
-from moehunt.harness.judge.poison import poisoned_allocations
+from moehunt.harness.jobs import LIBRARIES, STATISTICAL_CHECKS, CheckJob, Script
+from moehunt.harness.judge import claims, outputs, poison
+from moehunt.harness.judge.guards import outputs_of
+from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.harness.targets.entry import Entry, Watch
+from moehunt.harness.targets.target import Target, Watch
 
-Posing = Callable[[CheckJob], tuple[Problem, tuple[Path, int] | None]]
-
-_CPU = '"cpu"'
-_START = """
+_HOST = '"cpu"'  # where the right answers lie
+_REPEATS = 50  # for a race, or a finding that did not show every time
+_START = '''import os
 import sys
+import traceback
 from base64 import b64decode
 from importlib import import_module, util
-from io import BytesIO
-from pathlib import Path
 from math import inf, nan
-from moehunt.harness.execute.reproducer.startup import go_on_in_child, unable
+
+
+def unable(kind, error, stack):
+    """Python's own exit code for an exception is 1, which here means the defect."""
+    traceback.print_exception(error)
+    print("UNABLE: the call was refused, or this script failed outside it", flush=True)
+    os._exit(2)
+
+
 sys.excepthook = unable
-"""
-_INTERPRETER = """
+
+import torch'''
+_INTERPRETER = """# This was seen without a GPU, on Triton's interpreter as moehunt repairs it.
 from moehunt.kernels import interpreter
-# This was seen without a GPU, on Triton's interpreter as moehunt repairs it.
-interpreter.enable()
-"""
-_HELPERS = """
-# ---- The checks ----
-from moehunt.harness.execute.reproducer.runtime import (
-    call, call_earlier, check_refusal, check_values, of_layer, packed_file, padded, run,
-    under_test, unpacked, with_routing_function, within, written,
-)
-from moehunt.harness.execute.reproducer.checks import (
-    check_inputs, check_noise, check_rounding, check_same_bits, poisoned_calls,
-)
-from moehunt.harness.execute.reproducer.claims import ClaimTest, check_claim
-"""
-STAND_INS = {
-    ("moehunt.harness.judge.claims", "ClaimTest"): ("moehunt.harness.execute.reproducer.claims", "ClaimTest"),
-}
+
+interpreter.enable()"""
 
 
-def write_script(job: CheckJob, script: Script, entries: Sequence[Entry], pose: Posing, watch: Watch) -> None:
-    literals, entry, failure = Literals(), entries[job.function_index], script.failure
-    problem, real = pose(job)
+def write_script(
+    job: CheckJob, script: Script, targets: Sequence[Target], op_for: Callable[[CheckJob], Op], watch: Watch
+) -> None:
+    """Writes the script for `job` to `script.path`. Raises `Refused` if no script could show the failure."""
+    literals, target, op, check = Literals(), targets[job.function_index], op_for(job), script.failure.check
     used = dict.fromkeys(each.function_index for each in (job, *script.after))
-    functions = {index: "target" if index == job.function_index else f"target_{index + 1}" for index in used}
-    parts = [
-        _START + "go_on_in_child()" * (failure.check in ("crash", "bounds")),
-        "import torch" + _INTERPRETER * script.interpreted,
-        "# ---- The call ----\n"
-        + "\n".join(reaching(script.target, at, entries[at], name) for at, name in functions.items()),
-        f'# ---- The case ----\nDEVICE = "{problem.target_device}"',
-    ]
-    steps = [f'torch.cuda.set_device("{problem.target_device}")'] * (":" in problem.target_device)
+    names = {index: "target" if index == job.function_index else f"target_{index + 1}" for index in used}
+    parts = [_START, f'# ---- The case ----\nDEVICE = "{op.device}"']
+    steps = [f'torch.cuda.set_device("{op.device}")'] if ":" in op.device else []
     for number, each in enumerate(script.after, 1):
-        suffix = f"_before_{number}"
-        parts.append(
-            call_source(
-                entries[each.function_index],
-                each.case,
-                *pose(each),
-                literals,
-                functions[each.function_index],
-                suffix,
-            )
-        )
+        suffix, index = f"_before_{number}", each.function_index
+        parts.append(call_source(targets[index], op_for(each), literals, names[index], suffix))
         steps.append(f"call_earlier(ranks{suffix}, inputs{suffix}())")
-    parts.append(call_source(entry, job.case, problem, real, literals, "target"))
-    is_tried = failure.check in TRIED_CHECKS and not script.after
-    outputs = _on_zeroed_memory(entry, job, problem, real, watch) if is_tried else None
-    checks = plan(job, script, problem, outputs, atomics=entry.signature.atomics)
-    steps += checks.steps
-    for name, (docstring, values) in checks.tables.items():
-        lines = [f"{key}={literals.of(f'{name}.{key}', value, _CPU)}," for key, value in values.items()]
-        parts.append(table(name, lines, docstring))
-    if failure.check == "hang":
+    parts.append(call_source(target, op, literals, "target"))
+
+    def host_table(name: str, values: dict[str, Any], docstring: str) -> str:
+        lines = [f"{key}={literals.of(f'{name}.{key}', value, _HOST)}," for key, value in values.items()]
+        return table(name, lines, docstring)
+
+    if check == "damage":
+        steps.append("check_refusal(ranks)")
+    else:
+        right = {"specs": op.output_specs(), **op.accepted_rows()._asdict()}
+        method, arguments = _check_for(job, script, op, target, watch, right)
+        parts += [
+            host_table(
+                "right", right, "From float64. `allowed` is what correct roundings can add on these inputs."
+            ),
+            host_table("settings", arguments, f"For `Test.{method}`."),
+        ]
+        call = f"test.{method}(**settings())"
+        steps.append(f"test = Test(ranks, inputs, {op.canonical.__name__}, **right())")
+        steps += (
+            [f"for _ in range({_REPEATS}):  # it does not show every time", f"    {call}"]
+            if script.flaky
+            else [call]
+        )
+    if check == "hang":
         steps = [
             f"with within({script.seconds * (1 + len(script.after)):g}):",
             *(f"    {step}" for step in steps),
@@ -97,23 +93,70 @@ def write_script(job: CheckJob, script: Script, entries: Sequence[Entry], pose: 
     libraries = ", ".join(f'"{name}"' for name in script.environment if name in LIBRARIES)
     parts += [
         "def main():\n" + textwrap.indent("\n".join(steps), "    "),
-        _HELPERS + checks.imports,
+        "# ---- The checks: the same in every script ----",
+        *map(
+            _embedded, (outputs, poison, claims, runtime) if check == "claim" else (outputs, poison, runtime)
+        ),
+        inspect.getsource(op.canonical).strip(),
         literals.archive(script.path.with_suffix(".zip")),
-        f'if __name__ == "__main__":\n    run(main, {libraries})',
+        "# ---- The target ----" + ("\ncontinue_in_child()" if check in ("crash", "bounds") else ""),
+        _INTERPRETER if script.interpreted else "",
+        import_source(script.target, {name: (index, targets[index]) for index, name in names.items()}),
+        f'if __name__ == "__main__":\n    run(main, {libraries})\n',
     ]
-    write_atomically(script.path, _heading(job, script) + inlined("\n\n".join(parts), STAND_INS))
+    text = re.sub(r"  # (type: ignore|noqa).*", "", "\n\n\n".join(filter(None, parts)))
+    write_atomically(script.path, _heading(job, script) + text)
 
 
-def _on_zeroed_memory(
-    entry: Entry, job: CheckJob, problem: Problem, real: tuple[Path, int] | None, watch: Watch
-) -> list[Tensor] | None:
-    """None if it raises, or returns something else."""
-    with suppress(Failed, Refused), entry.ready(job.case, problem, watch, real) as ready:
-        with watch("forward"), poisoned_allocations(0):
-            outputs = [rank(ready.arguments) for rank in ready.ranks]
-        for output in outputs:
-            check_output(output, problem)
-        return outputs
+def _embedded(module: ModuleType) -> str:
+    """Its source without its docstring, and without its imports of the other embedded modules."""
+    body = inspect.getsource(module).split('"""', 2)[2]
+    return re.sub(r"^from moehunt\S* import (\([^)]*\)|.*)\n", "", body, flags=re.MULTILINE).strip()
+
+
+def _check_for(
+    job: CheckJob, script: Script, op: Op, target: Target, watch: Watch, right: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    """The method of `runtime.Test` that shows the failure, and its arguments."""
+    failure, atomics = script.failure, target.signature.atomics
+    if failure.check == "claim":
+        per_token = [name for name, value in op.call_arguments().items() if isinstance(value, Tensor)]
+        return "check_claim", {
+            "claim": op.case.claim,
+            "per_token": per_token,
+            "experts": op.case.experts,
+            "atomics": atomics,
+        }
+    if failure.check == "inputs":
+        return "check_inputs_unchanged", {}
+    if failure.kind == "nondeterminism":
+        return "check_repeats", {"calls": _REPEATS}
+    if failure.check in ("repeat", "bounds", "crash", "hang"):
+        return "check_memory", {"atomics": atomics}
+    got = None if script.after else _on_zeroed_memory(target, op, watch)
+    if failure.check in STATISTICAL_CHECKS:
+        if got is None:
+            raise Refused("the target gives no output to study")
+        return op.statistical_check(failure, got, job.rounding.pinned if job.rounding else None)
+    if got and op.compare(got).error_ratio <= 1:  # so it is fixed, or it goes wrong only on poison
+        return "check_memory", {"atomics": atomics}
+    if got and runtime.Test(list, dict, op.canonical, **_on_host(right)).is_right(got):
+        raise Refused("the wrong tokens have too many valid routings to list in a script")
+    return "check_values", {}
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _on_host(each) for name, each in value.items()}
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _on_zeroed_memory(target: Target, op: Op, watch: Watch) -> list[outputs.Outputs] | None:
+    """None if it raises, or returns the wrong kind of result."""
+    with suppress(Failed, Refused), target.bind(op, watch) as bound:
+        with watch("forward"), poison.poisoned_allocations(0):
+            results = [rank(bound.arguments) for rank in bound.ranks]
+        return [outputs_of(op, each) for each in results]
     return None
 
 
@@ -131,4 +174,6 @@ def _heading(job: CheckJob, script: Script) -> str:
         f"and with 2 if it cannot tell. Written by {writer}.",
     ]
     text = "\n\n".join(textwrap.fill(each, 110) for each in paragraphs if each)
-    return '"""' + re.sub(r'\\|"(?=")', r"\\\g<0>", text) + '\n"""\n\n'
+    # The target's words stay text: quotes, backslashes, NUL and surrogates are all escaped.
+    escaped = "".join(each if each == "\n" else '\\"' if each == '"' else repr(each)[1:-1] for each in text)
+    return f'"""{escaped}\n"""\n\n'

@@ -1,4 +1,7 @@
-"""Reading where a target rounds: the emulation that rounds in the same places gives the same bits."""
+"""Finding where a target rounds: an emulation that rounds at the same steps gives the same bits.
+
+The steps at which a kernel rounds, each with its format, are its rounding profile.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.tensors.problem import Problem, dtype_of
-from moehunt.harness.judge.compare import Comparison, input_quants
+from moehunt.harness.ops.layer.compare import LayerComparison, shares_a_scale
 from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS, Emulation
 from moehunt.reference.arithmetic.floats import FP32
 from moehunt.reference.decode import Decoder
@@ -21,15 +24,15 @@ from moehunt.reports.records.contracts import Rounding
 ROUTING_STEPS = ("logits", "scores", "score_sum", "unscaled_weights", "routing_weights")
 OUTPUT = "output"
 
-# Measured on vLLM's kernel at hidden 512: the true contract gives 93 to 100% of the bits, the runner-up 67%.
+# Measured on vLLM's kernel at hidden 512: the true profile gives 93 to 100% of the bits, the runner-up 67%.
 FITS = 0.9
 _WIDEST = 512
-_SURELY_FITS = 0.98  # it ends the search; at hidden 64 the true contract gives 99.6% and more
-_FEWEST_TOKENS, _FEWEST_OUTPUTS = 4, 64  # errors cluster by token, and the search tries a hundred contracts
+_SURELY_FITS = 0.98  # it ends the search; at hidden 64 the true profile gives 99.6% and more
+_FEWEST_TOKENS, _FEWEST_OUTPUTS = 4, 64  # errors cluster by token, and the search tries a hundred profiles
 _MOST_TOKENS, _MOST_SLOTS = 16, 48  # limits on the search's time
-_BLOCKS = (16, 32, 64, 128, 256)  # the depths at which a GEMM's loop steps
+_BLOCKS = (16, 32, 64, 128, 256)  # usual values of BLOCK_K
 _PASSES, _FARTHEST_MOVE = 3, 4
-# Where most kernels round. Requantizing the product hides the gradual gains that the search goes by.
+# Where most kernels round. With requantized inputs the search gains nothing step by step, so these go first.
 _USUAL = (
     "product gemm2",
     "gemm1 product weighted_result",
@@ -49,17 +52,17 @@ class Fit(NamedTuple):
 
 
 class RoundingSearch:
-    """One output, and how well each contract reproduces it."""
+    """Searches for the rounding profile that reproduces a sample of one output's rows."""
 
     def __init__(
         self,
         problem: Problem,
         output: Tensor,
-        comparison: Comparison,
+        comparison: LayerComparison,
         decoder: Decoder,
         among: Tensor | bool = True,
     ) -> None:
-        tokens = (comparison.tokens.regular & among & _has_plain_scores(problem, comparison.ids)).nonzero()[
+        tokens = (comparison.rows.regular & among & _has_plain_scores(problem, comparison.ids)).nonzero()[
             :, 0
         ]
         most = max(_FEWEST_TOKENS, min(_MOST_TOKENS, _MOST_SLOTS // comparison.ids.shape[1]))
@@ -68,7 +71,7 @@ class RoundingSearch:
         self._got = output.to(problem.hidden_states.device)[tokens].double()
         self._rows: Tensor | slice = tokens
         self._ids = comparison.ids
-        if "fp8_tensor" not in input_quants(problem):  # whose scale needs every token
+        if not shares_a_scale(problem):
             problem, self._ids, self._rows = problem.of_tokens(tokens), self._ids[tokens], slice(None)
         self.problem, self._conventions, self._decoder = problem, comparison.conventions, decoder
         self._fits: dict[frozenset[tuple[str, str]], Fit] = {}
@@ -76,7 +79,7 @@ class RoundingSearch:
 
     @property
     def outputs(self) -> int:
-        """Those that are not 0, which every contract gets right."""
+        """How many sampled elements are not 0. A zero matches under any profile."""
         return int(self._got.count_nonzero())
 
     @property
@@ -92,7 +95,7 @@ class RoundingSearch:
 
     @property
     def steps(self) -> list[str]:
-        """Those that this problem goes through, first to last."""
+        """The steps that this problem goes through, in order."""
         self.fit({})
         return self._steps
 
@@ -110,31 +113,31 @@ class RoundingSearch:
             self._steps = self._steps or list(emulation.steps)
         return self._fits[key]
 
-    def share(self, rounding: Rounding) -> float:
+    def match_rate(self, rounding: Rounding) -> float:
         return 1 - self.fit(rounding).misses / self.outputs
 
-    def read(self, hints: Sequence[Rounding], allowed: Allowed = lambda step, how: True) -> Rounding:
-        """The best contract found among those with `allowed` roundings alone. It may not fit."""
+    def best(self, hints: Sequence[Rounding], allowed: Allowed = lambda step, how: True) -> Rounding:
+        """The best profile found among those with `allowed` roundings alone. It may not fit."""
         best: Rounding = {}
         for candidate in self._candidates(hints, allowed):
             best = self._better(best, candidate(best))
-            if self.share(best) >= _SURELY_FITS:
+            if self.match_rate(best) >= _SURELY_FITS:
                 break
         return best
 
     def _candidates(
         self, hints: Sequence[Rounding], allowed: Allowed
     ) -> Iterator[Callable[[Rounding], Rounding]]:
-        """Ways to a better contract from the best so far, the cheapest first."""
+        """Ways to a better profile from the best so far, the cheapest first."""
 
         def ways(step: str, *, rare: bool) -> list[str]:
             return [how for how in self._ways(step, rare=rare) if allowed(step, how)]
 
-        def as_it_is(hint: Rounding, best: Rounding) -> Rounding:
+        def from_hint(hint: Rounding, best: Rounding) -> Rounding:
             return {step: how for step, how in hint.items() if step in self.steps and allowed(step, how)}
 
         usual = [dict.fromkeys(steps.split(), str(self.problem.dtype)) for steps in _USUAL]
-        yield from (partial(as_it_is, hint) for hint in (*hints, *usual))
+        yield from (partial(from_hint, hint) for hint in (*hints, *usual))
         plain, any_way = partial(ways, rare=False), partial(ways, rare=True)
         yield partial(self._descend, ways=plain)
         yield lambda best: self._descend(self.first_to_last(plain), plain)
@@ -154,10 +157,10 @@ class RoundingSearch:
         return self._better(rounding, *moves)
 
     def blocks(self, accumulator: str) -> list[int]:
-        """The depths at which it may be rounded. Once, at the end, would be a rounding of the result."""
+        """The BLOCK_K at which it may be rounded. One whole K would be a rounding of the result."""
         spec = self.problem.layer.spec
-        depth = spec.intermediate if accumulator == "gemm2_accumulator" else spec.hidden
-        return [block for block in _BLOCKS if block < depth]
+        k = spec.intermediate if accumulator == "gemm2_accumulator" else spec.hidden
+        return [block for block in _BLOCKS if block < k]
 
     def first_to_last(self, ways: Callable[[str], Iterable[str]]) -> Rounding:
         """Bits agree only once every step is right, but each right step in its turn lowers the noise."""
@@ -170,7 +173,7 @@ class RoundingSearch:
         return rounding
 
     def pruned(self, rounding: Rounding) -> Rounding:
-        """Without what changes no bit here. Of two steps that round one value, the later one stays."""
+        """Drops the roundings that change no bit here. Of two that round one value, the later stays."""
         for step in self.steps:
             rounding = self._better(_with(rounding, step, None), rounding) if step in rounding else rounding
         for step in ("scores", "unscaled_weights"):
@@ -206,11 +209,11 @@ class RoundingSearch:
             return [f"{dtype} {terms}every {block}" for block in blocks for terms in ("", "terms ")]
         if re.fullmatch("(gemm.|router|shared_gate)_(inputs|weights)|latent_weights", step):
             return []  # they are in the layer's dtype, or a step of their own rounds them
-        ways: list[str] = [
-            dtype,
-            *[f"{dtype} by expert"] * (step == "partial_sums"),
-            *[f"{dtype} truncated"] * rare,
-        ]
+        ways: list[str] = [dtype]
+        if step == "partial_sums":
+            ways.append(f"{dtype} by expert")
+        if rare:
+            ways.append(f"{dtype} truncated")
         if step in ROUTING_STEPS and (
             rare or (problem.router_logits is not None and dtype_of(problem.router_logits) == other)
         ):

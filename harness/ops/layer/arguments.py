@@ -1,18 +1,18 @@
 """A problem as the arguments that a plain function asks for."""
 
 from collections.abc import Callable, Collection
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from moehunt.cases.case import Case
+from moehunt.cases.fields import PASSED
 from moehunt.cases.formats.writers.draw import pack
 from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.cases.tensors.stored_layer import Mlp, Projection
-from moehunt.harness.targets.parameters import SCALARS
+from moehunt.harness.targets.target import Arguments
 
-Arguments = dict[str, Any]
 PER_TOKEN = ("hidden_states", "router_logits", "topk_weights", "topk_ids")
 
 
@@ -25,17 +25,8 @@ def call_arguments(case: Case, problem: Problem) -> Arguments:
     return placed | {"out_dtype": case.out_dtype and TORCH_DTYPES[case.out_dtype]}
 
 
-def with_routing_function(arguments: Arguments) -> Arguments:
-    weights, ids = arguments["topk_weights"], arguments["topk_ids"]
-    routed = {
-        "topk_weights": None,
-        "topk_ids": None,
-        "routing_function": lambda router_logits, top_k: (weights, ids),
-    }
-    return arguments | routed
-
-
 def layer_arguments(case: Case, problem: Problem, named: Collection[str]) -> Arguments:
+    """The weights and options among the `named` parameters, in the layouts of docs/targets.md."""
     layer, dtype, device = problem.layer, problem.hidden_states.dtype, problem.target_device
     experts = layer.experts
     if problem.expert_map is not None:
@@ -56,7 +47,7 @@ def layer_arguments(case: Case, problem: Problem, named: Collection[str]) -> Arg
             torch.stack(present).unflatten(0, (len(mlps), -1)).flatten(1, 2).to(device) if present else None
         )
 
-    arguments: Arguments = {name: getattr(case, name) for name in SCALARS} | {
+    arguments: Arguments = {name: getattr(case, name) for name in PASSED} | {
         "e_score_correction_bias": placed(layer.selection_bias, torch.float32),
         "expert_map": placed(problem.expert_map, torch.int32),
         "shared_gate": placed(layer.shared_gate, dtype),

@@ -1,0 +1,1 @@
+"""The whole MoE layer, forward."""

@@ -1,0 +1,138 @@
+"""The layer as an op."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from moehunt.cases.case import Case
+from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
+from moehunt.cases.tensors.generate import generate
+from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
+from moehunt.harness.jobs import RoundingQuery
+from moehunt.harness.judge.op import AcceptedRows, Mistake, Op, RoundingReport
+from moehunt.harness.judge.outputs import Outputs, OutputSpec, same_bits
+from moehunt.harness.ops.layer import script_tables
+from moehunt.harness.ops.layer.arguments import call_arguments, layer_arguments
+from moehunt.harness.ops.layer.compare import LayerComparison, LayerOracle
+from moehunt.harness.ops.layer.error_map import error_map
+from moehunt.harness.ops.layer.mistakes import layer_mistakes
+from moehunt.harness.ops.layer.rounding_policy import judge_rounding, narrow_cast, stage_of
+from moehunt.harness.ops.layer.rounding_search import RoundingSearch
+from moehunt.harness.targets.target import Arguments, Checkpoint
+from moehunt.reference.arithmetic.emulation import Emulation
+from moehunt.reference.decode import Decoder
+from moehunt.reference.layer import USUAL, Conventions
+from moehunt.reports.records.contracts import Rounding
+from moehunt.reports.records.findings import Failure
+
+
+class LayerOp(Op):
+    """Router, experts and combine. With several ranks, the sum of their outputs is judged.
+
+    Args:
+        case: The sizes and options.
+        problem: The weights and inputs.
+        checkpoint: Where a loader finds these weights. Without it they are written to a temporary folder.
+        keep_reference: Keep the float64 expectation however large it is, to judge many outputs.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        problem: Problem,
+        checkpoint: Checkpoint | None = None,
+        *,
+        keep_reference: bool = False,
+        conventions: Conventions = USUAL,
+        decoder: Decoder | None = None,
+    ) -> None:
+        super().__init__(case, problem.target_device)
+        self.problem, self._checkpoint = problem, checkpoint
+        self._oracle = LayerOracle(problem, conventions, decoder, keep=keep_reference)
+        self._latest: tuple[list[Tensor], LayerComparison] | None = None
+
+    @classmethod
+    def generate(cls, case: Case, device: str) -> Self:
+        return cls(case, generate(case, device))
+
+    def call_arguments(self) -> Arguments:
+        return call_arguments(self.case, self.problem)
+
+    def fixed_arguments(self, names: Collection[str]) -> Arguments:
+        return layer_arguments(self.case, self.problem, names)
+
+    def checkpoint(self) -> AbstractContextManager[Checkpoint]:
+        return nullcontext(self._checkpoint) if self._checkpoint else self._written()
+
+    @contextmanager
+    def _written(self) -> Iterator[Checkpoint]:
+        with tempfile.TemporaryDirectory(prefix="moehunt-") as scratch:
+            write_checkpoint(self.case, self.problem.layer, Path(scratch))
+            yield Checkpoint(Path(scratch), LAYER, temporary=True)
+
+    def output_specs(self) -> dict[str, OutputSpec]:
+        shape, dtype = list(self.problem.hidden_states.shape), TORCH_DTYPES[self.problem.out_dtype]
+        return {"output": OutputSpec(shape, (dtype,), torch.device(self.device).type)}
+
+    def reference(self) -> Outputs:
+        return {"output": Emulation(self.problem).run()}
+
+    def compare(self, outputs: Sequence[Outputs]) -> LayerComparison:
+        """The latest outputs must not be changed in place, since their comparison is kept."""
+        tensors = _tensors(outputs)
+        latest = self._latest
+        if latest is None or len(latest[0]) != len(tensors) or not all(map(same_bits, latest[0], tensors)):
+            latest = self._latest = tensors, self._oracle.compare(tensors)
+        return latest[1]
+
+    def mistakes(self, ignoring: Collection[str] | None = None) -> Iterator[Mistake]:
+        def variant(problem: Problem, conventions: Conventions) -> Op:
+            return LayerOp(self.case, problem, conventions=conventions, decoder=self._oracle.decoder)
+
+        return layer_mistakes(self.case, self.problem, variant, ignoring)
+
+    def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
+        """Names a cast to a narrower format than the layer's, and maps where the output is wrong."""
+        comparison, tensors, decoder = self.compare(outputs), _tensors(outputs), self._oracle.decoder
+        suspects = comparison.rows.regular & (
+            (comparison.rows.error_ratio > 1) | (comparison.error_ratio <= 1)
+        )
+        if not failure.mistake and failure.check != "finite" and len(tensors) == 1 and suspects.any():
+            search = RoundingSearch(self.problem, tensors[0], comparison, decoder, suspects)
+            if cast := narrow_cast(search):
+                step, how = cast
+                summary, code = f"{step} is held in {how}", f"cast:{step}:{how.partition(' ')[0]}"
+                failure = replace(failure, code=code, kind="cast", stage=stage_of(step), summary=summary)
+        if comparison.error_ratio > 1:
+            failure = replace(failure, errors=error_map(comparison, self.problem, tensors, decoder))
+        return failure
+
+    def read_rounding(self, outputs: Sequence[Outputs], query: RoundingQuery) -> RoundingReport | None:
+        if len(outputs) > 1:  # the ranks' own roundings are not emulated
+            return None
+        search = RoundingSearch(
+            self.problem, outputs[0]["output"], self.compare(outputs), self._oracle.decoder
+        )
+        return judge_rounding(search, query) if search.is_readable else None
+
+    def accepted_rows(self) -> AcceptedRows:
+        return script_tables.accepted_rows(self._oracle)
+
+    def statistical_check(
+        self, failure: Failure, outputs: Sequence[Outputs], pinned: Rounding | None
+    ) -> tuple[str, dict[str, Any]]:
+        if failure.check in ("rms", "mean"):
+            return "check_noise", script_tables.noise_table(self._oracle, _tensors(outputs))
+        return "check_rounding", script_tables.rounding_table(
+            self._oracle, _tensors(outputs), failure.rounds, pinned
+        )
+
+
+def _tensors(outputs: Sequence[Outputs]) -> list[Tensor]:
+    return [rank["output"] for rank in outputs]
