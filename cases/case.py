@@ -140,6 +140,7 @@ class Case(
 
     @property
     def spec(self) -> LayerSpec:
+        """What the layer computes, without the settings that only its model family has."""
         biased = self.e_score_correction_bias is not None
         return LayerSpec(
             experts=self.experts,
@@ -168,11 +169,13 @@ class Case(
 
     @property
     def scheme(self) -> Scheme:
+        """How the experts' projections are quantized."""
+        storage = FORMATS[self.format].storage
         if self.weight_bits is None or self.weight_scales is None:
             return DENSE
         group = self.group_size or 1
         return Scheme(
-            storage=FORMATS[self.format].storage,
+            storage=storage,
             bits=self.weight_bits,
             granularity=self.weight_scales,
             group_rows=(self.block_rows or group) if self.weight_scales == "block" else 1,

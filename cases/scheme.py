@@ -1,4 +1,4 @@
-"""How one projection is quantized: a single value that the writers, the decoders and the kernels share."""
+"""How one projection is quantized, in terms that the writers, the reference and the kernels share."""
 
 from typing import Literal
 
@@ -33,6 +33,8 @@ InputQuant = Literal[
 
 
 class Scheme(Struct, frozen=True, kw_only=True):
+    """The storage format of one projection's weight, and the quantization of its input."""
+
     storage: Storage = "dense"
     bits: int = 16
     granularity: Granularity = "tensor"

@@ -33,10 +33,10 @@ REAL_SIZE_CASES = [
     for name, tokens in (("qwen3-30b", 2048), ("mixtral-tp2", 1024), ("deepseek-v3-tp8", 128))
 ]
 
-# A selection bias shows its precision only if it is large, the dtype is narrow, and many choices are close.
+# Casting the selection bias changes the routing only with a large bias, a 16-bit dtype and close scores.
 BIAS_CASE = _shape(32, 4, 8, 8) | {"tokens": 32, "dtype": "bf16", "e_score_correction_bias": "large"}
 
-# Weights that are dequantized in registers, in a pipeline that is long and full, are where races hide.
+# Races are likeliest where weights are dequantized in registers, in a long and full pipeline.
 _PIPELINED = _shape(4, 2, 2048, 1024) | {"dtype": "bf16", "weight_bits": 4, "weight_scales": "group"}
 RACE_CASES = [
     _PIPELINED | {"format": name, "group_size": group, "tokens": tokens}
@@ -69,7 +69,7 @@ LARGE_SIZES = {
 
 
 def peak_bytes(case: Case) -> int:
-    """Roughly what judging the case takes: the weights as drawn, stacked and guarded, and its activations."""
+    """Roughly the memory that judging `case` takes: three copies of the weights, and the activations."""
     shared = case.shared_experts * (case.shared_intermediate or case.intermediate)
     weights = 3 * case.experts * case.hidden * case.intermediate
     weights += 3 * (case.experts * (case.latent or 0) * case.intermediate + case.hidden * shared)

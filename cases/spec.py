@@ -56,6 +56,8 @@ class Activation(Struct, frozen=True, kw_only=True):
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):
+    """A layer's sizes and options: everything that defines its function except the tensors."""
+
     experts: int
     hidden: int
     intermediate: int

@@ -1,4 +1,4 @@
-"""Every stored file names its format and that format's version."""
+"""Versioned JSON files: each names its format and that format's version."""
 
 import json
 from functools import cache
@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from moehunt.cases.case import Case
-from moehunt.cases.errors import InvalidInput, slip, unknown
+from moehunt.cases.errors import InvalidInput, find_typo, unknown
 from moehunt.cases.fields import parse_value
 from moehunt.cases.files import read_object, write_atomically
 
@@ -20,12 +20,15 @@ VERSIONS = {
     "moehunt-known": 1,
     "moehunt-tiles": 1,
 }
-_UNEDITED = "moehunt-run"  # no person writes one, and a report reads hundreds
+_MACHINE_WRITTEN = "moehunt-run"  # not checked for typos: nobody edits one, and a report reads hundreds
 T = TypeVar("T", bound=msgspec.Struct)
 
 
 def store(path: Path, format: str, content: msgspec.Struct, *, expanded_levels: int = 8) -> None:
-    """What lies deeper than `expanded_levels` stays on one line, so that a diff shows one change a line."""
+    """Writes `content` to `path` as the current version of `format`, a key of `VERSIONS`.
+
+    What lies deeper than `expanded_levels` stays on one line, so that a diff shows one change a line.
+    """
     whole = {"format": format, "version": VERSIONS[format], **msgspec.to_builtins(content)}
     write_atomically(path, _indented(whole, expanded_levels, "\n") + "\n")
 
@@ -43,6 +46,7 @@ def _indented(value: Any, levels: int, newline: str) -> str:
 
 
 def load(path: Path, format: str, kind: type[T]) -> T:
+    """Reads the file at `path`, which must be of `format`, as a `kind`. Bad files raise `InvalidInput`."""
     content = read_object(path)
     try:
         return decode(content, format, kind)
@@ -51,9 +55,10 @@ def load(path: Path, format: str, kind: type[T]) -> T:
 
 
 def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
+    """As `load`, for JSON `content` that is already parsed."""
     body = dict(content)
     for key in ("format", "version"):
-        if key not in body and (misspelt := slip(key, body)):
+        if key not in body and (misspelt := find_typo(key, body)):
             raise InvalidInput(unknown("key", misspelt, [key]))
     name, version = body.pop("format", None), body.pop("version", None)
     if name != format:
@@ -65,7 +70,9 @@ def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
             f"it is {format} version {version}, and this moehunt reads up to {VERSIONS[format]}: upgrade it"
         )
     try:
-        return msgspec.convert(body if format == _UNEDITED else respelt(body, kind), kind)
+        return msgspec.convert(
+            body if format == _MACHINE_WRITTEN else _normalize(body, _type_info(kind), ""), kind
+        )
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidInput(str(error).replace("`", "")) from error
 
@@ -73,37 +80,33 @@ def decode(content: dict[str, Any], format: str, kind: type[T]) -> T:
 _type_info = cache(inspect.type_info)
 
 
-def respelt(content: Any, kind: type) -> Any:
-    """Whatever has the wrong type is left for msgspec to refuse."""
-    return _respelt(content, _type_info(kind), "")
-
-
-def _respelt(value: Any, kind: inspect.Type, place: str) -> Any:
+def _normalize(value: Any, kind: inspect.Type, where: str) -> Any:
+    """Normalizes spellings such as `torch.bfloat16` and reports typos. msgspec checks the types after."""
     match kind, value:
         case inspect.UnionType(types=(only, inspect.NoneType())), _ if value is not None:
-            return _respelt(value, only, place)
+            return _normalize(value, only, where)
         case inspect.StructType() as struct, dict():
-            return _struct(value, struct, place)
+            return _normalize_struct(value, struct, where)
         case inspect.DictType(value_type=inner), dict():
-            return {key: _respelt(each, inner, f"{place}[{key!r}]") for key, each in value.items()}
+            return {key: _normalize(each, inner, f"{where}[{key!r}]") for key, each in value.items()}
         case ((inspect.ListType(item_type=inner) | inspect.VarTupleType(item_type=inner)), list()):
-            return [_respelt(each, inner, f"{place}[{at}]") for at, each in enumerate(value)]
+            return [_normalize(each, inner, f"{where}[{at}]") for at, each in enumerate(value)]
         case inspect.LiteralType(values=known), _ if value not in known:
-            raise InvalidInput(unknown(place.lstrip("."), value, known))
+            raise InvalidInput(unknown(where.lstrip("."), value, known))
     return value
 
 
-def _struct(content: dict[str, Any], struct: inspect.StructType, place: str) -> dict[str, Any]:
+def _normalize_struct(content: dict[str, Any], struct: inspect.StructType, where: str) -> dict[str, Any]:
     fields = {each.encode_name: each.type for each in struct.fields}
     try:
         if struct.cls is Case:
             return {key: each if key == "knobs" else parse_value(key, each) for key, each in content.items()}
         for key in (key for key in content if key not in fields):
-            # A record that may gain fields takes unknown ones, unless they look like a field that it lacks.
-            if struct.forbid_unknown_fields or slip(key, fields.keys() - content.keys()):
+            # A later release may add keys, so one is refused only if it looks like a typo of a missing key.
+            if struct.forbid_unknown_fields or find_typo(key, fields.keys() - content.keys()):
                 raise InvalidInput(unknown("key", key, fields))
     except InvalidInput as error:
-        raise InvalidInput(f"{place.lstrip('.')}: {error}" if place else str(error)) from error
+        raise InvalidInput(f"{where.lstrip('.')}: {error}" if where else str(error)) from error
     return content | {
-        key: _respelt(each, fields[key], f"{place}.{key}") for key, each in content.items() if key in fields
+        key: _normalize(each, fields[key], f"{where}.{key}") for key, each in content.items() if key in fields
     }

@@ -1,4 +1,4 @@
-"""From each storage format's bytes to W = codes * scales * factor, exactly."""
+"""Decodes each storage format's bytes to float64, exactly. It shares no code with the kernels."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _CACHED_ELEMENTS = 2**22
 
 @dataclass(frozen=True)
 class Decoded:
+    """A weight W = codes * scales * factor. The parts stay apart, since kernels round between them."""
+
     codes: Tensor  # [N, K], less the zero point
     scales: Tensor | None = None  # [N, K]
     factor: float = 1.0
@@ -27,21 +29,21 @@ class Decoded:
 
 
 class Decoder:
-    """Decodes on one device, and remembers small weights only: a real layer is never whole in float64."""
+    """Decodes projections on `device`. It caches only small weights: a real layer is too large in float64."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._kept: dict[int, tuple[Projection, Decoded]] = {}
-        self._room = _CACHED_ELEMENTS
+        self._cache: dict[int, tuple[Projection, Decoded]] = {}
+        self._cache_room = _CACHED_ELEMENTS
 
     def __call__(self, projection: Projection) -> Decoded:
-        if kept := self._kept.get(id(projection)):
-            return kept[1]
+        if cached := self._cache.get(id(projection)):
+            return cached[1]
         parts = {name: part.to(self.device) for name, part in projection.parts.items()}
         decoded = DECODERS[projection.scheme.storage](projection, parts)
-        if decoded.codes.numel() <= self._room:
-            self._room -= decoded.codes.numel()
-            self._kept[id(projection)] = projection, decoded
+        if decoded.codes.numel() <= self._cache_room:
+            self._cache_room -= decoded.codes.numel()
+            self._cache[id(projection)] = projection, decoded
         return decoded
 
 
@@ -80,8 +82,8 @@ def _scale_values(scales: Tensor) -> Tensor:
     return scales.double()
 
 
-def _spread(grid: Tensor, projection: Projection, groups: Tensor | None = None) -> Tensor:
-    """One value for each cell of the scale grid to one for each weight."""
+def _expand(grid: Tensor, projection: Projection, groups: Tensor | None = None) -> Tensor:
+    """Expands a value for each scale to a value for each weight. `groups` is the act-order group index."""
     n, k = projection.rows, projection.columns
     down, across = projection.scheme.scale_span(n, k)
     columns = torch.arange(k, device=grid.device) // across if groups is None else groups.long()
@@ -94,9 +96,9 @@ def _gptq(projection: Projection, parts: Parts) -> Decoded:
     words = parts["qzeros"].long()
     if projection.scheme.storage == "gptq":  # v1 holds zero - 1, subtracted across the whole word
         words = words + sum(1 << shift for shift in range(0, 32, bits))
-    zeros = _spread(_fields(words.int(), bits, projection.rows).T, projection, groups)
+    zeros = _expand(_fields(words.int(), bits, projection.rows).T, projection, groups)
     codes = _fields(parts["qweight"].T, bits, projection.columns)
-    return Decoded((codes - zeros).double(), _spread(parts["scales"].T.double(), projection, groups))
+    return Decoded((codes - zeros).double(), _expand(parts["scales"].T.double(), projection, groups))
 
 
 def _awq(projection: Projection, parts: Parts) -> Decoded:
@@ -106,8 +108,8 @@ def _awq(projection: Projection, parts: Parts) -> Decoded:
     def unpack(words: Tensor) -> Tensor:
         return _fields(words, 4, words.shape[1] * 8)[:, nibble].T
 
-    codes = unpack(parts["qweight"]) - _spread(unpack(parts["qzeros"]), projection)
-    return Decoded(codes.double(), _spread(parts["scales"].T.double(), projection))
+    codes = unpack(parts["qweight"]) - _expand(unpack(parts["qzeros"]), projection)
+    return Decoded(codes.double(), _expand(parts["scales"].T.double(), projection))
 
 
 def _packed_int(projection: Projection, parts: Parts) -> Decoded:
@@ -115,7 +117,7 @@ def _packed_int(projection: Projection, parts: Parts) -> Decoded:
     zeros: Tensor | int = 2 ** (scheme.bits - 1)
     if not scheme.symmetric:
         count = scheme.scale_grid(projection.rows, projection.columns)[0]
-        zeros = _spread(
+        zeros = _expand(
             _fields(
                 parts["weight_zero_point"].reshape(-1, parts["weight_scale"].numel() // count).T,
                 scheme.bits,
@@ -125,18 +127,18 @@ def _packed_int(projection: Projection, parts: Parts) -> Decoded:
             groups,
         )
     codes = _fields(parts["weight_packed"], scheme.bits, projection.columns) - zeros
-    return Decoded(codes.double(), _spread(parts["weight_scale"].double(), projection, groups))
+    return Decoded(codes.double(), _expand(parts["weight_scale"].double(), projection, groups))
 
 
 def _int(projection: Projection, parts: Parts) -> Decoded:
     groups, codes = parts.get("weight_g_idx"), parts["weight"].double()
     if not projection.scheme.symmetric:
-        codes = codes - _spread(parts["weight_zero_point"].double(), projection, groups)
-    return Decoded(codes, _spread(parts["weight_scale"].double(), projection, groups))
+        codes = codes - _expand(parts["weight_zero_point"].double(), projection, groups)
+    return Decoded(codes, _expand(parts["weight_scale"].double(), projection, groups))
 
 
 def _scaled(codes: Tensor, projection: Projection, parts: Parts, factor: float = 1.0) -> Decoded:
-    return Decoded(codes, _spread(_scale_values(parts["weight_scale"]), projection), factor)
+    return Decoded(codes, _expand(_scale_values(parts["weight_scale"]), projection), factor)
 
 
 def _fp8(projection: Projection, parts: Parts) -> Decoded:

@@ -1,4 +1,4 @@
-"""The layer, once. Its arithmetic is a parameter: exact, rounded like some kernel's, or with error bars."""
+"""The layer's forward pass, written once over an `Arithmetic`: exact, rounded, or with an error budget."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class Conventions:
 
     int8_divisor: float = 127.5  # compressed-tensors'; vLLM divides by 127
     quantize_before_weighting: bool = False  # with the weight on the input: w * q(x), not q(w * x)
-    input_quant: Mapping[str, InputQuant | None] = field(default_factory=dict)  # by stage, over the scheme's
+    input_quant: Mapping[str, InputQuant | None] = field(default_factory=dict)  # by stage; overrides scheme
 
 
 USUAL = Conventions()
@@ -31,6 +31,8 @@ WEIGHTS_ONLY = Conventions(input_quant=dict.fromkeys(("gate_up", "down", "latent
 
 
 class Arithmetic(Protocol[N]):
+    """The steps of the layer, on numbers of type N. `Emulation` and `Budget` implement it."""
+
     conventions: Conventions
 
     def exact(self, values: Tensor) -> N: ...
@@ -40,26 +42,33 @@ class Arithmetic(Protocol[N]):
     def joined(self, terms: Sequence[N]) -> N:
         """Concatenate along axis 1."""
 
-    def quantized(self, x: N, bank: GroupedWeights) -> N: ...
-    def linear(self, x: N, bank: GroupedWeights) -> N: ...
+    def quantized(self, x: N, weights: GroupedWeights) -> N:
+        """x, quantized and dequantized as the scheme of each row's projection asks."""
+
+    def linear(self, x: N, weights: GroupedWeights) -> N: ...
     def activated(self, gate: N | None, up: N, activation: Activation) -> N: ...
     def weighted_input(self, x: N, weight: N) -> N: ...
     def before_down(self, h: N, weight: N) -> N:
-        """h itself. Some kernels store it already weighted."""
+        """h, with its value unchanged: the step at which some kernels store it already weighted."""
 
-    def weighted(self, y: N, weight: N) -> N: ...
+    def weighted(self, y: N, weight: N) -> N:
+        """An expert's output times its routing weight."""
+
     def combined(self, terms: N, ids: Tensor) -> N:
         """Sum [T, n, H] over n."""
 
     def normed(self, values: Tensor) -> N:
         """The router's input, after the steps of a norm."""
 
-    def gated(self, y: N, logit: N) -> N: ...
+    def gated(self, y: N, logit: N) -> N:
+        """The shared expert's output times sigmoid(logit)."""
+
     def added(self, routed: N, shared: N) -> N: ...
     def output(self, y: N) -> N: ...
 
 
 def router_logits(problem: Problem, a: Arithmetic[N]) -> N:
+    """The logits [T, E]: the problem's own, or else those of the layer's router, in arithmetic `a`."""
     layer, x = problem.layer, problem.hidden_states.double()
     if problem.router_logits is not None or layer.router is None:
         assert problem.router_logits is not None
@@ -72,7 +81,14 @@ def router_logits(problem: Problem, a: Arithmetic[N]) -> N:
 
 
 def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
-    """out = sum over slots of weight * expert(x), plus the shared expert."""
+    """The layer's output [T, H]: the sum over slots of weight * expert(x), plus the shared expert.
+
+    Args:
+        problem: The layer and its inputs.
+        ids: Each token's experts, [T, k].
+        weights: Their routing weights, [T, k], with the routed scaling factor in them.
+        a: The arithmetic to compute in.
+    """
     layer, tokens = problem.layer, len(ids)
     x = a.exact(problem.hidden_states)
     out = _latent(
@@ -106,7 +122,7 @@ def _mlp(
     x: N,
     experts: Sequence[Mlp],
     counts: Sequence[int],
-    like: Mlp,
+    template: Mlp,
     a: Arithmetic[N],
     weight: N | None = None,
 ) -> list[N]:
@@ -114,34 +130,34 @@ def _mlp(
     spec = problem.layer.spec
     on_input = weight if spec.routing.weight_on_input else None
 
-    def bank(role: str) -> GroupedWeights:
+    def grouped(role: str) -> GroupedWeights:
         projections = [expert.projections[role] for expert in experts]
         return GroupedWeights(
-            "down" if role == "down" else "gate_up", projections, counts, like.projections[role].rows
+            "down" if role == "down" else "gate_up", projections, counts, template.projections[role].rows
         )
 
-    gate = _project(x, bank("gate"), a, on_input) if spec.activation.gated else None
-    h = a.activated(gate, _project(x, bank("up"), a, on_input), spec.activation)
+    gate = _project(x, grouped("gate"), a, on_input) if spec.activation.gated else None
+    h = a.activated(gate, _project(x, grouped("up"), a, on_input), spec.activation)
     if weight is not None and on_input is None:
         h = a.before_down(h, weight)
     if problem.tp_size == 1:
-        return [_project(h, bank("down"), a)]
+        return [_project(h, grouped("down"), a)]
     return [
         _project(
             a.moved(h, partial(_slice_of, rank, problem.tp_size)),
-            replace(bank("down"), with_bias=rank == 0),
+            replace(grouped("down"), with_bias=rank == 0),
             a,
         )
         for rank in range(problem.tp_size)
     ]
 
 
-def _project(x: N, bank: GroupedWeights, a: Arithmetic[N], weight: N | None = None) -> N:
+def _project(x: N, weights: GroupedWeights, a: Arithmetic[N], weight: N | None = None) -> N:
     if weight is None:
-        return a.linear(a.quantized(x, bank), bank)
+        return a.linear(a.quantized(x, weights), weights)
     if a.conventions.quantize_before_weighting:
-        return a.linear(a.weighted_input(a.quantized(x, bank), weight), bank)
-    return a.linear(a.quantized(a.weighted_input(x, weight), bank), bank)
+        return a.linear(a.weighted_input(a.quantized(x, weights), weight), weights)
+    return a.linear(a.quantized(a.weighted_input(x, weight), weights), weights)
 
 
 def _latent(x: N, projection: Projection | None, tokens: int, a: Arithmetic[N]) -> N:
@@ -149,7 +165,7 @@ def _latent(x: N, projection: Projection | None, tokens: int, a: Arithmetic[N]) 
 
 
 def _slice_of(rank: int, size: int, h: Tensor) -> Tensor:
-    """A rank sees its own columns only, also when it looks for a dynamic scale."""
+    """h with the other ranks' columns zeroed, so that a dynamic scale sees only this rank's."""
     return torch.where(torch.arange(h.shape[1], device=h.device) * size // h.shape[1] == rank, h, 0)
 
 

@@ -108,7 +108,7 @@ def rewritten(tmp_path, kind, *edits, encoding="utf-8"):
 
 @pytest.mark.parametrize("kind", ["contract", "known", "tiles"])
 def test_other_files_as_people_save_them_are_the_same(tmp_path, kind):
-    edits = [('"top_k"', '"logits_dtype": "{}", "top_k"')] * (kind != "tiles")
+    edits = [] if kind == "tiles" else [('"top_k"', '"logits_dtype": "{}", "top_k"')]
     plain = rewritten(tmp_path, kind, *((old, new.format("bf16")) for old, new in edits))
     spelt = ((old, new.format("torch.bfloat16")) for old, new in edits)
     assert rewritten(tmp_path, kind, *spelt, encoding="utf-8-sig") == plain

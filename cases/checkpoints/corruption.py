@@ -1,7 +1,8 @@
-"""Checkpoints that a loader must refuse: making them, and telling them by their values."""
+"""Corrupt checkpoints, which a loader must refuse: creating them, and detecting corrupt values."""
 
 import os
 from pathlib import Path
+from typing import assert_never
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ _CODES = (".weight", ".qweight", ".weight_packed", "_blocks", "_proj")
 
 
 def damage_tensors(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`tensors`, by name, with the corruption that `case.damage` asks for."""
+
     def last(*endings: str) -> str:
         return [name for name in tensors if name.endswith(endings)][-1]  # the routed experts come last
 
@@ -37,17 +40,21 @@ def damage_tensors(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         case "input_scales":
             name = last("up_proj.input_scale", "w3.input_scale")
             return tensors | {name: tensors[name] * 2}
-    return tensors
+        case "cut_file" | None:
+            return tensors
+        case _:
+            assert_never(case.damage)
 
 
 def damage_files(case: Case, folder: Path) -> None:
+    """Truncates a file of the checkpoint in `folder`, if `case.damage` asks for that."""
     if case.damage == "cut_file":
         file = max(folder.glob("*.safetensors"))
         os.truncate(file, file.stat().st_size - 1)
 
 
 def check_values(layer: StoredLayer) -> None:
-    """Refuse what shapes do not show: a group index out of range, or two scales for one input."""
+    """Raises if `layer` has a group index out of range, or different input scales for gate and up."""
     for mlp in (*layer.experts, *filter(None, [layer.shared])):
         for projection in mlp.projections.values():
             groups = projection.scheme.scale_grid(projection.rows, projection.columns)[1]

@@ -24,7 +24,11 @@ def key(*names: str, default: Any = REQUIRED) -> Key:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """`keys` and `fixed` are by the field names of `Case`; `tensors` is by those of `StoredLayer`."""
+    """How a model family names its config keys and tensors.
+
+    `keys` maps a `Case` field to its key in config.json, and `fixed` to the value that it always has.
+    `tensors` maps a `StoredLayer` field to its tensor's name within the block.
+    """
 
     keys: Mapping[str, Key]
     fixed: Mapping[str, Any] = field(default_factory=dict)

@@ -21,6 +21,8 @@ SIDE_CONFIGS = ("quantize_config.json", "hf_quant_config.json")
 
 
 class Folder:
+    """The safetensors files in `path`. Each is opened only when one of its tensors is read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._open: dict[str, Any] = {}
@@ -56,6 +58,7 @@ class Folder:
 
 
 def weight_map(index: Path) -> dict[str, str]:
+    """From each tensor's name to its file, as the shard `index` lists them."""
     files = read_object(index).get("weight_map")
     if not isinstance(files, dict):
         raise InvalidCheckpoint(f"{index} has no weight_map")
@@ -75,7 +78,7 @@ def _is_inside(folder: Path, file: str) -> bool:
 
 
 def quantization_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
-    """Older GPTQ and ModelOpt releases keep them in a file of their own."""
+    """The quantization settings in `config`, and in the extra files of older GPTQ and ModelOpt releases."""
     text = _object(config, "text_config", CONFIG)
     settings = _object(config, "quantization_config", CONFIG) or _object(text, "quantization_config", CONFIG)
     gptq, modelopt = (folder / name for name in SIDE_CONFIGS)
@@ -98,7 +101,10 @@ def _object(holder: dict[str, Any], key: str, file: str) -> dict[str, Any]:
 
 
 def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:
-    """What the names of each layer's MoE tensors start with. Its router marks it: config keys may not."""
+    """From each MoE layer's number to the prefix of its tensors' `names`.
+
+    A layer counts if it has the router of `family`, since not every config says which layers are dense.
+    """
     block = f"(?:{family.block}|mlp)\\." if family.block else ""
     router = re.compile(rf"((?:.*\.)?layers\.(\d+)\.{block}){re.escape(family.tensors['router'])}")
     found = {
@@ -112,6 +118,7 @@ def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:
 
 
 def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
+    """The entry of `block_prefixes` for `layer`. An error lists the MoE layers."""
     found = block_prefixes(names, family)
     if layer not in found:
         first, last = min(found), max(found)
@@ -123,7 +130,7 @@ def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:
 
 
 def _first_cut_tensor(path: Path) -> str | None:
-    """safetensors refuses a cut file without saying what is lost."""
+    """Names the first tensor that a truncated file has lost, which safetensors' own error does not."""
     with path.open("rb") as file:
         try:
             header = read_header(lambda start, count: os.pread(file.fileno(), count, start))

@@ -1,4 +1,4 @@
-"""The header of a safetensors file, for the files that the library cannot open: remote or cut ones."""
+"""The header of a safetensors file, for the files that the library cannot open: remote or truncated ones."""
 
 import json
 import math
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 
 
 def read_header(read: Callable[[int, int], bytes]) -> dict[str, Entry]:
-    """`read(start, count)` gives bytes of the file."""
+    """Each tensor's entry, by name. `read(start, count)` returns bytes of the file."""
     length = int.from_bytes(read(0, 8), "little")
     if not 0 < length <= MAX_HEADER_BYTES:
         raise InvalidCheckpoint(f"its header claims {length} bytes")

@@ -29,7 +29,7 @@ CHUNK_BYTES = 64 * 2**20
 
 
 def fetch_layer(repo: str, layer: int | None) -> Path:
-    """A local checkpoint with the repository's settings and the tensors of one MoE block."""
+    """A cached local checkpoint with the config of `repo` and one MoE `layer`, by default the first."""
     try:
         return _fetch(repo, layer)
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:

@@ -9,8 +9,8 @@ import msgspec
 from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.families import ACTIVATION_NAMES, FAMILIES, REQUIRED, Family, Key
 from moehunt.cases.dtypes import TORCH_NAMES, short_name
-from moehunt.cases.errors import InvalidCheckpoint, slip, unknown
-from moehunt.cases.spec import LayerSpec
+from moehunt.cases.errors import InvalidCheckpoint, find_typo, unknown
+from moehunt.cases.spec import LayerSpec, is_gated
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class ModelConfig:
 
 
 def parse_config(config: Mapping[str, Any]) -> ModelConfig:
+    """The MoE layer that `config`, the content of a config.json, describes."""
     nested = config.get("text_config")
     text = {**config, **nested} if isinstance(nested, dict) else config
     _check_spelling(text, ["model_type"])
@@ -61,7 +62,7 @@ def parse_config(config: Mapping[str, Any]) -> ModelConfig:
 
 
 def family_spec(case: Case, config: Mapping[str, Any]) -> LayerSpec:
-    """The case's spec, with the settings that only its family has."""
+    """`case.spec`, plus the settings in `config` that only its family has."""
     if case.family is None:
         return case.spec
     extra = {field: _small_number(config, key) for field, key in FAMILIES[case.family].spec_keys.items()}
@@ -82,17 +83,17 @@ def config_of(case: Case, layer: int) -> dict[str, Any]:
     config |= {key.names[0]: settings[field] for field, key in family.keys.items()}
     config |= {key.names[0]: key.default for key in family.spec_keys.values()}
     if family.activation_key:
-        spelt = next(name for name, kind in ACTIVATION_NAMES.items() if kind == case.activation)
-        config[family.activation_key] = spelt
+        spelling = next(name for name, kind in ACTIVATION_NAMES.items() if kind == case.activation)
+        config[family.activation_key] = spelling
     if case.family == "deepseek_v2":
         config["topk_method"] = "group_limited_greedy" if case.num_expert_group else "greedy"
     return config
 
 
 def _check_spelling(config: Mapping[str, Any], names: Sequence[str]) -> None:
-    """A config has many keys that are not ours, so only one that is nearly a missing key is misspelt."""
+    """If `config` has none of `names`, reports a key that looks like a typo of one. Others are ignored."""
     for name in () if config.keys() & names else names:
-        if misspelt := slip(name, config):
+        if misspelt := find_typo(name, config):
             raise InvalidCheckpoint(f"config.json: {unknown('key', misspelt, [name])}")
 
 
@@ -116,8 +117,8 @@ def _activation(config: Mapping[str, Any], family: Family) -> str:
     if family.activation_key is None or family.activation_key not in config:
         return family.activation
     name = str(config[family.activation_key])
-    gated = family.activation != "relu2"
-    known = {spelt: kind for spelt, kind in ACTIVATION_NAMES.items() if (kind != "relu2") == gated}
+    gated = is_gated(family.activation)
+    known = {spelling: kind for spelling, kind in ACTIVATION_NAMES.items() if is_gated(kind) == gated}
     if name not in known:
         raise InvalidCheckpoint(f"config.json: {unknown(family.activation_key, name, known)}")
     return known[name]

@@ -19,7 +19,7 @@ from moehunt.cases.checkpoints.model_config import parse_config
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput
 from moehunt.cases.files import read_object
 from moehunt.cases.formats.parts import FLOATS, Part, check_part, check_parts
-from moehunt.cases.formats.read_config import scheme_of
+from moehunt.cases.formats.tools import scheme_of
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
 # Other tools' names for the parts that `moehunt.cases.formats.parts` lists.
@@ -36,7 +36,10 @@ FUSED_SUFFIXES = {
 
 
 def locate(checkpoint: str | os.PathLike[str], layer: int | None) -> Path:
-    """The folder that holds the layer, by default the first. For a hub id, only that layer is downloaded."""
+    """The local folder for `checkpoint`, a folder or a hub id.
+
+    From the hub, only `layer` is downloaded, by default the first MoE layer.
+    """
     path = Path(checkpoint)
     if path.is_dir():
         if not (path / CONFIG).exists():
@@ -52,16 +55,19 @@ def locate(checkpoint: str | os.PathLike[str], layer: int | None) -> Path:
 
 
 def first_layer(folder: Path) -> int:
+    """The number of the first MoE layer of the checkpoint in `folder`."""
     family = parse_config(read_object(folder / CONFIG)).family
     return min(block_prefixes(Folder(folder).files, family))
 
 
 def read_layer(checkpoint: str | os.PathLike[str], layer: int) -> StoredLayer:
-    """The layer of a folder or a hub id. A missing or misshapen tensor is refused by name."""
+    """Layer number `layer` of `checkpoint`, a folder or a hub id. An error names the tensor at fault."""
     return _Block(locate(checkpoint, layer), layer).layer()
 
 
 class _Block:
+    """Finds the tensors of one MoE block and checks their dtypes and shapes."""
+
     def __init__(self, path: Path, layer: int) -> None:
         config = read_object(path / CONFIG)
         self.model = parse_config(config)

@@ -15,7 +15,7 @@ from moehunt.cases.checkpoints.folder import CONFIG, INDEX, SINGLE
 from moehunt.cases.checkpoints.model_config import config_of
 from moehunt.cases.files import write_object
 from moehunt.cases.formats.table import FORMATS, UNQUANTIZED
-from moehunt.cases.formats.write_config import quantization_config
+from moehunt.cases.formats.tools import quantization_config
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
 LAYER = 1  # not 0, so that a loader has to use the number
@@ -24,11 +24,11 @@ _FUSED_SUFFIXES = {"weight": "", "bias": "_bias", "weight_packed": "_blocks", "w
 
 
 def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
-    """`layer` becomes layer `LAYER` of a model of `case.family`."""
+    """Writes `layer` into `folder`, as layer `LAYER` of a model of the family and format of `case`."""
     family = FAMILIES[str(case.family)]
     prefix, *other_prefixes = (
         ".".join(filter(None, (family.layers, str(layer), family.block))) + "."
-        for layer in (LAYER, *_OTHER_LAYERS * case.other_layers)
+        for layer in (LAYER, *(_OTHER_LAYERS if case.other_layers else ()))
     )
     tensors = {name: getattr(layer, field) for field, name in family.tensors.items()}
     if case.family == "ernie4_5_moe":
@@ -48,9 +48,9 @@ def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
 
     config: dict[str, Any] = config_of(case, max(_OTHER_LAYERS) if case.other_layers else LAYER)
     if case.format != UNQUANTIZED:
-        skipped = [family.tensors["router"].removesuffix(".weight")] + [
-            "shared_expert_gate"
-        ] * case.shared_gate
+        skipped = [family.tensors["router"].removesuffix(".weight")]
+        if case.shared_gate:
+            skipped.append("shared_expert_gate")
         skipped += [module for module, each in linears.items() if each.scheme.storage == "dense"]
         config["quantization_config"] = quantization_config(
             case, [each + module for each in (prefix, *other_prefixes) for module in skipped]
@@ -63,7 +63,7 @@ def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
 
 
 def joined(join: Callable[[list[Tensor], int], Tensor], tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """`torch.cat` or `torch.stack`, also of the 8-bit floats for which a GPU has neither."""
+    """`join(tensors, axis)` for `torch.cat` or `torch.stack`. It also works for FP8 tensors on a GPU."""
     dtype = tensors[0].dtype
     if dtype.itemsize > 1 or any(each.dtype != dtype for each in tensors):
         return join(list(tensors), axis)
@@ -117,7 +117,7 @@ def _fused(layer: StoredLayer, family: Family) -> dict[str, Tensor]:
 
 
 def _save(tensors: dict[str, Tensor], folder: Path, count: int) -> None:
-    """Tensors are sharded out in turn, so one projection spans several files."""
+    """Assigns tensors to `count` files round-robin, so that one projection spans several."""
     count = min(count, len(tensors))
     files = (
         [SINGLE] if count == 1 else [f"model-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]

@@ -16,8 +16,10 @@ INT32 = (torch.int32,)
 
 
 class Part(NamedTuple):
+    """What one tensor of a projection must look like."""
+
     dtypes: tuple[torch.dtype, ...]
-    shape: tuple[int, ...]  # any shape of one element stands for any other
+    shape: tuple[int, ...]  # all shapes with one element count as equal
     required: bool = True
 
 
@@ -128,6 +130,7 @@ def expected_parts(scheme: Scheme, rows: int, columns: int) -> dict[str, Part]:
 
 
 def check_part(name: str, tensor: torch.Tensor | None, part: Part) -> None:
+    """Raises `InvalidCheckpoint`, with the tensor's `name`, if `tensor` does not match `part`."""
     if tensor is None:
         if part.required:
             raise InvalidCheckpoint(f"tensor {name} is missing")

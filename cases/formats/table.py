@@ -1,20 +1,18 @@
 """Quantized checkpoint formats: one row each, with the settings that the format can hold."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from moehunt.cases.scheme import Granularity, InputQuant, Storage
 
-Tool = Literal["none", "gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt"]
 UNQUANTIZED = "unquantized"
 FORMAT_OPTIONS = ("weight_bits", "weight_scales", "input_quant", "zero_points", "act_order", "scale_dtype")
 
 
 @dataclass(frozen=True)
 class Format:
-    """Each tuple lists what a field of `Case` may be in this format, the plainest first."""
+    """A checkpoint format. Each tuple lists the values that a `Case` field may have, the simplest first."""
 
-    tool: Tool  # config.json's `quant_method`
+    tool: str | None  # config.json's `quant_method`: a key of `moehunt.cases.formats.tools.TOOLS`
     storage: Storage
     weight_bits: tuple[int | None, ...]
     weight_scales: tuple[Granularity | None, ...]
@@ -23,17 +21,17 @@ class Format:
     act_order: tuple[bool, ...] = (False,)
     scale_dtype: tuple[str | None, ...] = (None,)  # None: what the tool writes
     group_size: int | None = None  # where the format fixes it
-    multiple: int = 1  # of every width, so that words are whole
+    multiple: int = 1  # every width is a multiple of this, so that packed words are full
 
 
 _EITHER = (False, True)
-_CT: Tool = "compressed-tensors"
+_CT = "compressed-tensors"
 _WIDE_SCALES = (None, "fp32")
 _FP8_INPUTS: tuple[InputQuant, ...] = ("fp8_static", "fp8_tensor", "fp8_token", "fp8_group")
 _INTEGER_INPUTS: tuple[InputQuant | None, ...] = (None, "int8_token", "int8_static", *_FP8_INPUTS)
 
 FORMATS: dict[str, Format] = {
-    UNQUANTIZED: Format("none", "dense", (None,), (None,)),
+    UNQUANTIZED: Format(None, "dense", (None,), (None,)),
     "fp8": Format(
         _CT,
         "fp8",

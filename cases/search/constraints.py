@@ -1,7 +1,10 @@
-"""What makes a case meaningful. Drawing, shrinking and reading a saved case all go by these rules."""
+"""The rules that a valid case satisfies. Drawing, shrinking and reading a saved case all use them.
+
+The order of `RULES` is the order of repair, so changing it changes the cases that a seed draws.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -10,33 +13,36 @@ from typing import Any
 from moehunt.cases.case import DEFAULTS, Case
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import flatten
+from moehunt.cases.fields import FIELDS, flatten, names_where
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS, UNQUANTIZED
+from moehunt.cases.spec import is_gated
 
 MAX_ELEMENTS = 2**35  # in the weights, or in one activation buffer: three times DeepSeek-V3's layer
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A constraint on `fields`. `holds` takes a flattened case; `message` states the constraint."""
+
     message: str
     fields: tuple[str, ...]
     holds: Callable[[Mapping[str, Any]], bool]
 
 
 def rule(message: str, check: Callable[..., object], *fields: str) -> Rule:
-    """`check` takes two or more fields, by default those that its parameters name."""
+    """A `Rule` with this `message`. `check` takes two or more `fields`, by default its parameters' names."""
     fields = fields or tuple(inspect.signature(check).parameters)
     values = itemgetter(*fields)
     return Rule(message, fields, lambda case: bool(check(*values(case))))
 
 
-def only_where(fields: str, condition: str, check: Callable[..., object]) -> Iterator[Rule]:
-    """Each of the fields stays neutral unless the condition holds."""
+def only_where(fields: Sequence[str], condition: str, check: Callable[..., object]) -> Iterator[Rule]:
+    """Rules that keep each of `fields` at its default unless `check`, described by `condition`, holds."""
 
-    def holds(neutral: object, value: object, *others: object) -> object:
-        return value == neutral or check(*others)
+    def holds(default: object, value: object, *others: object) -> object:
+        return value == default or check(*others)
 
-    for name in fields.split():
+    for name in fields:
         yield rule(
             f"{name} needs {condition}",
             partial(holds, DEFAULTS[name]),
@@ -68,22 +74,22 @@ def _routing_rules() -> Iterator[Rule]:
     yield rule(
         "sparsemixer picks two", lambda scoring_func, top_k: scoring_func != "sparsemixer" or top_k == 2
     )
-    yield from only_where("group_score", "groups", lambda num_expert_group: num_expert_group)
+    yield from only_where(["group_score"], "groups", lambda num_expert_group: num_expert_group)
     yield from only_where(
-        "router_jitter_noise", "sparsemixer", lambda scoring_func: scoring_func == "sparsemixer"
+        ["router_jitter_noise"], "sparsemixer", lambda scoring_func: scoring_func == "sparsemixer"
     )
     yield from only_where(
-        "renormalize num_expert_group e_score_correction_bias",
+        ["renormalize", "num_expert_group", "e_score_correction_bias"],
         "softmax, sigmoid or sqrtsoftplus scores",
         lambda scoring_func: scoring_func not in ("topk_softmax", "sparsemixer"),
     )
     yield from only_where(
-        "scoring_func renormalize num_expert_group e_score_correction_bias",
+        ["scoring_func", "renormalize", "num_expert_group", "e_score_correction_bias"],
         "routing from logits",
         lambda routing, family: routing in ("logits", "router") or family,
     )
     yield from only_where(
-        "empty_slots repeated_ids", "ids from the caller", lambda routing: routing in ("given", "custom")
+        ["empty_slots", "repeated_ids"], "ids from the caller", lambda routing: routing in ("given", "custom")
     )
     yield rule("only a checkpoint has a router", lambda routing, family: routing != "router" or family)
     yield rule(
@@ -93,10 +99,11 @@ def _routing_rules() -> Iterator[Rule]:
 
 
 def _expert_rules() -> Iterator[Rule]:
-    yield from only_where("swiglu_limit", "a gated activation", lambda activation: activation != "relu2")
-    yield from only_where("swiglu_alpha swiglu_beta", "silu", lambda activation: activation == "silu")
+    for name, field in FIELDS.items():
+        if field.requires:
+            yield from only_where([name], *field.requires)
     yield from only_where(
-        "shared_gate shared_intermediate", "a shared expert", lambda shared_experts: shared_experts
+        ["shared_gate", "shared_intermediate"], "a shared expert", lambda shared_experts: shared_experts
     )
     yield rule(
         f"the weights have at most 2^{MAX_ELEMENTS.bit_length() - 1} elements",
@@ -111,6 +118,7 @@ def _expert_rules() -> Iterator[Rule]:
 
 
 def _fits_family(field: str, value: Any, name: str | None) -> bool:
+    """Whether a checkpoint of the family `name` can give `field` this `value`."""
     if name is None:
         return field != "latent" or value is None
     family = FAMILIES[name]
@@ -120,23 +128,21 @@ def _fits_family(field: str, value: Any, name: str | None) -> bool:
         return (value is not None) == ("selection_bias" in family.tensors)
     if field not in family.keys:
         return bool(value == family.fixed.get(field, DEFAULTS[field]))
-    if field in ("shared_experts", "swiglu_limit"):
+    if field in ("shared_experts", "swiglu_limit"):  # a family that has the key always uses it
         return bool(value)
     return value not in ("topk_softmax", "sparsemixer")
 
 
 def _checkpoint_rules() -> Iterator[Rule]:
-    for field in (
-        "scoring_func renormalize num_expert_group group_score e_score_correction_bias "
-        "routed_scaling_factor apply_router_weight_on_input activation swiglu_limit swiglu_alpha "
-        "swiglu_beta w1_bias w2_bias shared_experts shared_intermediate shared_gate latent expert_map"
-    ).split():
+    for field in names_where(lambda field: field.set_by_family):
         yield rule(f"{field} is as the family has it", partial(_fits_family, field), field, "family")
     yield from only_where(
-        "files other_layers tp_size ep_size damage left_unquantized", "a family", lambda family: family
+        ["files", "other_layers", "tp_size", "ep_size", "damage", "left_unquantized"],
+        "a family",
+        lambda family: family,
     )
     yield from only_where(
-        "fused_layout",
+        ["fused_layout"],
         "an unquantized family with an `mlp` block that is not always fused",
         lambda family, format: (
             family
@@ -158,14 +164,16 @@ def _checkpoint_rules() -> Iterator[Rule]:
             "group_size",
         )
     yield from only_where(
-        "tp_size ep_size claim left_unquantized other_layers", "a whole checkpoint", lambda damage: not damage
+        ["tp_size", "ep_size", "claim", "left_unquantized", "other_layers"],
+        "a whole checkpoint",
+        lambda damage: not damage,
     )
     yield rule(
         "the format has the tensor that is to be damaged",
         lambda damage, format, act_order, input_quant, activation: {
             "missing_scale": format != UNQUANTIZED,
             "g_idx": act_order or format.startswith("gptq"),
-            "input_scales": input_quant in ("fp8_static", "int8_static") and activation != "relu2",
+            "input_scales": input_quant in ("fp8_static", "int8_static") and is_gated(activation),
         }.get(damage, True),
     )
 
@@ -178,6 +186,7 @@ def _format_has(field: str, value: object, format: str) -> bool:
 
 
 def _fits_packing(width: int | None, format: str, scales: str | None, group: int | None) -> bool:
+    """Whether `width` fills whole packed words and, where the format needs it, whole groups."""
     whole_groups = scales == "group" and FORMATS[format].tool != "gptq"  # only GPTQ writes a partial group
     return (width or 0) % FORMATS[format].multiple == 0 and not (whole_groups and (width or 0) % (group or 1))
 
@@ -201,15 +210,15 @@ def _format_rules() -> Iterator[Rule]:
             "weight_scales",
             "group_size",
         )
-    yield from only_where("block_rows", "block scales", lambda weight_scales: weight_scales == "block")
-    yield from only_where("act_order", "group scales", lambda weight_scales: weight_scales == "group")
-    yield from only_where("joint_order", "act-order", lambda act_order: act_order)
+    yield from only_where(["block_rows"], "block scales", lambda weight_scales: weight_scales == "block")
+    yield from only_where(["act_order"], "group scales", lambda weight_scales: weight_scales == "group")
+    yield from only_where(["joint_order"], "act-order", lambda act_order: act_order)
     yield rule(
         "fp8_group inputs share their group_size with the weights",
         lambda input_quant, weight_scales: input_quant != "fp8_group" or weight_scales in ("group", "block"),
     )
     yield from only_where(
-        "static_scales",
+        ["static_scales"],
         "stored input scales",
         lambda input_quant: input_quant in ("fp8_static", "int8_static", "nvfp4"),
     )
@@ -218,7 +227,7 @@ def _format_rules() -> Iterator[Rule]:
         lambda format, family: format != "mxfp4_gpt_oss" or family == "gpt_oss",
     )
     yield from only_where(
-        "left_unquantized",
+        ["left_unquantized"],
         "a format with a tensor for each projection",
         lambda format: format not in (UNQUANTIZED, "mxfp4_gpt_oss"),
     )
@@ -250,7 +259,12 @@ RULES = (*_format_rules(), *_checkpoint_rules(), *_routing_rules(), *_expert_rul
 
 
 def check_sizes(case: Case, *, drawn_weights: bool = True) -> None:
-    """Beyond the rules: the sizes that no hunt draws large, and a real layer, which follows no rules."""
+    """Raises `InvalidInput` if a buffer of `case` would be too large. It also applies to real layers.
+
+    Args:
+        case: It need not satisfy `RULES`.
+        drawn_weights: False if the weights come from a checkpoint, and so are not allocated.
+    """
     shared, slots = case.spec.shared_intermediate, case.tokens * case.top_k
     sizes = {
         "an activation": max(
@@ -267,6 +281,7 @@ def check_sizes(case: Case, *, drawn_weights: bool = True) -> None:
 
 
 def validate(case: Case) -> Case:
+    """Returns `case`, or raises `InvalidInput` with the first rule that it breaks."""
     values = flatten(case)
     for each in RULES:
         if not each.holds(values):

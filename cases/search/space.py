@@ -1,4 +1,4 @@
-"""The cases that one target takes, and the way from any wish to the nearest of them."""
+"""The set of cases that a target supports, and the repair of any partial case into one of them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,8 +12,8 @@ from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.search.constraints import RULES, Rule
 from moehunt.cases.spec import MAX_EXPERTS
 
-_MOST_REPAIRS = 150  # tried for one wish; those that can be met take a few dozen at most
-_SIZE_REACH = 1024  # how far a size moves to satisfy a rule: 8 ranks of 128-wide groups
+_MOST_REPAIRS = 150  # for one partial case; one that can be repaired takes a few dozen at most
+_MOST_SIZE_STEPS = 1024  # how far a size moves to satisfy a rule: 8 ranks of 128-wide groups
 
 # Where two fields conflict, the earlier one keeps its value.
 _FIRST = (
@@ -32,6 +32,8 @@ PRIORITY = (*_FIRST, *(name for name in OPTIONS if name not in _FIRST), *_LAST)
 
 @dataclass(frozen=True)
 class Range:
+    """The sizes from `low` to `high`, both included, that are multiples of `multiple`."""
+
     low: int
     high: int
     multiple: int = 1
@@ -52,7 +54,13 @@ SIZE_RANGES = {
 
 
 class Space:
-    """An option without a limit may be anything. A limit on a name that `Case` lacks makes a knob."""
+    """The cases that a target supports. Every case that it returns satisfies its limits and all rules.
+
+    Args:
+        limits: The values that each field may have; a field without a limit may have any. A name that
+            is not a field of `Case` is a knob, which the target gets as a parameter of its own.
+        rules: Constraints of this target, beyond `constraints.RULES`.
+    """
 
     def __init__(self, limits: Mapping[str, Limit], rules: Sequence[Rule] = ()) -> None:
         self.limits: dict[str, Limit] = {**SIZE_RANGES, **limits}
@@ -67,7 +75,7 @@ class Space:
                 self._rules_of[name].append(rule)
 
     def narrowed(self, only: Mapping[str, tuple[Any, ...]]) -> "Space | None":
-        """None if it has none of the values asked for."""
+        """This space with each field in `only` limited to those values. None if that leaves a field none."""
         kept = {
             name: tuple(value for value in values if self.allows(name, value))
             for name, values in only.items()
@@ -75,70 +83,84 @@ class Space:
         return Space(self.limits | kept, self.extra_rules) if all(kept.values()) else None
 
     def allows(self, name: str, value: object) -> bool:
+        """Whether the limits let field or knob `name` have `value`. The rules are not checked."""
         return (
             value in self.limits[name] if name in self.limits else name in (*OPTIONS, "seed") or value is None
         )
 
     def simplest(self, name: str) -> Any:
-        """The neutral value if it is allowed."""
+        """The default of option `name` if it is allowed, or else its first allowed value."""
         return DEFAULTS.get(name) if DEFAULTS.get(name) in self.options[name] else self.options[name][0]
 
     def reaches(self, name: str, value: object) -> bool:
-        """Whether some valid case has this value."""
+        """Whether some valid case has this `value` in field `name`."""
         return self.nearest_valid(PLAIN_SIZES | {name: value}, [name]) is not None
 
     def why_unsupported(self, case: Case) -> str | None:
-        """Why the case is not in this space. Another target's knobs are no reason."""
+        """Why `case` is not in this space, or None if it is. Another target's knobs are ignored."""
         values = flatten(case)
         for name, limit in self.limits.items():
             if name in values and values[name] not in limit:
                 return f"it does not take {name}={values[name]}"
         return next((rule.message for rule in self.extra_rules if not rule.holds(values)), None)
 
-    def nearest_valid(self, wish: Mapping[str, Any], keep: Collection[str] = ()) -> Case | None:
-        """The valid case nearest to the wish, with the fields in `keep` just as wished, if one is found."""
-        if not all(self.allows(name, wish.get(name, DEFAULTS.get(name))) for name in keep):
+    def nearest_valid(self, partial: Mapping[str, Any], keep: Collection[str] = ()) -> Case | None:
+        """Fills in defaults and repairs broken rules, changing the fields of lowest priority first.
+
+        Args:
+            partial: Values for any fields and knobs. It needs all five sizes.
+            keep: The fields that must not change.
+
+        Returns:
+            A valid case, or None if the search finds none.
+        """
+        if not all(self.allows(name, partial.get(name, DEFAULTS.get(name))) for name in keep):
             return None
-        values = {"seed": wish.get("seed", 0)}
+        values = {"seed": partial.get("seed", 0)}
         for name in (*SIZES, *self.options):
-            wished = wish.get(name, DEFAULTS.get(name))
-            values[name] = wished if self.allows(name, wished) else next(self._candidates(name, wished), None)
+            wanted = partial.get(name, DEFAULTS.get(name))
+            values[name] = wanted if self.allows(name, wanted) else next(self._candidates(name, wanted), None)
         if any(values[name] is None for name in SIZES):
             return None
         fixed = {name for name, limit in self.limits.items() if isinstance(limit, tuple) and len(limit) == 1}
         self._fit_format(values, fixed.union(keep))
-        settled = self._repair(values, frozenset(fixed.union(keep)), count())
-        return None if settled is None else unflatten(settled)
+        repaired = self._repair(values, frozenset(fixed.union(keep)), count())
+        return None if repaired is None else unflatten(repaired)
 
     def _fit_format(self, values: Values, locked: Collection[str]) -> None:
-        """What a format cannot hold is mended first. Left to the search, it would use up its steps."""
+        """Gives the format's options values that it can hold. The search would spend all its steps on it."""
         row = FORMATS[values["format"]]
         for name in (name for name in FORMAT_OPTIONS if name not in locked):
-            held = [value for value in getattr(row, name) if self.allows(name, value)]
-            values[name] = values[name] if values[name] in held or not held else held[0]
+            possible = [value for value in getattr(row, name) if self.allows(name, value)]
+            values[name] = values[name] if values[name] in possible or not possible else possible[0]
         if "group_size" not in locked and values["weight_scales"] in ("group", "block"):
             values["group_size"] = values["group_size"] or next(
                 filter(None, self.options["group_size"]), None
             )
 
     def _repair(self, values: Values, locked: frozenset[str], steps: Iterator[int]) -> Values | None:
-        """Mend the first broken rule by changing its least important field, which is then locked."""
+        """Repairs the first broken rule by changing one field, locks that field, and recurses."""
         broken = next((rule for rule in self._rules if not rule.holds(values)), None)
         if broken is None:
             return values
         free = sorted(set(broken.fields) - locked, key=PRIORITY.index, reverse=True)
-        for gently in (True, False):  # gently: without breaking a rule that only a weightier field can mend
+        # First try values that break no rule which only a field of higher priority could then repair.
+        for cautious in (True, False):
             for name in free:
-                standing = locked.union(PRIORITY[: PRIORITY.index(name) + 1] if gently else [name])
-                rules = [broken, *(rule for rule in self._rules_of[name] if standing.issuperset(rule.fields))]
-                for mended in islice(self._mendings(values, name, rules), 2 if name in SIZES else None):
+                unchangeable = locked.union(PRIORITY[: PRIORITY.index(name) + 1] if cautious else [name])
+                rules = [
+                    broken,
+                    *(rule for rule in self._rules_of[name] if unchangeable.issuperset(rule.fields)),
+                ]
+                for changed in islice(self._repairs(values, name, rules), 2 if name in SIZES else None):
                     if next(steps) > _MOST_REPAIRS:
                         return None
-                    if settled := self._repair(mended, locked | {name}, steps):
-                        return settled
+                    if repaired := self._repair(changed, locked | {name}, steps):
+                        return repaired
         return None
 
-    def _mendings(self, values: Values, name: str, rules: list[Rule]) -> Iterator[Values]:
+    def _repairs(self, values: Values, name: str, rules: list[Rule]) -> Iterator[Values]:
+        """`values` with each value of field `name` that satisfies `rules`."""
         trial = dict(values)
         for candidate in self._candidates(name, values[name]):
             trial[name] = candidate
@@ -146,6 +168,7 @@ class Space:
                 yield dict(trial)
 
     def _candidates(self, name: str, near: Any) -> Iterator[Any]:
+        """The values to try for field `name`: the simplest option first, or the sizes nearest to `near`."""
         if name not in SIZES:
             return iter(dict.fromkeys([self.simplest(name), *self.options[name]]))
         limit = self.limits[name]
@@ -154,7 +177,7 @@ class Space:
         start = min(max(near, limit.low), limit.high) // limit.multiple
         around = (
             (start + side * step) * limit.multiple
-            for step in range(_SIZE_REACH)
+            for step in range(_MOST_SIZE_STEPS)
             for side in (1, -1)[: step + 1]
         )
         return (size for size in around if size in limit)

@@ -1,4 +1,4 @@
-"""The sweep: cases that take every value, every path and every pair of values that a space has."""
+"""The sweep: cases that together cover every value, every code path and every pair of values of a space."""
 
 import random
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from moehunt.cases.case import SIZES, Case
 from moehunt.cases.fields import Values, flatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.search.space import PLAIN_SIZES, Space
-from moehunt.cases.search.strategies import in_format
+from moehunt.cases.search.strategies import fit_to_format
 
-Goal = tuple[tuple[str, Any], ...]
+Goal = tuple[tuple[str, Any], ...]  # (field, value) pairs that one case must have together
 
-# Run in full. All other combinations are covered pair by pair.
+# Every combination of these is run. Combinations of other fields are covered pair by pair.
 PATH = ("format", "input_quant", "dtype", "out_dtype")
 # These choose a kernel or a loader's branch, so they come first.
 _BRANCHES = (
@@ -31,7 +31,7 @@ _PRODUCTS = (
     ("format", "weight_bits", "weight_scales", "input_quant"),
     ("format", "routing", "dtype"),
 )
-# Too rare to leave to chance. The first size of each is its point; the others keep it cheap.
+# Sizes that are drawn too rarely. The first of each is the goal; the others keep the case cheap.
 _EDGES: tuple[Values, ...] = (
     {"tokens": 0},
     {"tokens": 1},
@@ -43,12 +43,21 @@ _EDGES: tuple[Values, ...] = (
     {"hidden": 512, "experts": 2},  # a narrow accumulator needs K >= 256 to show
     {"intermediate": 512, "experts": 2},
 )
-_PACKED, _LOOK_AHEAD = 4, 150  # open goals that are tried along with each one, and how far they are sought
+_GOALS_JOINED = 4  # more open goals that each case tries to meet
+_LOOK_AHEAD = 150  # how many open goals are searched for those
 
 
 class Sweep:
-    def __init__(self, space: Space, wishes: Iterator[Values], seed: int) -> None:
-        self._space, self._wishes, self._random = space, wishes, random.Random(seed)
+    """Yields cases for a space's goals. A goal stays open until a case that meets it has been judged.
+
+    Args:
+        space: The cases that the target supports.
+        partials: Random partial cases, which fill the fields that a goal leaves free.
+        seed: Shuffles the goals.
+    """
+
+    def __init__(self, space: Space, partials: Iterator[Values], seed: int) -> None:
+        self._space, self._partials, self._random = space, partials, random.Random(seed)
         options = space.options
         varied = [name for name, values in options.items() if len(values) > 1]
         edges = [next(iter(edge.items())) for edge in _EDGES]
@@ -79,11 +88,12 @@ class Sweep:
         return len(self._unjudged)
 
     def judged(self, case: Case) -> None:
+        """Closes the goals that `case` meets."""
         if self._unjudged:
-            self._strike(case, self._unjudged)
+            self._remove_met(case, self._unjudged)
 
     def round(self) -> Iterator[Case]:
-        """Cases for the goals that no judged case has met. A later round retries what was refused."""
+        """One pass over the open goals. A later round retries those whose case the target refused."""
         untried = dict(self._unjudged)
         while untried:
             goal = next(iter(untried))
@@ -91,16 +101,16 @@ class Sweep:
             if not self._is_possible(goal):
                 self._unjudged.pop(goal, None)
                 continue
-            wish, keep = next(self._wishes), dict(goal)
-            wish |= {"damage": None, "tokens": wish["tokens"] or 1}  # they would leave nothing to judge
-            case = self._settle(wish, keep) or self._settle({}, keep)
-            fitting = (dict(other) for other in islice(untried, _LOOK_AHEAD) if _can_join(keep, other))
-            for other in islice(fitting, _PACKED):
-                if fuller := self._settle(wish, keep | other):
-                    case = fuller
+            partial, keep = next(self._partials), dict(goal)
+            partial |= {"damage": None, "tokens": partial["tokens"] or 1}  # they would leave nothing to judge
+            case = self._case_with(partial, keep) or self._case_with({}, keep)
+            joinable = (dict(other) for other in islice(untried, _LOOK_AHEAD) if _can_join(keep, other))
+            for other in islice(joinable, _GOALS_JOINED):
+                if joined := self._case_with(partial, keep | other):
+                    case = joined
                     keep |= other
             assert case is not None
-            self._strike(case, untried)
+            self._remove_met(case, untried)
             yield case
 
     def _goals(self, fields: tuple[str, ...]) -> list[Goal]:
@@ -111,28 +121,31 @@ class Sweep:
         return [tuple(goal.items()) for goal in combined if _is_plausible(goal)]
 
     def _is_possible(self, goal: Goal) -> bool:
-        return self._settle({}, dict(goal)) is not None
+        return self._case_with({}, dict(goal)) is not None
 
-    def _settle(self, wish: Values, keep: Values) -> Case | None:
+    def _case_with(self, partial: Values, keep: Values) -> Case | None:
+        """The valid case nearest to `partial` that has the values in `keep`."""
         edge = next((PLAIN_SIZES | edge for edge in _EDGES if next(iter(edge.items())) in keep.items()), {})
-        if wish and "format" in keep:
-            wish = in_format(self._space, wish, keep, random.Random(wish["seed"]).choice)
-        return self._space.nearest_valid(PLAIN_SIZES | wish | edge | keep, keep)
+        if partial and "format" in keep:
+            partial = fit_to_format(self._space, partial, keep, random.Random(partial["seed"]).choice)
+        return self._space.nearest_valid(PLAIN_SIZES | partial | edge | keep, keep)
 
-    def _strike(self, case: Case, goals: dict[Goal, None]) -> None:
+    def _remove_met(self, case: Case, goals: dict[Goal, None]) -> None:
         values = flatten(case)
-        empty = "damage" if case.damage else "tokens" if not case.tokens else None  # it shows nothing else
+        # A corrupt checkpoint or an empty batch computes nothing, so it meets only goals on that field.
+        empty = "damage" if case.damage else "tokens" if not case.tokens else None
         for fields in (fields for fields in self._fields if empty is None or empty in fields):
             goals.pop(tuple((name, values.get(name)) for name in fields), None)
 
 
 def _can_join(keep: Values, other: Goal) -> bool:
+    """Whether one case could meet the goal `other` as well as `keep`."""
     agrees = all(keep.get(name, value) == value and name not in (*SIZES, "damage") for name, value in other)
     return agrees and not keep.get("damage") and keep.get("tokens") != 0 and _is_plausible(keep | dict(other))
 
 
 def _is_plausible(goal: Values) -> bool:
-    """A quick way to drop most of what no case can meet, and what only repeats another goal."""
+    """A cheap filter for goals that no case can meet, or that only repeat another goal."""
     if goal.get("out_dtype") is not None and goal["out_dtype"] == goal.get("dtype"):
         return False
     row = FORMATS.get(goal.get("format", ""))

@@ -21,7 +21,10 @@ def dtype_of(tensor: Tensor) -> DType:
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Routing comes from `topk_ids` if set, else from `router_logits`, else from the layer's router."""
+    """A layer and the inputs of one call.
+
+    Routing comes from `topk_ids` if set, else from `router_logits`, else from the layer's router.
+    """
 
     layer: StoredLayer  # all experts, local or not
     hidden_states: Tensor
@@ -38,10 +41,11 @@ class Problem:
         return dtype_of(self.hidden_states)
 
     def on_target_device(self) -> "Problem":
-        """With its inputs there, however small they are."""
+        """With the per-token inputs moved to the target's device."""
         return self._with_inputs(lambda tensor: tensor.to(self.target_device))
 
     def of_tokens(self, tokens: Tensor | slice) -> "Problem":
+        """With only these `tokens`, which may repeat."""
         return self._with_inputs(lambda tensor: tensor[tokens])
 
     def _with_inputs(self, change: Callable[[Tensor], Tensor]) -> "Problem":
@@ -58,7 +62,7 @@ class Problem:
 
 
 class LazyExperts(Sequence[Mlp]):
-    """Experts made when first asked for: of a thousand, a case may touch two."""
+    """`count` experts, each built by `make(index)` on first use: a case may use two of a thousand."""
 
     def __init__(self, count: int, make: Callable[[int], Mlp]) -> None:
         self._make = make

@@ -31,15 +31,21 @@ def _shift_right(state: Tensor, bits: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Noise:
+class HashRng:
+    """A counter-based generator with no state: the same name and shape always give the same values.
+
+    `rng / "name"` derives an independent generator. Names decide the values, so they must never change.
+    """
+
     name: str
     device: str = "cpu"
     first: int = 0  # where the leading index starts
 
-    def __truediv__(self, name: str) -> "Noise":
+    def __truediv__(self, name: str) -> "HashRng":
         return replace(self, name=f"{self.name}/{name}")
 
     def bits(self, *shape: int) -> Tensor:
+        """int64 with 64 random bits each."""
         key = int.from_bytes(hashlib.sha256(self.name.encode()).digest()[:8], "little", signed=True)
         state = torch.tensor(key, device=self.device)
         for axis, size in enumerate(shape):
@@ -48,9 +54,11 @@ class Noise:
         return state
 
     def integers(self, below: int, *shape: int) -> Tensor:
+        """int64 in [0, `below`)."""
         return _shift_right(self.bits(*shape), 32) % below
 
     def one_in(self, odds: int, *shape: int) -> Tensor:
+        """Booleans, true with probability 1 / `odds`."""
         return self.integers(odds, *shape) == 0
 
     def uniform(self, *shape: int) -> Tensor:
@@ -64,14 +72,16 @@ class Noise:
         return ((pairs & 0xFFFFFFFF) + (pairs >> 32) - _SUM_MEAN).float() * _INVERSE_SUM_DEVIATION
 
     def powers_of_two(self, low: int, high: int, *shape: int) -> Tensor:
+        """fp32 2^n, with n from `low` to `high`, both included."""
         exponents = self.integers(high - low + 1, *shape) + low + 127
         return (exponents << 23).int().view(torch.float32)
 
     def permutations(self, *shape: int) -> Tensor:
+        """A permutation along the last axis."""
         return self.bits(*shape).argsort(dim=-1, stable=True)
 
     def in_chunks(
-        self, count: int, each: int, make: Callable[["Noise", int], dict[str, Tensor]]
+        self, count: int, each: int, make: Callable[["HashRng", int], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
         """`make(self, count)`, a few leading indices of `each` elements at a time, to bound the memory."""
         step = max(1, _CHUNK_ELEMENTS // each)
@@ -84,3 +94,6 @@ class Noise:
                     whole[name] = chunk.new_empty((count, *chunk.shape[1:]))
                 whole[name][first : first + step] = chunk
         return whole
+
+
+Noise = HashRng

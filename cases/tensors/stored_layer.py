@@ -48,7 +48,7 @@ class StoredLayer:
     router: Tensor | None = None  # [E, H]; every checkpoint has one
     router_bias: Tensor | None = None  # [E], added to the logits
     router_input_scale: Tensor | None = None  # [H], with `spec.router_norm_eps`
-    selection_bias: Tensor | None = None  # [E]; it selects and never weights
+    selection_bias: Tensor | None = None  # [E]; affects which experts are chosen, not their weights
     expert_scale: Tensor | None = None  # [E], multiplies the routing weights that come from logits
     shared: Mlp | None = None
     shared_gate: Tensor | None = None  # [H]

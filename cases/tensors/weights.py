@@ -1,4 +1,4 @@
-"""A case's layer: its router and its experts, in their stored form."""
+"""Generates a case's router and experts, in their stored form."""
 
 from dataclasses import dataclass
 
@@ -9,18 +9,17 @@ from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.checkpoints.model_config import family_spec
 from moehunt.cases.formats.table import FORMATS
-from moehunt.cases.formats.writers import WRITERS
+from moehunt.cases.formats.tools import TOOLS
 from moehunt.cases.formats.writers.draw import Draw
+from moehunt.cases.formats.writers.weights import WRITERS
 from moehunt.cases.scheme import DENSE, Scheme
+from moehunt.cases.spec import is_gated
 from moehunt.cases.tensors.problem import TORCH_DTYPES, LazyExperts
-from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.rng import HashRng
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
-_SELECTION_BIAS = {
-    "small": (0.0, 0.125),
-    "negative": (-2.0, 0.125),
-    "large": (8.0, 2.0**-5),
-}  # mean, deviation
+# The mean and the standard deviation of each kind of selection bias.
+_SELECTION_BIAS = {"small": (0.0, 0.125), "negative": (-2.0, 0.125), "large": (8.0, 2.0**-5)}
 _SMALL_GAINS = {"up": 2.0**-5, "down": 2.0**-4}
 _STATIC_AMAX = {"fitted": 8.0, "tight": 0.5}  # the input magnitude that a static scale is made for
 _LARGEST_CODE = {"fp8_static": 512, "int8_static": 128, "nvfp4": 2048}  # to the nearest power of two
@@ -41,41 +40,42 @@ class Stack:
         return Projection(f"{self.name}[{index}]", self.rows, self.columns, self.scheme, parts)
 
 
-def generate_layer(case: Case, noise: Noise) -> StoredLayer:
+def generate_layer(case: Case, rng: HashRng) -> StoredLayer:
+    """The weights of `case`, from `rng` and on its device."""
     spec = family_spec(case, {})
     family = FAMILIES[case.family].tensors if case.family else {}
     dtype = TORCH_DTYPES[case.dtype]
     routed = _mlp_stacks(
-        case, noise / "experts", case.experts, case.intermediate, spec.expert_width, shared=False
+        case, rng / "experts", case.experts, case.intermediate, spec.expert_width, shared=False
     )
-    odd_one = case.experts // 2 if case.left_unquantized == "one_up" else None
+    unquantized_up = case.experts // 2 if case.left_unquantized == "one_up" else None
 
     def expert(index: int) -> Mlp:
         up = routed["up"][index]
-        if index == odd_one:
+        if index == unquantized_up:
             up = _stack(
-                case, noise / "odd", "up", DENSE, 1, case.intermediate, spec.expert_width, case.w1_bias
+                case, rng / "odd", "up", DENSE, 1, case.intermediate, spec.expert_width, case.w1_bias
             )[0]
         return Mlp(routed["gate"][index] if "gate" in routed else None, up, routed["down"][index])
 
     def vector(name: str, size: int, mean: float, deviation: float, present: bool) -> Tensor | None:
-        return ((noise / name).normal(size) * deviation + mean).to(dtype) if present else None
+        return ((rng / name).normal(size) * deviation + mean).to(dtype) if present else None
 
     def latent(name: str, rows: int, columns: int) -> Projection | None:
-        return _stack(case, noise, name, DENSE, 1, rows, columns, False)[0] if case.latent else None
+        return _stack(case, rng, name, DENSE, 1, rows, columns, False)[0] if case.latent else None
 
     shared = selection_bias = None
     if spec.shared_intermediate:
-        stacks = _mlp_stacks(case, noise / "shared", 1, spec.shared_intermediate, case.hidden, shared=True)
+        stacks = _mlp_stacks(case, rng / "shared", 1, spec.shared_intermediate, case.hidden, shared=True)
         shared = Mlp(stacks["gate"][0] if "gate" in stacks else None, stacks["up"][0], stacks["down"][0])
     if case.e_score_correction_bias:
         mean, deviation = _SELECTION_BIAS[case.e_score_correction_bias]
-        selection_bias = (noise / "selection_bias").normal(case.experts) * deviation + mean
+        selection_bias = (rng / "selection_bias").normal(case.experts) * deviation + mean
     return StoredLayer(
         spec=spec,
         dtype=case.dtype,
         experts=LazyExperts(case.experts, expert),
-        router=_router(case, noise / "router").to(dtype) if family else None,
+        router=_router(case, rng / "router").to(dtype) if family else None,
         router_bias=vector("router_bias", case.experts, 0, 1, "router_bias" in family),
         router_input_scale=vector(
             "router_scale", case.hidden, 0, 1 / _gain(case.hidden), "router_input_scale" in family
@@ -94,30 +94,31 @@ def _gain(columns: int) -> float:
     return 2.0 ** -(columns.bit_length() // 2)
 
 
-def _router(case: Case, noise: Noise) -> Tensor:
-    weight = noise.normal(case.experts, case.hidden) * (
+def _router(case: Case, rng: HashRng) -> Tensor:
+    weight = rng.normal(case.experts, case.hidden) * (
         _gain(case.hidden) * (32 if case.logit_values == "huge" else 2)
     )
     return weight[torch.arange(case.experts) // 2] if case.logit_values == "tied" else weight
 
 
 def _mlp_stacks(
-    case: Case, noise: Noise, count: int, inner: int, outer: int, *, shared: bool
+    case: Case, rng: HashRng, count: int, inner: int, outer: int, *, shared: bool
 ) -> dict[str, Stack]:
     def stack(role: str, rows: int, columns: int, biased: bool) -> Stack:
         place = "shared" if shared else "down" if role == "down" else "gate_up"
         plain = case.left_unquantized == place or (shared and case.family is None)
         return _stack(
-            case, noise, role, DENSE if plain else case.scheme, count, rows, columns, biased and not shared
+            case, rng, role, DENSE if plain else case.scheme, count, rows, columns, biased and not shared
         )
 
     stacks = {
         "up": stack("up", inner, outer, case.w1_bias),
         "down": stack("down", outer, inner, case.w2_bias),
     }
-    if case.activation == "relu2":
+    if not is_gated(case.activation):
         return stacks
     gate, up = stack("gate", inner, outer, case.w1_bias), stacks["up"]
+    # The tensors that gate and up have in common, as they do in real checkpoints.
     tied = {"input_scale", "input_global_scale"}
     if case.weight_values != "uneven":
         tied |= {"weight_global_scale", "weight_scale_2"}
@@ -130,15 +131,15 @@ def _mlp_stacks(
 
 
 def _stack(
-    case: Case, noise: Noise, role: str, scheme: Scheme, count: int, rows: int, columns: int, biased: bool
+    case: Case, rng: HashRng, role: str, scheme: Scheme, count: int, rows: int, columns: int, biased: bool
 ) -> Stack:
-    noise /= role
+    rng /= role
     dtype = TORCH_DTYPES[case.dtype]
     gain = _gain(columns) * (_SMALL_GAINS.get(role, 1) if case.weight_values == "small" else 1)
 
-    def write(noise: Noise, count: int) -> dict[str, Tensor]:
+    def write(rng: HashRng, count: int) -> dict[str, Tensor]:
         draw = Draw(
-            noise,
+            rng,
             scheme,
             count,
             rows,
@@ -151,12 +152,12 @@ def _stack(
         )
         return WRITERS[scheme.storage](draw)
 
-    parts = noise.in_chunks(count, rows * columns, write)
+    parts = rng.in_chunks(count, rows * columns, write)
     if biased:
-        parts["bias"] = ((noise / "bias").normal(count, rows) * 0.5).to(dtype)
+        parts["bias"] = ((rng / "bias").normal(count, rows) * 0.5).to(dtype)
     if scheme.inputs in _LARGEST_CODE:
-        parts |= _static_input_scales(case, noise / "input_scale", scheme, count)
-    return Stack(noise.name, rows, columns, scheme, parts)
+        parts |= _static_input_scales(case, rng / "input_scale", scheme, count)
+    return Stack(rng.name, rows, columns, scheme, parts)
 
 
 def _scale_dtype(case: Case) -> torch.dtype:
@@ -164,12 +165,12 @@ def _scale_dtype(case: Case) -> torch.dtype:
         return torch.float8_e8m0fnu if case.scale_dtype == "e8m0" else torch.float32
     if case.family is None:  # a plain function's scales: fp32 for W8A8, else as the activations
         return torch.float32 if case.input_quant else TORCH_DTYPES[case.dtype]
-    usual = {"gptq": torch.float16, "awq": torch.float16, "fp8": torch.float32, "modelopt": torch.float32}
-    return usual.get(FORMATS[case.format].tool, TORCH_DTYPES[case.dtype])
+    tool = FORMATS[case.format].tool
+    return (TOOLS[tool].scale_dtype if tool else None) or TORCH_DTYPES[case.dtype]
 
 
-def _static_input_scales(case: Case, noise: Noise, scheme: Scheme, count: int) -> dict[str, Tensor]:
-    mantissas = (noise.uniform(count if case.family else 1, 1) + 1).expand(count, 1)
+def _static_input_scales(case: Case, rng: HashRng, scheme: Scheme, count: int) -> dict[str, Tensor]:
+    mantissas = (rng.uniform(count if case.family else 1, 1) + 1).expand(count, 1)
     if case.static_scales == "one":
         mantissas, size = torch.ones_like(mantissas), 1.0
     else:

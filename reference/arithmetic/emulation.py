@@ -1,4 +1,4 @@
-"""Float64 arithmetic that rounds at the steps that a contract names. With an empty contract it is exact."""
+"""The layer in float64, rounded at chosen steps as a particular kernel would round it."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,13 +15,23 @@ from moehunt.reference.stages import activations, routing
 from moehunt.reference.stages.permute import GroupedWeights, is_local
 from moehunt.reference.stages.quantize import quantizers
 
-# From a step to how it is rounded: a format, then any of "truncated", "by expert" and "every N".
+# A rounding profile. From a step's name to how it is rounded:
+# a format, then any of "truncated", "by expert" and "every N".
 Contract = Mapping[str, str]
 NUMBER_FORMATS = {**{str(name): each for name, each in FLOATS.items()}, "tf32": TF32}
 _GEMMS = {"gate_up": "gemm1", "down": "gemm2"}
 
 
 class Emulation:
+    """An `Arithmetic` on float64 tensors that rounds only at the steps that `contract` names.
+
+    Args:
+        problem: The layer and its inputs.
+        contract: How each step is rounded. Without one, the result is exact.
+        conventions: The choices on which correct kernels differ.
+        decoder: Pass one to reuse its cache of decoded weights.
+    """
+
     def __init__(
         self,
         problem: Problem,
@@ -33,12 +43,13 @@ class Emulation:
         self.contract = contract or {}
         self.conventions = conventions
         self.decode = decoder or Decoder(problem.hidden_states.device)
-        self.steps: dict[str, None] = {}  # those that this problem goes through, in order
+        self.steps: dict[str, None] = {}  # the steps that have run, in order
         self._scale = problem.layer.spec.routing.scale
         # A kernel that scales the sum rounds everything before it without the factor.
         self._unit = self._scale if "unscaled_sum" in self.contract else 1.0
 
     def ids(self) -> Tensor:
+        """Each token's experts, [T, k]."""
         problem, bias = self.problem, self.problem.layer.selection_bias
         if problem.topk_ids is not None:
             return problem.topk_ids.long()
@@ -47,6 +58,7 @@ class Emulation:
         return routing.choose(logits, problem.layer.spec.routing, bias, self.stored)
 
     def weights(self, ids: Tensor) -> Tensor:
+        """The routing weights [T, k] of the experts `ids`. Empty and non-local slots get 0."""
         problem, layer = self.problem, self.problem.layer
         if problem.topk_weights is not None:
             weights = problem.topk_weights.double()
@@ -60,10 +72,12 @@ class Emulation:
         return torch.where(is_local(ids, problem.expert_map), self.stored("routing_weights", weights), 0)
 
     def run(self, ids: Tensor | None = None) -> Tensor:
+        """The layer's output [T, H], with the experts `ids`, or else those that the router chooses."""
         ids = self.ids() if ids is None else ids
         return forward(self.problem, ids, self.weights(ids), self)
 
     def stored(self, step: str, values: Tensor) -> Tensor:
+        """`values`, rounded as the contract says for `step`."""
         self.steps[step] = None
         if step not in self.contract:
             return values
@@ -82,21 +96,22 @@ class Emulation:
     def joined(self, terms: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(terms), 1)
 
-    def quantized(self, x: Tensor, bank: GroupedWeights) -> Tensor:
-        result, kept = x, FP32.nearest if self.contract else torch.clone  # no kernel divides in float64
-        for quantizer, rows in quantizers(bank, x, self.conventions):
-            result = torch.where(rows, self.stored("dequantized_inputs", quantizer(x, kept)), result)
+    def quantized(self, x: Tensor, weights: GroupedWeights) -> Tensor:
+        # No kernel divides in float64, so only the exact result does.
+        result, to_fp32 = x, FP32.nearest if self.contract else torch.clone
+        for quantizer, rows in quantizers(weights, x, self.conventions):
+            result = torch.where(rows, self.stored("dequantized_inputs", quantizer(x, to_fp32)), result)
         return result
 
-    def linear(self, x: Tensor, bank: GroupedWeights) -> Tensor:
-        step = _GEMMS.get(bank.stage, bank.stage)
-        result = x.new_zeros(len(x), bank.width)
+    def linear(self, x: Tensor, weights: GroupedWeights) -> Tensor:
+        step = _GEMMS.get(weights.stage, weights.stage)
+        result = x.new_zeros(len(x), weights.width)
         x = self.stored(f"{step}_inputs", x)
-        for projection, rows in bank:
+        for projection, rows in weights:
             result[rows] = self._product(
                 x[rows], self.stored(f"{step}_weights", self._weight(projection, step)), step
             )
-        if (biases := bank.biases(result)) is not None:
+        if (biases := weights.biases(result)) is not None:
             result = self.stored(f"{step}_before_bias", result) + biases
         return self.stored(step, result)
 
@@ -122,18 +137,7 @@ class Emulation:
         return total
 
     def activated(self, gate: Tensor | None, up: Tensor, activation: Activation) -> Tensor:
-        if gate is None:
-            return self.stored("product", activations.squared_relu(up))
-        gate, up = activations.capped(gate, activation), activations.clipped(up, activation)
-        argument = gate
-        if activation.alpha != 1:
-            argument = self.stored("gate_times_alpha", gate * activation.alpha) / activation.alpha
-        opened = self.stored(
-            "activation", gate * self.stored("sigmoid", activations.openness(argument, activation))
-        )
-        if activation.beta:
-            up = self.stored("up_plus_beta", up + activation.beta)
-        return self.stored("product", opened * up)
+        return activations.FUNCTIONS[activation.kind].emulate(gate, up, activation, self.stored)
 
     def weighted_input(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.stored("weighted_input", x * weight)

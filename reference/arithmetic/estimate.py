@@ -16,7 +16,11 @@ SIGMAS = 6
 
 @dataclass(frozen=True)
 class Estimate:
-    """|error| <= SIGMAS * sqrt(variance) + bound + gain * |value|. Not finite: the kernel may overflow."""
+    """Exact float64 values, each with the error that a correct kernel may have there.
+
+    Invariant: |error| <= SIGMAS * sqrt(variance) + bound + gain * |value|. Where that is not finite,
+    a correct kernel may overflow.
+    """
 
     value: Tensor
     variance: Tensor  # of the errors that are independent from element to element
@@ -25,15 +29,18 @@ class Estimate:
 
     @classmethod
     def exactly(cls, values: Tensor) -> "Estimate":
+        """`values`, with no error."""
         zero = torch.zeros_like(values, dtype=torch.float64)
         return cls(values.double(), zero, zero)
 
     @classmethod
     def between(cls, low: Tensor, value: Tensor, high: Tensor) -> "Estimate":
+        """`value`, with an error that covers the interval from `low` to `high`."""
         return cls(value, torch.zeros_like(value), torch.maximum(high - value, value - low).clamp(min=0))
 
     @cached_property
     def allowed(self) -> Tensor:
+        """The largest error that a correct kernel may have."""
         allowed = SIGMAS * self.variance.sqrt() + self.bound
         return allowed if self.gain is None else allowed + self.gain * self.value.abs()
 
@@ -43,27 +50,33 @@ class Estimate:
         return self.value.abs() + self.allowed
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Estimate":
+        """With `move`, which selects, reorders or sums elements, applied to the values and their errors."""
         assert self.gain is None
         return Estimate(move(self.value), move(self.variance), move(self.bound))
 
     def widened(self, *, variance: Tensor | float = 0.0, bound: Tensor | float = 0.0) -> "Estimate":
+        """With more error: `variance` if it is independent between elements, else `bound`."""
         return Estimate(self.value, self.variance + variance, self.bound + bound, self.gain)
 
     def blurred(self, error: Tensor, alike: Tensor | bool = False) -> "Estimate":
-        """Add an error that is uniform within +-`error`. Where values are `alike`, so are their errors."""
-        shared = error * alike
-        return self.widened(variance=(error - shared).square() / 3, bound=shared)
+        """With one more error, uniform within +-`error`. Where `alike`, it counts in full as a bound."""
+        bound = error * alike
+        return self.widened(variance=(error - bound).square() / 3, bound=bound)
 
     def rounded(self, to: Float, alike: Tensor | bool = False) -> "Estimate":
-        """Allow a rounding to nearest here."""
-        reach = self.reach
-        error = torch.where(reach > to.largest, torch.inf, torch.minimum(to.half_step(reach), reach))
-        return self.blurred(error, (self.value.abs() < 2 * to.floor) | alike)  # what underflows all goes to 0
+        """With the error of rounding to format `to`. `alike` marks values that round the same way."""
+        size = self.reach
+        error = torch.where(size > to.largest, torch.inf, torch.minimum(to.half_step(size), size))
+        underflows = self.value.abs() < 2 * to.floor  # these all go to 0, so their errors are correlated
+        return self.blurred(error, underflows | alike)
 
     def mapped(self, function: Callable[[Tensor], Tensor], turning_point: float | None = None) -> "Estimate":
-        """Errors grow by the steepest secant that they can reach: a tangent misses kinks and tails."""
+        """`function` of the values. `turning_point` is where it has an extremum, if it has one.
+
+        Errors grow by the steepest secant within their range, because a tangent misses kinks and tails.
+        """
         steps = self.allowed * self.value.new_tensor([-1, -1 / SIGMAS, 1 / SIGMAS, 1]).view(4, 1, 1)
-        if turning_point is not None:  # between the ends, the function strays farthest there
+        if turning_point is not None:  # inside the range, the function changes most there
             steps = torch.cat([steps, (turning_point - self.value).clamp(-self.allowed, self.allowed)[None]])
         value = function(self.value)
         rise = (function(self.value + steps) - value).abs()

@@ -15,6 +15,8 @@ def binade(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Float:
+    """A binary floating-point format. Its methods take and return float64 tensors."""
+
     mantissa_bits: int  # without the leading 1
     smallest_normal: float
     largest: float
@@ -31,18 +33,21 @@ class Float:
         return self.smallest_normal * (1 if self.may_flush else self.unit)
 
     def half_step(self, values: Tensor) -> Tensor:
+        """The largest error of rounding each of `values` to nearest: half an ulp."""
         return (binade(values) * self.unit).clamp(min=self.floor)
 
     def nearest(self, values: Tensor) -> Tensor:
-        """Ties go to even. Nothing overflows: see `saturated`."""
+        """`values` rounded to nearest, ties to even. It never overflows or clamps."""
         step = self._step(values)
         return (values / step).round() * step
 
     def truncated(self, values: Tensor) -> Tensor:
+        """`values` rounded towards zero."""
         step = self._step(values)
         return (values / step).trunc() * step
 
     def saturated(self, values: Tensor) -> Tensor:
+        """`values` clamped to the finite range, then rounded to nearest."""
         return self.nearest(values.clamp(-self.largest, self.largest))
 
     def _step(self, values: Tensor) -> Tensor:
@@ -51,6 +56,8 @@ class Float:
 
 @dataclass(frozen=True)
 class Int8:
+    """int8, with those members of `Float` that a quantizer needs."""
+
     largest: float = 127
     unit: float = 0
     floor: float = 0.5
@@ -66,5 +73,8 @@ TF32 = Float(10, 2.0**-126, FP32.largest, may_flush=True)
 E4M3 = Float(3, 2.0**-6, 448.0)
 E2M1 = Float(1, 1.0, 6.0)
 INT8 = Int8()
+
+# CUDA documents 2 ulps for expf, erff, tanhf and a fast division; an activation chains two of them.
+FUNCTION_ERROR = 4 * 2 * FP32.unit
 
 FLOATS: dict[DType, Float] = {"fp32": FP32, "fp16": FP16, "bf16": BF16}

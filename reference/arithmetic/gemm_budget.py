@@ -1,4 +1,4 @@
-"""The error of a GEMM: what its inputs bring, and what quantizing and accumulating add."""
+"""The error of a GEMM: the inputs' error carried through it, plus that of quantizing and accumulating."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from moehunt.reference.arithmetic.estimate import SIGMAS, Estimate
 from moehunt.reference.arithmetic.floats import E4M3, FLOATS, FP32, Float, binade
 from moehunt.reference.decode import Decoded, Decoder
 from moehunt.reference.stages.permute import GroupedWeights
-from moehunt.reference.stages.quantize import Quantizer
+from moehunt.reference.stages.quantize import INPUT_FORMATS, Quantizer
 
 # Besides one rounding for each term: two scale factors, their product, a weight's own decoding.
 _EXTRA_FP32_ROUNDINGS = 4
@@ -25,17 +25,17 @@ _SMALLEST_E4M3 = 2 * E4M3.floor
 
 
 def product(
-    x: Estimate, bank: GroupedWeights, decode: Decoder, dtype: Float, *, tensor_cores: bool
+    x: Estimate, weights: GroupedWeights, decode: Decoder, dtype: Float, *, tensor_cores: bool
 ) -> Estimate:
-    """x @ W.T in an fp32 accumulator, for each run of the bank's rows."""
+    """x @ W.T in an fp32 accumulator, where each run of x's rows has its own W in `weights`."""
     k = x.value.shape[1]
     signed = torch.stack([x.value, x.bound, x.bound * x.value.sign()])
     squared = torch.stack([x.value.square(), x.bound.square(), x.variance])
-    by_weight, by_square = (x.value.new_zeros(3, len(x.value), bank.width) for _ in range(2))
+    by_weight, by_square = (x.value.new_zeros(3, len(x.value), weights.width) for _ in range(2))
     worst, weight_error = torch.zeros_like(by_weight[0]), torch.zeros_like(by_weight[0])
     relative_variance = x.value.new_zeros(len(x.value), 1)
     relative_bound = relative_variance.clone()
-    for projection, rows in bank:
+    for projection, rows in weights:
         decoded = decode(projection)
         weight = decoded.weight.T
         by_weight[:, rows] = signed[:, rows] @ weight
@@ -49,7 +49,7 @@ def product(
         quantized_inputs = projection.scheme.inputs
         if tensor_cores and (dtype is not FP32 or quantized_inputs):
             relative_bound[rows] = -(-k // _TERMS_PER_TRUNCATION) * 2 * FP32.unit
-            if quantized_inputs and "fp8" in quantized_inputs:
+            if quantized_inputs and INPUT_FORMATS[quantized_inputs].element is E4M3:
                 # The columns under one scale.
                 run = projection.scheme.input_group if quantized_inputs == "fp8_group" else k
                 relative_bound[rows] += _FP8_ERROR_AT_128 * max(1, run / 128) ** _FP8_ERROR_POWER
@@ -57,8 +57,8 @@ def product(
 
     value, one_signed, value_signed = by_weight
     terms, bounds_squared, variance = by_square
-    # Bounded errors cannot know the weights' signs, so many of them add like noise. They can all have one
-    # sign, or that of their own element; those two sums are taken as they are.
+    # The inputs' bounded errors are independent of the weights' signs, so many of them add like noise.
+    # They may all have one sign, or the sign of their own element: those two sums are computed exactly.
     aligned = torch.maximum(one_signed.abs(), value_signed.abs())
     like_noise = aligned + SIGMAS * bounds_squared.sqrt() < worst
     partial_sums = value.square() + terms  # a partial sum's square is at most about this
@@ -73,28 +73,31 @@ def product(
 
 
 def _narrowing_error(x: Tensor, decoded: Decoded, dtype: Float) -> Tensor:
-    """Equal codes round alike, so the usual ways to make 16-bit weights are computed, not estimated."""
-    ways = [dtype.nearest(decoded.weight)]
+    """The error of dequantizing weights to 16 bits: the worst of the usual orders of doing it.
+
+    It is computed, not estimated, because equal codes have equal rounding errors.
+    """
+    variants = [dtype.nearest(decoded.weight)]
     if decoded.scales is not None:
         narrow_scaled = decoded.codes * dtype.nearest(decoded.scales)
-        ways += [
+        variants += [
             dtype.nearest(decoded.codes * decoded.scales) * decoded.factor,
             narrow_scaled * decoded.factor,
             dtype.nearest(narrow_scaled) * decoded.factor,
         ]
-    return torch.stack([(x @ (way - decoded.weight).T).abs() for way in ways]).amax(0)
+    return torch.stack([(x @ (variant - decoded.weight).T).abs() for variant in variants]).amax(0)
 
 
 def quantized(x: Estimate, quantizer: Quantizer) -> Estimate:
-    """Both ends of each element's interval are quantized, under both ends of the scale's."""
+    """x after `quantizer`. Both ends of each element's interval are tried with both ends of the scale's."""
     element, magnitude, allowed = quantizer.element, x.value.abs(), x.allowed
     scale = quantizer.scale(quantizer.amax(magnitude))
-    slack = 0 if quantizer.kind.startswith("mx") else _SCALE_ERROR
+    slack = 0 if quantizer.scaling == "mx" else _SCALE_ERROR
     low_scale = quantizer.scale(quantizer.amax((magnitude - allowed).clamp(min=0)) * (1 - slack))
     high_scale = quantizer.scale(quantizer.amax(magnitude + allowed) * (1 + slack))
     if quantizer.kind == "nvfp4":
         high_scale = torch.maximum(high_scale, _SMALLEST_E4M3 * quantizer.stored)
-    elif not quantizer.kind.endswith("static") and slack:
+    elif quantizer.follows_amax:
         high_scale = high_scale.clamp(min=_LARGEST_SCALE_FLOOR)
 
     exact_division = (low_scale == high_scale) & (scale == binade(scale))
@@ -103,39 +106,38 @@ def quantized(x: Estimate, quantizer: Quantizer) -> Estimate:
     codes = element.saturated(torch.cat([ends / low_scale, ends / high_scale]))
     value = element.saturated(x.value / scale) * scale
     by_codes = (torch.cat([codes * low_scale, codes * high_scale]) - value).abs().amax(0)
-    near = _near_input(x, quantizer, magnitude + margin, low_scale, high_scale)
-    settled = by_codes.square() <= near.variance + near.bound.square()
+    near = _as_rounding(x, quantizer, magnitude + margin, low_scale, high_scale)
+    code_is_known = by_codes.square() <= near.variance + near.bound.square()
     return Estimate(
-        torch.where(settled, value, near.value),
-        near.variance * ~settled,
-        torch.where(settled, by_codes, near.bound),
+        torch.where(code_is_known, value, near.value),
+        near.variance * ~code_is_known,
+        torch.where(code_is_known, by_codes, near.bound),
     )
 
 
-def _near_input(
-    x: Estimate, quantizer: Quantizer, reach: Tensor, low_scale: Tensor, high_scale: Tensor
+def _as_rounding(
+    x: Estimate, quantizer: Quantizer, largest: Tensor, low_scale: Tensor, high_scale: Tensor
 ) -> Estimate:
     """Where the code is uncertain, quantizing is one more rounding of the input."""
     element = quantizer.element
-    step = torch.minimum(reach, torch.maximum(reach * element.unit, high_scale * element.floor))
-    fitted = quantizer.kind.endswith(("tensor", "token", "group"))  # the scale follows the kernel's own amax
-    clipped = 0 if fitted else (reach - element.largest * low_scale).clamp(min=0)
+    step = torch.minimum(largest, torch.maximum(largest * element.unit, high_scale * element.floor))
+    clipped = 0 if quantizer.follows_amax else (largest - element.largest * low_scale).clamp(min=0)
     magnitude = x.value.abs()
-    # These have no luck in it: what underflows, equal values, and int8's largest, which lies on a boundary.
-    fixed = (magnitude < 2 * high_scale * element.floor) | _repeated(magnitude)
+    # These errors are not random: underflows, repeated values, and int8's amax, which lies on a boundary.
+    correlated = (magnitude < 2 * high_scale * element.floor) | _repeated(magnitude)
     if quantizer.kind == "int8_token":
-        fixed |= magnitude == quantizer.amax(magnitude)
+        correlated |= magnitude == quantizer.amax(magnitude)
     # A code is uncertain within `near` half-steps of a boundary, and there the error is largest:
     # the mean of (1 - u)^2 over 0 < u < near runs from 1 down to a uniform error's 1/3.
-    near = ((reach * high_scale / low_scale - magnitude) / step).nan_to_num(1).clamp(max=1)
+    near = ((largest * high_scale / low_scale - magnitude) / step).nan_to_num(1).clamp(max=1)
     return x.widened(
-        variance=step.square() * (1 - near + near.square() / 3) * ~fixed,
-        bound=step * fixed + clipped + reach * _SCALE_ERROR,
+        variance=step.square() * (1 - near + near.square() / 3) * ~correlated,
+        bound=step * correlated + clipped + largest * _SCALE_ERROR,
     )
 
 
 def _repeated(values: Tensor) -> Tensor:
-    """Which values occur twice in their row, as clamped ones do. They round alike."""
+    """Which values occur more than once in their row, as clamped ones do. Their rounding errors are equal."""
     ordered, order = values.sort(1)
     as_next = torch.nn.functional.pad(ordered[:, 1:] == ordered[:, :-1], (0, 1))
     return torch.empty_like(as_next).scatter(1, order, as_next | as_next.roll(1, 1))

@@ -1,4 +1,4 @@
-"""(token, choice) slots in expert order, and the projections that their rows go through."""
+"""The permutation: (token, choice) slots sorted by expert, and the weights that each run of them uses."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from moehunt.cases.tensors.stored_layer import Mlp, Projection
 
 @dataclass(frozen=True)
 class GroupedWeights:
-    """Consecutive runs of rows, each for its own projection. Rows after the last run are empty slots."""
+    """The weights of a grouped GEMM: `counts[i]` consecutive rows go through `projections[i]`.
+
+    Rows after the last run are empty slots.
+    """
 
     stage: str  # "router", "gate_up", "down", "latent" or "shared_gate"
     projections: Sequence[Projection]
@@ -22,6 +25,7 @@ class GroupedWeights:
 
     @classmethod
     def single(cls, stage: str, projection: Projection, rows: int) -> "GroupedWeights":
+        """An ordinary GEMM: all `rows` go through one `projection`."""
         return cls(stage, [projection], [rows], projection.rows)
 
     def __iter__(self) -> Iterator[tuple[Projection, slice]]:
@@ -42,6 +46,8 @@ class GroupedWeights:
 
 
 class Slots:
+    """Sorts the slots of `ids` [T, k] by expert. Empty slots and those of non-local experts come last."""
+
     def __init__(self, ids: Tensor, experts: Sequence[Mlp], expert_map: Tensor | None) -> None:
         self.ids = ids
         flat = torch.where(is_local(ids, expert_map), ids, len(experts)).flatten()
@@ -65,4 +71,5 @@ class Slots:
 
 
 def is_local(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Which of `ids` name an expert that `expert_map` puts on this rank. An id of -1 is an empty slot."""
     return ids >= 0 if expert_map is None else (ids >= 0) & (expert_map[ids] >= 0)

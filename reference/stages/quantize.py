@@ -1,8 +1,9 @@
 """How each scheme quantizes a projection's input: x becomes scale * element(x / scale)."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Literal, NamedTuple, assert_never, cast
 
 import torch
 from torch import Tensor
@@ -13,13 +14,33 @@ from moehunt.reference.arithmetic.floats import E2M1, E4M3, INT8, Float, Int8, b
 from moehunt.reference.layer import Conventions
 from moehunt.reference.stages.permute import GroupedWeights
 
-_FIXED_GROUPS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
-_MX_HEADROOM = {"mxfp8": 2.0**8, "mxfp4": 2.0**2}  # the element's largest power of two
-_SMALLEST_SCALE = 2.0**-500  # stands for 0, under which every element is 0
+Scaling = Literal["static", "tensor", "token", "group", "mx", "nvfp4"]
+
+
+class InputFormat(NamedTuple):
+    element: Float | Int8
+    scaling: Scaling
+    group: int | None = None  # columns under one scale, where the format fixes that
+
+
+INPUT_FORMATS: dict[InputQuant, InputFormat] = {
+    "fp8_static": InputFormat(E4M3, "static"),
+    "fp8_tensor": InputFormat(E4M3, "tensor"),
+    "fp8_token": InputFormat(E4M3, "token"),
+    "fp8_group": InputFormat(E4M3, "group"),
+    "int8_static": InputFormat(INT8, "static"),
+    "int8_token": InputFormat(INT8, "token"),
+    "mxfp8": InputFormat(E4M3, "mx", 32),
+    "mxfp4": InputFormat(E2M1, "mx", 32),
+    "nvfp4": InputFormat(E2M1, "nvfp4", 16),
+}
+_SMALLEST_SCALE = 2.0**-500  # in place of 0, so that an all-zero group does not divide by zero
 
 
 @dataclass(frozen=True)
 class Quantizer:
+    """Quantizes and dequantizes the rows of one GEMM's input, in float64."""
+
     kind: InputQuant
     group: int  # columns under one scale, where the kind has groups
     stored: Tensor  # [rows, 1]: the static scale, or NVFP4's global one
@@ -27,50 +48,65 @@ class Quantizer:
 
     @property
     def element(self) -> Float | Int8:
-        return INT8 if self.kind.startswith("int8") else E2M1 if self.kind.endswith("fp4") else E4M3
+        return INPUT_FORMATS[self.kind].element
+
+    @property
+    def scaling(self) -> Scaling:
+        return INPUT_FORMATS[self.kind].scaling
+
+    @property
+    def follows_amax(self) -> bool:
+        """Whether the scale is the kernel's own amax over a constant, so that no element is clipped."""
+        return self.scaling in ("tensor", "token", "group")
 
     def amax(self, magnitudes: Tensor) -> Tensor:
-        """Of the elements that share a scale; it broadcasts against them."""
-        if self.kind == "fp8_tensor":
-            return magnitudes.amax()
-        if self.kind not in ("fp8_group", *_FIXED_GROUPS):
-            return magnitudes.amax(1, keepdim=True)
-        columns = magnitudes.shape[1]
-        padded = torch.nn.functional.pad(magnitudes, (0, -columns % self.group))
-        return cast(
-            Tensor,
-            padded.unflatten(1, (-1, self.group)).amax(2).repeat_interleave(self.group, 1)[:, :columns],
-        )
+        """The largest of the `magnitudes` [rows, K] that share each scale. It broadcasts against them."""
+        match scaling := self.scaling:
+            case "tensor":
+                return magnitudes.amax()
+            case "static" | "token":
+                return magnitudes.amax(1, keepdim=True)
+            case "group" | "mx" | "nvfp4":
+                columns = magnitudes.shape[1]
+                padded = torch.nn.functional.pad(magnitudes, (0, -columns % self.group))
+                by_group = padded.unflatten(1, (-1, self.group)).amax(2)
+                return cast(Tensor, by_group.repeat_interleave(self.group, 1)[:, :columns])
+            case _:
+                assert_never(scaling)
 
     def scale(self, amax: Tensor) -> Tensor:
-        """It never falls as amax rises."""
-        if self.kind.endswith("static"):
-            return self.stored
-        if self.kind in _MX_HEADROOM:
-            power = binade(amax)
-            scale = torch.where(amax >= 1.75 * power, 2 * power, power) / _MX_HEADROOM[self.kind]
-        elif self.kind == "nvfp4":
-            scale = E4M3.saturated(amax / E2M1.largest / self.stored) * self.stored
-        else:
-            scale = amax / (self.int8_divisor if self.kind == "int8_token" else E4M3.largest)
+        """The scale for each `amax`. It is non-decreasing in amax, which the budget relies on."""
+        match scaling := self.scaling:
+            case "static":
+                return self.stored
+            case "mx":
+                power = binade(amax)
+                largest_power = 2.0 ** math.floor(math.log2(self.element.largest))
+                scale = torch.where(amax >= 1.75 * power, 2 * power, power) / largest_power
+            case "nvfp4":
+                scale = E4M3.saturated(amax / E2M1.largest / self.stored) * self.stored
+            case "tensor" | "token" | "group":
+                scale = amax / (self.int8_divisor if self.element is INT8 else self.element.largest)
+            case _:
+                assert_never(scaling)
         return scale.clamp(min=_SMALLEST_SCALE)
 
-    def __call__(self, x: Tensor, kept: Callable[[Tensor], Tensor]) -> Tensor:
-        """`kept` rounds the scale and the quotient, which decides a value that lies on a boundary."""
-        scale = kept(self.scale(self.amax(x.abs()))).clamp(min=_SMALLEST_SCALE)
-        return self.element.saturated(kept(x / scale)) * scale
+    def __call__(self, x: Tensor, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+        """x after quantizing. `rounded` is applied to the scale and the quotient, which decides near ties."""
+        scale = rounded(self.scale(self.amax(x.abs()))).clamp(min=_SMALLEST_SCALE)
+        return self.element.saturated(rounded(x / scale)) * scale
 
 
 def quantizers(
-    bank: GroupedWeights, like: Tensor, conventions: Conventions
+    weights: GroupedWeights, like: Tensor, conventions: Conventions
 ) -> Iterator[tuple[Quantizer, Tensor]]:
-    """Each quantizer that the bank's projections ask for, with a mask [rows, 1] of its rows."""
+    """Each quantizer that `weights` needs for an input shaped `like`, with a mask [rows, 1] of its rows."""
     runs: dict[tuple[InputQuant, int], list[tuple[Projection, slice]]] = {}
-    for projection, rows in bank:
+    for projection, rows in weights:
         scheme = projection.scheme
-        kind = scheme.inputs and conventions.input_quant.get(bank.stage, scheme.inputs)
+        kind = scheme.inputs and conventions.input_quant.get(weights.stage, scheme.inputs)
         if kind:
-            runs.setdefault((kind, _FIXED_GROUPS.get(kind, scheme.input_group)), []).append(
+            runs.setdefault((kind, INPUT_FORMATS[kind].group or scheme.input_group), []).append(
                 (projection, rows)
             )
     for (kind, group), members in runs.items():

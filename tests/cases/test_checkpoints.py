@@ -20,9 +20,9 @@ from moehunt.reference.arithmetic.emulation import Emulation
 SPACE = Space({"family": tuple(FAMILIES), "routing": ("router",)})
 
 
-def written(folder, **wish):
+def written(folder, **partial):
     case = SPACE.nearest_valid(
-        {"tokens": 4, "experts": 4, "top_k": 2, "hidden": 64, "intermediate": 64} | wish, wish
+        {"tokens": 4, "experts": 4, "top_k": 2, "hidden": 64, "intermediate": 64} | partial, partial
     )
     assert isinstance(case, Case)
     problem = generate(case)
@@ -31,13 +31,13 @@ def written(folder, **wish):
 
 
 @pytest.mark.parametrize(
-    "wish",
+    "partial",
     [{"family": name} for name in FAMILIES]
     + [{"format": name, "files": 3, "other_layers": True} for name in FORMATS],
-    ids=lambda wish: next(iter(wish.values())),
+    ids=lambda partial: next(iter(partial.values())),
 )
-def test_what_is_read_back_is_the_same_layer(tmp_path, wish):
-    case, problem = written(tmp_path, **wish)
+def test_what_is_read_back_is_the_same_layer(tmp_path, partial):
+    case, problem = written(tmp_path, **partial)
     read = generate(case, layer=read_layer(tmp_path, LAYER))
     expected = Emulation(problem).run()
     assert expected.abs().max() > 0

@@ -1,6 +1,8 @@
 """What is drawn for a target: valid, varied, and complete in the sweep."""
 
 import inspect
+import subprocess
+import sys
 from itertools import islice
 
 import hypothesis
@@ -32,7 +34,7 @@ def space_of(parameters, **supports):
 
 
 def drawn(space, count, seed=0):
-    return [space.nearest_valid(wish) for wish in islice(draw_partial_cases(space, seed), count)]
+    return [space.nearest_valid(partial) for partial in islice(draw_partial_cases(space, seed), count)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_supports_narrows_what_is_drawn():
     assert seen == {("bf16", 0, True, 0, True)}
 
 
-def test_the_seed_alone_decides_also_under_hypothesiss_ci_profile():
+def test_the_seed_alone_decides_also_under_the_hypothesis_ci_profile():
     space = space_of(ROUTED)
     before = drawn(space, 20, seed=1)
     active = hypothesis.settings.get_current_profile_name()
@@ -100,3 +102,16 @@ def test_the_sweep_takes_every_pair_of_values_and_the_rare_sizes():
         assert len(pairs) == len(space.options[first]) * len(space.options[second])
     assert {0, 1} <= {case["tokens"] for case in cases}
     assert {1, 1024} <= {case["experts"] for case in cases}
+
+
+def test_drawing_leaves_nothing_in_the_users_folder(tmp_path):
+    # In a new process, since Hypothesis caches each local module once. The script itself is one.
+    script = tmp_path / "draw.py"
+    script.write_text(
+        "from moehunt.cases.search.space import Space\n"
+        "from moehunt.cases.search.strategies import draw_partial_cases\n"
+        "print(len(next(draw_partial_cases(Space({}), 0))) > 50)\n"
+    )
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "True\n"
+    assert list(tmp_path.iterdir()) == [script]

@@ -8,15 +8,15 @@ from support import DEVICE
 
 from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.tensors.generate import generate
-from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.rng import HashRng
 
 SPACE = Space({})
 
 
-def digest(wishes):
+def digest(partials):
     total = hashlib.sha256()
-    for wish in wishes:
-        problem = generate(SPACE.nearest_valid(PLAIN_SIZES | {"seed": 7, "dtype": "bf16"} | wish, wish))
+    for partial in partials:
+        problem = generate(SPACE.nearest_valid(PLAIN_SIZES | {"seed": 7, "dtype": "bf16"} | partial, partial))
         layer = problem.layer
         mlps = filter(None, (layer.experts[0], layer.experts[-1], layer.shared))
         parts = [
@@ -62,11 +62,11 @@ def test_a_case_keeps_its_tensors(field):
 
 
 def test_a_smaller_tensor_is_a_corner_of_a_larger_one_on_any_device():
-    assert torch.equal(Noise("x", DEVICE).normal(9, 8, 70).cpu()[:3, :2, :5], Noise("x").normal(3, 2, 5))
+    assert torch.equal(HashRng("x", DEVICE).normal(9, 8, 70).cpu()[:3, :2, :5], HashRng("x").normal(3, 2, 5))
 
 
-def test_noise_is_standard_and_uncorrelated():
-    values = Noise("x").normal(512, 512)
+def test_random_values_are_standard_and_uncorrelated():
+    values = HashRng("x").normal(512, 512)
     assert abs(values.mean()) < 0.01
     assert abs(values.std() - 1) < 0.01
     assert (torch.corrcoef(values) - torch.eye(512)).abs().max() < 0.3

@@ -1,4 +1,4 @@
-"""The reference against values worked out by hand, and its budget against kernels that once upset it."""
+"""The reference against values worked out by hand, and its budget against correct results at its edge."""
 
 import math
 from dataclasses import replace
@@ -35,10 +35,11 @@ def test_rounding_is_torchs(number, dtype):
     "activation",
     [Activation(), Activation(alpha=1.702), Activation(kind="gelu"), Activation(kind="gelu_tanh")],
 )
-def test_an_activation_is_lowest_where_the_budget_thinks(activation):
+def test_an_activation_has_its_minimum_where_the_budget_assumes(activation):
     gate = torch.linspace(-2, 0, 200_001, dtype=torch.float64)
-    lowest = gate[(gate * activations.openness(gate, activation)).argmin()]
-    assert math.isclose(lowest, activations.lowest_at(activation), abs_tol=2e-5)
+    function = activations.FUNCTIONS[activation.kind]
+    lowest = gate[(gate * function.factor(gate, activation)).argmin()]
+    assert math.isclose(lowest, function.minimum_at(activation), abs_tol=2e-5)
 
 
 def decoded(scheme, rows, columns, **parts):

@@ -1,4 +1,4 @@
-"""What every writer is given, and the pieces that they share."""
+"""The argument of every weight writer, and bit packing."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.scheme import Scheme
-from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.rng import HashRng
 
 
 @dataclass(frozen=True)
 class Draw:
-    """`count` weights [rows, columns] with a deviation near `gain`.
+    """A request for `count` weights [rows, columns], with a standard deviation near `gain`.
 
     Codes and scales are drawn, not fitted to a matrix, so every code and zero point occurs.
     """
 
-    noise: Noise
+    rng: HashRng
     scheme: Scheme
     count: int
     rows: int
     columns: int
     gain: float
-    regime: str
+    distribution: str
     dtype: torch.dtype  # the model's
     scale_dtype: torch.dtype
     act_order: bool = False
@@ -37,21 +37,21 @@ class Draw:
         return self.count, *self.scheme.scale_grid(self.rows, self.columns)
 
     def spread(self, *shape: int) -> Tensor:
-        """Powers of two around 1, by which neighbouring scales differ."""
-        low, high = (-4, 2) if self.regime == "uneven" else (-1, 0)
-        return (self.noise / "spread").powers_of_two(low, high, *shape)
+        """Powers of two around 1, which make neighbouring scales differ."""
+        low, high = (-4, 2) if self.distribution == "uneven" else (-1, 0)
+        return (self.rng / "spread").powers_of_two(low, high, *shape)
 
     def scales(self, code_deviation: float) -> Tensor:
         """fp32 scales, one for each cell of the grid, for codes of this deviation."""
-        mantissas = (self.noise / "scales").uniform(*self.grid) + 1
+        mantissas = (self.rng / "scales").uniform(*self.grid) + 1
         return mantissas * self.spread(*self.grid) * (self.gain / code_deviation)
 
     def codes(self, bits: int) -> Tensor:
-        return (self.noise / "codes").integers(2**bits, *self.shape)
+        return (self.rng / "codes").integers(2**bits, *self.shape)
 
 
 def pack(fields: Tensor, bits: int, word_bits: int = 32) -> Tensor:
-    """Unsigned fields along the last axis, the first in the lowest bits. Words come as int64."""
+    """Packs unsigned `fields` of `bits` along the last axis, lowest first, into int64 of `word_bits`."""
     per_word = word_bits // bits
     padded = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % per_word))
     shifts = torch.arange(per_word, device=fields.device) * bits

@@ -1,4 +1,4 @@
-"""A target's code paths, each as a small case whose rounding reads clearly."""
+"""A target's code paths, each as a small case from which its rounding can be identified."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,13 +6,13 @@ from itertools import product
 import msgspec
 
 from moehunt.cases.case import Case
-from moehunt.cases.fields import DISTRIBUTIONS, Values, flatten, setting
+from moehunt.cases.fields import FIELDS, Values, flatten, setting
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.search.space import Space
 from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool
 
-# Three slots, so that partial sums show; widths of two 32-column steps, so that an accumulator does.
+# Top-3 makes rounded partial sums visible, and two 32-column steps of K a narrow accumulator.
 _PROBE = {"tokens": 16, "experts": 8, "top_k": 3, "hidden": 64, "intermediate": 64}
 _WIDTHS = (64, 256)
 _SIZE_BRANCHES = (
@@ -21,46 +21,35 @@ _SIZE_BRANCHES = (
     {"hidden": 320, "experts": 4},
     {"intermediate": 320, "experts": 4},
 )
-_NOT_BY_THEMSELVES = (
-    *DISTRIBUTIONS,
-    "dtype",
-    "format",
-    "input_quant",
-    "topk_group",
-    "claim",
-    "damage",
-    "files",
-    "other_layers",
-)
 
 
-def plain_layer(pool: Pool, entry: int, space: Space) -> Case | None:
-    """The first that the target does not refuse. None if it takes the plainest, or none at all."""
+def plain_layer(pool: Pool, function: int, space: Space) -> Case | None:
+    """The simplest case that `function` accepts, as the base for `code_paths`. None: use the default."""
     for index, case in enumerate(_plain_layers(space)):
-        if pool.submit(CheckJob(case, entry), urgent=True).result().verdict.outcome != "refused":
+        if pool.submit(CheckJob(case, function), urgent=True).result().verdict.outcome != "refused":
             return case if index else None
     return None
 
 
 def _plain_layers(space: Space) -> Iterator[Case]:
-    """Cases to branch from, the plainest first. A target without a `supports` may refuse many."""
+    """Candidates for the base case, the simplest first. A target without `supports` may refuse many."""
     dtypes, options = _dtypes(space), space.options
     for family, format, width, dtype in product(options["family"], options["format"], _WIDTHS, dtypes[:2]):
-        wish = {"family": family, "format": format, "dtype": dtype}
-        if case := space.nearest_valid(_PROBE | {"hidden": width, "intermediate": width} | wish, wish):
+        partial = {"family": family, "format": format, "dtype": dtype}
+        if case := space.nearest_valid(_PROBE | {"hidden": width, "intermediate": width} | partial, partial):
             yield case
 
 
 def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = False) -> dict[str, Case]:
-    """The plain layer in each dtype, then with one option, format or size changed at a time."""
+    """Cases by path name: `plain` in each dtype and, unless `only_dtypes`, with one thing changed."""
     base = _PROBE if plain is None else flatten(plain)
-    wishes: list[Values] = [{"dtype": name} for name in _dtypes(space)]
+    partials: list[Values] = [{"dtype": name} for name in _dtypes(space)]
     if not only_dtypes:
-        wishes += [{"dtype": base.get("dtype", wishes[0]["dtype"])} | each for each in _branches(space)]
+        partials += [{"dtype": base.get("dtype", partials[0]["dtype"])} | each for each in _branches(space)]
     paths: dict[bytes, tuple[str, Case]] = {}
-    for wish in wishes:
-        keep = {name: value for name, value in wish.items() if name != "experts"}
-        if case := space.nearest_valid(base | wish, keep):
+    for partial in partials:
+        keep = {name: value for name, value in partial.items() if name != "experts"}
+        if case := space.nearest_valid(base | partial, keep):
             name = ", ".join(
                 value if name == "dtype" else setting(name, value) for name, value in keep.items()
             )
@@ -73,6 +62,7 @@ def _dtypes(space: Space) -> list[str]:
 
 
 def _branches(space: Space) -> Iterator[Values]:
+    """One change for each format, input quantization, option and size that may select other code."""
     for name in space.options["format"]:
         row = FORMATS[name]
         for inputs in row.input_quant:
@@ -81,7 +71,7 @@ def _branches(space: Space) -> Iterator[Values]:
             yield {"format": name, "weight_scales": row.weight_scales[-1]}
     for name, values in space.options.items():
         others = [value for value in values if value != space.simplest(name)]
-        if name not in _NOT_BY_THEMSELVES:
+        if name not in FIELDS or FIELDS[name].own_path:
             yield from (
                 {name: value}
                 for value in (others if all(isinstance(each, str) for each in others) else others[:1])

@@ -1,4 +1,4 @@
-"""What a hunt with no limits given leaves out on the interpreter, so that a minute judges a hundred cases."""
+"""What the default one-minute hunt skips on the interpreter, so that it still judges a hundred cases."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,13 +11,14 @@ _SLOW_CLAIMS = ("compile", "bounded_compiles")
 
 
 def sampled(probes: Iterable[Task], seed: int) -> list[Task]:
+    """At most `_MOST_PROBES` of the `probes`, evenly spaced from an offset that follows `seed`."""
     listed = list(probes)
     stride = max(1, -(-len(listed) // _MOST_PROBES))
     return listed[seed % stride :: stride]
 
 
 def without_slow(tasks: Iterable[Task]) -> Iterator[Task]:
-    """One slow case in a row of many still runs, since a target may take no other."""
+    """Skips slow `tasks`. After a long run of them it lets one through: a target may take no others."""
     skipped = 0
     for task in tasks:
         case = task.case

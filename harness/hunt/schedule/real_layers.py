@@ -7,10 +7,11 @@ from moehunt.cases.case import SIZES, Case
 from moehunt.cases.checkpoints.folder import CONFIG
 from moehunt.cases.checkpoints.model_config import parse_config
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import Values, active_options, flatten, setting
+from moehunt.cases.fields import Values, active_options, flatten, names_where, setting
 from moehunt.cases.files import read_object
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.search.space import Space
+from moehunt.cases.spec import is_gated
 from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import TargetInfo
@@ -27,19 +28,10 @@ _WEIGHT_FIELDS = (
     "zero_points",
     "input_quant",
 )
-_ROUTER_FIELDS = (
-    "routing",
-    "family",
-    "scoring_func",
-    "renormalize",
-    "num_expert_group",
-    "topk_group",
-    "e_score_correction_bias",
-)
 
 
 def case_of(folder: Path, layer: StoredLayer) -> Case:
-    """The layer's sizes, options and format, with no tokens."""
+    """The sizes, options and format of `layer`, from the checkpoint in `folder`, with no tokens."""
     case = parse_config(read_object(folder / CONFIG)).case
     quantized = (each for each in layer.experts[0].projections.values() if each.scheme.storage != "dense")
     projection = next(quantized, None)
@@ -64,14 +56,18 @@ def case_of(folder: Path, layer: StoredLayer) -> Case:
 def tasks_for(
     case: Case, source: Source, description: TargetInfo, spaces: Sequence[Space]
 ) -> tuple[list[Task], list[str]]:
-    """In the model's dtype and in fp32, whose budget is far tighter. Also what the user should know."""
-    loaders = [entry for entry, each in enumerate(description.signatures) if each.is_loader]
+    """Tasks that run the layer `case` of `source`, and notes for the user on what they leave out.
+
+    Each runs in the model's dtype and in fp32, whose budget is far tighter. `description` is the target's,
+    and `spaces` has a space for each of its functions.
+    """
+    loaders = [function for function, each in enumerate(description.signatures) if each.is_loader]
     notes: list[str] = []
     if loaders:
-        entry = loaders[0]
+        function = loaders[0]
     else:
-        entry, case, notes = _for_functions(case, spaces)
-    space = spaces[entry]
+        function, case, notes = _for_functions(case, spaces)
+    space = spaces[function]
     dtypes = [
         each for each in dict.fromkeys([case.dtype, "fp32"]) if space.allows("dtype", each)
     ] or space.options["dtype"][:1]
@@ -79,43 +75,39 @@ def tasks_for(
     cases = [
         case.replace(dtype=dtype, seed=seed, **call) for dtype in dtypes for seed, call in enumerate(calls)
     ]
-    return [Task(entry, each, source) for each in cases if space.allows("tokens", each.tokens)], notes
+    return [Task(function, each, source) for each in cases if space.allows("tokens", each.tokens)], notes
 
 
 def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list[str]]:
-    """A plain function gets the experts' real weights, with those of the layer's options that it names."""
+    """The first function that can take the experts' weights, the case adapted to it, and notes."""
     if case.latent or case.act_order or case.weight_scales == "tensor" or "static" in str(case.input_quant):
         raise InvalidInput(
             "this layer has tensors that a plain function has no parameter for; check it with a loader"
         )
-    wish = flatten(case) | {"family": None, "routing": "logits", "tokens": 1}
+    partial = flatten(case) | {"family": None, "routing": "logits", "tokens": 1}
     if case.weight_bits:  # a function's shared expert is never quantized
-        wish |= {"shared_experts": 0, "shared_intermediate": None, "shared_gate": False}
-    keep = [*SIZES[1:], *_WEIGHT_FIELDS, *["activation"] * (case.activation == "relu2")]
-    for entry, space in enumerate(spaces):
-        settled = space.nearest_valid(wish, keep)
-        if (
-            settled
-            and (settled.activation == "relu2") == (case.activation == "relu2")
-            and not _adds_tensors(case, settled)
-        ):
-            unused = _ROUTER_FIELDS if settled.routing == "given" else ("routing", "family")
-            lost = [
+        partial |= {"shared_experts": 0, "shared_intermediate": None, "shared_gate": False}
+    keep = [*SIZES[1:], *_WEIGHT_FIELDS, *([] if is_gated(case.activation) else ["activation"])]
+    for function, space in enumerate(spaces):
+        adapted = space.nearest_valid(partial, keep)
+        if adapted and _fits_weights(case, adapted):
+            unused = ["routing", "family", "dtype"]
+            if adapted.routing == "given":
+                unused += names_where(lambda field: field.in_router)
+            kept = active_options(adapted).items()
+            lost = ", ".join(
                 setting(*each)
                 for each in active_options(case).items()
-                if each[0] not in (*unused, "dtype") and each not in active_options(settled).items()
-            ]
-            return (
-                entry,
-                settled,
-                [f"judged without what the target does not take: {', '.join(lost)}"] * bool(lost),
+                if each[0] not in unused and each not in kept
             )
-    weights = ", ".join(setting(name, wish[name]) for name in keep if wish[name])
+            notes = [f"judged without what the target does not take: {lost}"] if lost else []
+            return function, adapted, notes
+    weights = ", ".join(setting(name, partial[name]) for name in keep if partial[name])
     raise InvalidInput(f"the target does not take this layer's weights: {weights}")
 
 
-def _adds_tensors(case: Case, settled: Case) -> bool:
-    return any(
-        getattr(settled, name) and not getattr(case, name)
-        for name in ("w1_bias", "w2_bias", "shared_experts", "shared_gate", "e_score_correction_bias")
-    )
+def _fits_weights(case: Case, adapted: Case) -> bool:
+    """Whether the layer of `case` has every tensor that `adapted` needs, in the right shape."""
+    optional = names_where(lambda field: field.adds_weights)
+    lacks_one = any(getattr(adapted, name) and not getattr(case, name) for name in optional)
+    return is_gated(adapted.activation) == is_gated(case.activation) and not lacks_one

@@ -16,35 +16,36 @@ T = TypeVar("T")
 
 
 def sharded(shard: Shard, work: Iterable[T]) -> Iterator[T]:
+    """The items of `work` that belong to `shard`."""
     return islice(work, shard.index - 1, None, shard.count)
 
 
 def shard_of(shard: Shard, work: Sequence[T], what: str) -> Sequence[T]:
-    """Of work that must leave no shard idle, since a run that judges nothing fails."""
+    """As `sharded`, but raises if a shard would get none of the `work`, which the error calls `what`."""
     if len(work) < shard.count:
         raise InvalidInput(f"--shard {shard}: there are more shards than {what} ({len(work)}); use fewer")
     return work[shard.index - 1 :: shard.count]
 
 
-def own_seed(shard: Shard, seed: int) -> int:
-    """Random search is not sharded out, which would cost N draws a case: each shard has its own stream."""
+def shard_seed(shard: Shard, seed: int) -> int:
+    """The seed of this shard's random search. Sharing one stream would cost N draws for each case."""
     return seed if shard == WHOLE else (seed + 1) * shard.count + shard.index - 1
 
 
-def own_case(shard: Shard, case: Case) -> Case:
-    """The remainder of a drawn case's seed names its shard, so no two meet the same case even by chance."""
+def shard_case(shard: Shard, case: Case) -> Case:
+    """`case`, with a seed whose remainder is the shard's index, so that no two shards run the same case."""
     return case.replace(seed=case.seed * shard.count + shard.index - 1)
 
 
-class DealtSweep(Sweep):
-    """The first round is the same in every shard. A goal is retried by the shard whose case first had it."""
+class ShardedSweep(Sweep):
+    """Every shard computes the same first round and runs its part. It retries only the goals of that part."""
 
-    def __init__(self, space: Space, wishes: Iterator[Values], seed: int, shard: Shard) -> None:
-        super().__init__(space, wishes, seed)
+    def __init__(self, space: Space, partials: Iterator[Values], seed: int, shard: Shard) -> None:
+        super().__init__(space, partials, seed)
         self._shard, self._has_begun = shard, False
 
     def judged(self, case: Case) -> None:
-        if self._has_begun:  # the other shards know nothing of this one's saved cases
+        if self._has_begun:  # saved cases differ between shards, and must not change the first round
             super().judged(case)
 
     def round(self) -> Iterator[Case]:
@@ -54,7 +55,7 @@ class DealtSweep(Sweep):
         self._has_begun, unclaimed = True, dict(self._unjudged)
         for turn, case in enumerate(super().round()):
             before = set(unclaimed)
-            self._strike(case, unclaimed)
+            self._remove_met(case, unclaimed)
             if turn % self._shard.count == self._shard.index - 1:
                 yield case
             else:

@@ -1,4 +1,4 @@
-"""Learning what a target takes from what it refuses, so that one without a `supports` is still hunted."""
+"""Learns from refusals what a target supports, so that one without `supports` can still be hunted."""
 
 import math
 import random
@@ -8,62 +8,67 @@ from moehunt.cases.case import Case
 from moehunt.cases.fields import Values, flatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS
 from moehunt.cases.search.space import Space
-from moehunt.cases.search.strategies import in_format
+from moehunt.cases.search.strategies import fit_to_format
 
-_WEIGHTS = ("format", "group_size", *FORMAT_OPTIONS)  # they make sense together
-_ROUND = {"tokens": 16, "experts": 8, "top_k": 2, "hidden": 128, "intermediate": 128}
+_FORMAT_FIELDS = ("format", "group_size", *FORMAT_OPTIONS)  # only valid together, so replaced together
+_ROUND_SIZES = {"tokens": 16, "experts": 8, "top_k": 2, "hidden": 128, "intermediate": 128}
 _REMEMBERED = 8  # accepted cases of each format
 
 
 class Steering:
+    """Turns a refused case into a similar one of `space` that the target is more likely to accept."""
+
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._donors: dict[str, deque[Values]] = {}
-        self._taken: set[tuple[str, object]] = set()
+        self._accepted: dict[str, deque[Values]] = {}
+        self._accepted_traits: set[tuple[str, object]] = set()
         self._tried: Counter[tuple[str, object]] = Counter()
-        self._chance = random.Random(0)
+        self._rng = random.Random(0)
 
     def taken(self, case: Case) -> None:
+        """Records that the target accepted `case`."""
         values = flatten(case)
-        self._donors.setdefault(case.format, deque(maxlen=_REMEMBERED)).append(values)
-        self._taken |= {_trait(*each) for each in values.items()}
+        self._accepted.setdefault(case.format, deque(maxlen=_REMEMBERED)).append(values)
+        self._accepted_traits |= {_trait(*each) for each in values.items()}
 
     def nearer(self, refused: Case, refusals: int) -> Case | None:
-        """The case with values from one that was accepted: the more refusals led here, the more of them."""
-        values, chance = flatten(refused), self._chance
-        if not self._donors:
-            kept = (*_WEIGHTS, "family") if refusals == 1 else ("format",) if refusals == 2 else ()
+        """`refused`, with values from an accepted case: more of them after more `refusals` in a row."""
+        values, rng = flatten(refused), self._rng
+        if not self._accepted:
+            kept = (*_FORMAT_FIELDS, "family") if refusals == 1 else ("format",) if refusals == 2 else ()
             return self._space.nearest_valid(
-                _ROUND | {name: values[name] for name in (*kept, "dtype", "seed")}
+                _ROUND_SIZES | {name: values[name] for name in (*kept, "dtype", "seed")}
             )
-        doubtful = [name for name, value in values.items() if _trait(name, value) not in self._taken]
-        tries = {name: self._tried[_trait(name, values[name])] for name in doubtful}
-        blamed = next((name for name in ("family", "format") if name in doubtful), None)  # the usual reasons
-        likeliest = [name for name in doubtful if name == blamed or tries[name]]
-        if blamed == "format":
+        unproven = [
+            name for name, value in values.items() if _trait(name, value) not in self._accepted_traits
+        ]
+        tries = {name: self._tried[_trait(name, values[name])] for name in unproven}
+        suspect = next((name for name in ("family", "format") if name in unproven), None)  # the usual causes
+        likeliest = [name for name in unproven if name == suspect or tries[name]]
+        if suspect == "format":
             self._tried["format", refused.format] += 1
-        if not doubtful:  # it refuses a combination
-            replaced = [name for name in values if name != "seed" and chance.random() < 0.5]
-        elif refusals < 3 and likeliest and chance.random() < 0.8:
+        if not unproven:  # it refuses a combination
+            replaced = [name for name in values if name not in ("seed", "op") and rng.random() < 0.5]
+        elif refusals < 3 and likeliest and rng.random() < 0.8:
             replaced = likeliest
-        elif refusals < 3:  # one doubtful value stays, to learn about it
-            tested = min(doubtful, key=lambda name: (tries[name], chance.random()))
+        elif refusals < 3:  # one unproven value stays, to learn about it
+            tested = min(unproven, key=lambda name: (tries[name], rng.random()))
             self._tried[_trait(tested, values[tested])] += 1
             replaced = [
-                name for name in doubtful if name not in (_WEIGHTS if tested == "format" else [tested])
+                name for name in unproven if name not in (_FORMAT_FIELDS if tested == "format" else [tested])
             ]
         else:
-            replaced = doubtful
-        donor = chance.choice(self._donors.get(refused.format) or chance.choice(list(self._donors.values())))
-        replaced = [*replaced, *_WEIGHTS] if "format" in replaced else replaced
-        wish = values | {name: donor.get(name) for name in replaced}
+            replaced = unproven
+        example = rng.choice(self._accepted.get(refused.format) or rng.choice(list(self._accepted.values())))
+        replaced = [*replaced, *_FORMAT_FIELDS] if "format" in replaced else replaced
+        partial = values | {name: example.get(name) for name in replaced}
         if "format" in replaced and refusals == 1:
-            wish = in_format(self._space, wish, {}, chance.choice)
-        return self._space.nearest_valid(wish)
+            partial = fit_to_format(self._space, partial, {}, rng.choice)
+        return self._space.nearest_valid(partial)
 
 
 def _trait(name: str, value: object) -> tuple[str, object]:
-    """Kernels refuse a width for its divisors, and a count for its size."""
+    """What about a value could cause a refusal: a width's divisors, a count's magnitude, or the value."""
     if name == "seed":
         return name, None
     if isinstance(value, int) and name in ("hidden", "intermediate"):
