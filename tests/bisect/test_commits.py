@@ -97,6 +97,18 @@ def test_with_nothing_named_it_hunts_and_passes_over_an_old_bug(repo, run_bisect
     assert (tmp_path / "out" / "bisect.txt").read_text() == ran.out
 
 
+def test_a_router_is_bisected_like_a_layer(repo, run_bisect):
+    router = "def route(router_logits, top_k):\n    return router_logits.float().softmax(1).topk(top_k{})\n"
+    good = repo.commit("Add a router", {"kernel.py": router.format("")})
+    unchanged = repo.pad(1)[0]
+    planted = repo.commit("Take the worst experts", {"kernel.py": router.format(", largest=False")})
+    repo.pad(1)
+    ran = run_bisect("kernel.py:route", good=good, seed=1, examples=20)
+    assert culprit(ran) == planted
+    assert "takes experts" in ran.out
+    assert run_bisect("kernel.py:route", good=good, bad=unchanged, seed=1, examples=2).code == 3
+
+
 def test_with_no_failing_case_it_follows_one_step_of_the_rounding(repo, run_bisect):
     gemm1 = ("w1, None, expert).to(dtype)\n        product", "w1, None, expert)\n        product")
     gemm2 = ("linear(product, w2, None, expert) *", "linear(product, w2, None, expert).to(dtype) *")
