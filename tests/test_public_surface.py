@@ -257,7 +257,8 @@ def logged(**arguments):
     digest = hashlib.sha256()
     for name, value in sorted(arguments.items()):
         if isinstance(value, torch.Tensor):
-            value = value.dtype, list(value.shape), value.flatten().tolist()
+            digest.update(value.double().numpy().tobytes())
+            value = value.dtype, list(value.shape)
         digest.update(repr((name, value)).encode())
     with open("calls.log", "a") as log:
         print(arguments["hidden_states"].shape[0], *arguments["w2"].shape, digest.hexdigest()[:8], file=log)
@@ -291,7 +292,7 @@ def recorded_hypothesis(monkeypatch):
 
 @pytest.mark.usefixtures("recorded_hypothesis")
 def test_a_seed_draws_the_same_cases(tmp_path):
-    """Newly shipped cases and probes may come between them."""
+    """Only calls that depend on the seed were recorded. Those of the shipped cases come between them."""
     released = RELEASED["calls of seed 1"]
     assert [call for call in calls_of_a_hunt(tmp_path) if call in released] == released
 
