@@ -1,5 +1,6 @@
 """`nox -s tests lint` anywhere, and `nox -s gpu` on a machine with a GPU."""
 
+import json
 import os
 import subprocess
 import sys
@@ -42,10 +43,24 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session
+def editor(session: nox.Session) -> None:
+    """Lets an editor follow `moehunt.*` imports. Static tools cannot read the editable install's finder."""
+    package = ROOT / ".editor" / "moehunt"  # pyproject.toml points pyright at it
+    package.mkdir(parents=True, exist_ok=True)
+    for name in SOURCE:
+        (package / name).unlink(missing_ok=True)
+        (package / name).symlink_to(Path("..", "..", name))
+    (ROOT / ".jedi").mkdir(exist_ok=True)
+    project = {"path": str(ROOT), "added_sys_path": [str(package.parent)]}
+    (ROOT / ".jedi" / "project.json").write_text(json.dumps([1, project]))
+    session.log("pyright and jedi are set up. In another editor, add .editor as a source root.")
+
+
+@nox.session
 def gpu(session: nox.Session) -> None:
     """A hunt of 1,000 cases, the kernels' tests and every shipped tile. Arguments go to the hunt."""
-    look = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
-    if subprocess.run([sys.executable, "-c", look], check=False).returncode:
+    probe = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+    if subprocess.run([sys.executable, "-c", probe], check=False).returncode:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
     _module(
         session, "moehunt.harness", "hunt", "--device", "cuda", *(session.posargs or ["--examples", "1000"])
@@ -58,7 +73,7 @@ def gpu(session: nox.Session) -> None:
         "tests/kernels/test_compile_ahead.py",
     ]
     _module(session, "pytest", "-q", "-n", processes, "--dist", "worksteal", *suites)
-    # By themselves, since each holds a real layer and its reference.
+    # Fewer at a time, since each holds a real-size layer and its reference.
     _module(
         session, "pytest", "-q", "-n", "4", "--dist", "worksteal", "-m", "gpu", "tests/tune", "tests/bench"
     )
@@ -72,6 +87,6 @@ def nightly(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The cells of `moehunt bench` under pytest-benchmark. Arguments go to pytest."""
+    """The configs of `moehunt bench` under pytest-benchmark. Arguments go to pytest."""
     options = ["-ra", "--benchmark-columns=median,iqr,min,max", "--benchmark-storage=.moehunt/benchmarks"]
     _module(session, "pytest", "benchmarks", *options, *session.posargs)
