@@ -7,7 +7,7 @@ on:
 
 permissions: {}
 
-# Two nights at once would share the card and race for the history.
+# Two runs at once would share the GPU and race for the history.
 concurrency: nightly
 
 env:
@@ -56,7 +56,7 @@ jobs:
         with:
           path: .moehunt/site
 
-  # A red night's page is the one that is read.
+  # The page is also published after a failed run, which is when people read it.
   publish:
     needs: night
     if: ${{ !cancelled() && needs.night.outputs.page == 'success' }}
