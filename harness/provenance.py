@@ -44,8 +44,7 @@ def _source(target: str) -> Path | None:
 
 def _commit(source: Path | None) -> dict[str, str]:
     # An installed package may lie inside some repository, as in a .venv, without belonging to it.
-    belongs = source is not None and (source.is_file() or _git(source, "ls-files"))
-    folders = [source.parent] if source and belongs else []
+    folders = [source.parent] if source and (source.is_file() or _git(source, "ls-files")) else []
     for folder in (*folders, Path.cwd()):
         if head := _git(folder, "log", "-1", "--no-show-signature", "--format=%H %s"):
             commit, _, subject = head.partition(" ")

@@ -4,7 +4,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from importlib import import_module
+from importlib import import_module, metadata
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, get_type_hints
@@ -98,9 +98,7 @@ for _name, _summary in COMMANDS.items():
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"moehunt {version('moehunt')}")
+        print(f"moehunt {metadata.version('moehunt')}")
         raise typer.Exit
 
 

@@ -13,18 +13,14 @@ Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes every GPU, 
 Workers = Annotated[
     int | None, Option(min=1, max=256, help="Worker processes. [default: one per core, at most 16 per GPU]")
 ]
-Python = Annotated[
-    Path | None, Option(help="Run the target in this environment: its folder, or its interpreter.")
-]
+Python = Annotated[Path | None, Option(help="Run the target in this environment: its folder or interpreter.")]
 Ray = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run one worker per GPU of a Ray cluster: HOST:PORT or auto.")
 ]
 Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N of this seed's work, as in 1/4.")]
 Timeout = Annotated[str | None, Option(help="A longer call counts as a hang. [default: 30s; 3m on a GPU]")]
 Out = Annotated[Path | None, Option(help="The run's folder. [default: a new one under .moehunt/runs]")]
-Only = Annotated[
-    list[str] | None, Option(metavar="KEY=VALUE", help="Only such cases, as in dtype=bf16,fp16.")
-]
+Only = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only cases with, say, dtype=bf16,fp16.")]
 Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
 Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]

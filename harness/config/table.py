@@ -207,9 +207,8 @@ def _table(value: object, keys: Collection[str] | None = None) -> dict[str, Any]
     """A copy of `value`, which must be a table, and may have only these `keys` if they are given."""
     if not isinstance(value, dict):
         raise InvalidInput(f"it must be a table, not {value!r}")
-    for key in value:
-        if keys is not None and key not in keys:
-            raise InvalidInput(unknown("key", key, keys))
+    if keys is not None and (extra := value.keys() - keys):
+        raise InvalidInput(unknown("key", min(extra), keys))
     return dict(value)
 
 

@@ -35,13 +35,13 @@ def test_every_entry_of_the_dispatch_table_passes_the_judge():
         assert set(cases) == {entry for entry in dispatch.SUPPORTED if entry.device == DEVICE}
         # With the output dtype changing slowest, no two workers compile the same GEMM at once.
         waiting = sorted(cases.values(), key=lambda case: case.out_dtype)
-        for _ in range(6):  # under 4-bit inputs, one seed may leave a budget as large as the signal
+        for _ in range(6):  # under 4-bit inputs, one seed may give a budget as large as the output
             results = [
                 future.result() for future in [pool.submit(CheckJob(case, LOADER)) for case in waiting]
             ]
             assert [each for each in results if each.verdict.outcome in ("failed", "refused")] == []
-            unjudged = (each.job.case for each in results if each.verdict.outcome != "passed")
-            waiting = [case.replace(seed=case.seed + 1) for case in unjudged]
+            inconclusive = (each.job.case for each in results if each.verdict.outcome != "passed")
+            waiting = [case.replace(seed=case.seed + 1) for case in inconclusive]
         assert waiting == []
 
 
@@ -73,8 +73,8 @@ def test_a_full_size_deepseek_v3_fp8_layer_passes_the_judge():
 
 @pytest.mark.gpu
 def test_a_checkpoint_with_e8m0_scales_and_other_layers_can_be_written_on_a_gpu():
-    wish = {"format": "fp8_deepseek", "scale_dtype": "e8m0", "other_layers": True}
+    required = {"format": "fp8_deepseek", "scale_dtype": "e8m0", "other_layers": True}
     sizes = {"tokens": 4, "experts": 2, "top_k": 1, "hidden": 511, "intermediate": 257}
     with Pool("triton", workers=1) as pool:
-        case = pool.info.signatures[LOADER].space().nearest_valid(wish | sizes, wish)
+        case = pool.info.signatures[LOADER].space().nearest_valid(required | sizes, required)
         assert pool.submit(CheckJob(case, LOADER)).result().verdict.outcome == "passed"
