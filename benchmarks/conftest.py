@@ -3,17 +3,17 @@
 import pytest
 import torch
 
+from moehunt.cases import benchmarks
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench import cells
 
 ON_GPU = torch.cuda.is_available()
 # A CPU can time neither Triton's kernels nor, in reasonable time, real layers.
 DEFAULTS = {
     "target": ["triton" if ON_GPU else "torch"],
-    "shape": cells.DEFAULT_SHAPES if ON_GPU else ["16x2x256x128"],
-    "format": cells.DEFAULT_FORMATS,
-    "tokens": cells.DEFAULT_TOKENS if ON_GPU else [1, 16, 128],
-    "routing": cells.DEFAULT_ROUTINGS,
+    "shape": benchmarks.DEFAULT_SHAPES if ON_GPU else ["16x2x256x128"],
+    "format": benchmarks.DEFAULT_FORMATS,
+    "tokens": benchmarks.DEFAULT_TOKENS if ON_GPU else [1, 16, 128],
+    "routing": benchmarks.DEFAULT_ROUTINGS,
 }
 
 
@@ -30,7 +30,9 @@ def pytest_generate_tests(metafunc):
         return [value for each in given for value in each.split(",")] or DEFAULTS[name]
 
     try:
-        found = cells.cells(*map(chosen, ("shape", "format", "tokens", "routing")), metafunc.config.option.tp)
+        found = benchmarks.cells(
+            *map(chosen, ("shape", "format", "tokens", "routing")), metafunc.config.option.tp
+        )
     except InvalidInput as error:
         pytest.fail(str(error), pytrace=False)
     metafunc.parametrize("cell", found, ids=lambda cell: str(cell.name))

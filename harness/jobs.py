@@ -1,19 +1,19 @@
-"""What the hunt and its workers say to each other. Tensors never cross, so the hunt needs no torch."""
+"""The messages between the parent process and its workers. None holds a tensor or needs torch."""
 
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Generic, Literal, TypeVar
 
+from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench.cells import BenchConfig
 from moehunt.harness.targets.signature import Signature
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Failure, Source
 
-# These pass a correct kernel only nearly always, so they must fail on fresh seeds too.
+# A correct kernel fails these now and then by chance, so a failure must repeat on other seeds.
 STATISTICAL_CHECKS = ("rms", "mean", "rounding", "contract")
 # A target could ignore these and still return a tensor, so a case covers one only if that would have failed.
 IGNORABLE_OPTIONS = frozenset(
@@ -24,37 +24,53 @@ IGNORABLE_OPTIONS = frozenset(
         "zero_points act_order input_quant"
     ).split()
 )
-# A worker's environment has the version of each of these that is imported.
+# A run records the version of each of these that the target has imported.
 LIBRARIES = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel")
 INCONCLUSIVE_REASON = "the error budget exceeds the output"
+
+R = TypeVar("R")
 
 
 class InternalError(RuntimeError):
     """moehunt itself failed, not the target."""
 
 
+def check_device_name(device: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise InvalidInput(f"unknown device {device!r}; use cpu, cuda or cuda:N")
+
+
+def device_of(index: int, asked: str, gpus: int) -> str:
+    """The device of worker `index`. Unless `asked` names one GPU, workers go round-robin over all `gpus`."""
+    if asked == "auto":
+        asked = "cuda" if gpus else "cpu"
+    return f"cuda:{index % gpus}" if asked == "cuda" and gpus > 1 else asked
+
+
+def check_gpu_exists(device: str, gpus: int, torch_version: str) -> None:
+    if device != "cpu" and int(device.partition(":")[2] or 0) >= gpus:
+        fix = (
+            f"name one up to cuda:{gpus - 1}" if gpus else "install a GPU build of torch, or use --device cpu"
+        )
+        seen = f"{gpus} GPUs" if gpus > 1 else f"{gpus or 'no'} GPU"
+        raise InvalidInput(f"--device {device}: torch {torch_version} sees {seen}; {fix}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Revision:
-    """One revision of the target's code, which a worker imports in place of the one that is installed."""
+    """One revision of the target's code, which a worker imports in place of the installed one."""
 
-    home: Path  # all of the revision lies under it
+    home: Path  # holds all of the revision's files
     site: Path  # what pip installed for it
     cwd: Path
     roots: tuple[Path, ...] = ()  # more folders to import from
-    moves: dict[Path, Path] = field(default_factory=dict)  # a folder of the user's, and what stands in for it
+    moves: dict[Path, Path] = field(default_factory=dict)  # folders of the user's, and their replacements
     packages: dict[str, Path] = field(default_factory=dict)  # namespace packages that are imported already
-    caller: Path | None = None  # the target's own file, where it is not of the revision but only calls it
+    caller: Path | None = None  # the target's own file, if it only calls the revision and is not part of it
 
     @property
     def path(self) -> tuple[Path, ...]:
         return self.site, *self.roots
-
-
-@dataclass(frozen=True)
-class Preloaded:
-    """The revision replaces a library that was imported before the fork, so it needs a nursery of its own."""
-
-    module: str
 
 
 @dataclass(frozen=True)
@@ -66,38 +82,18 @@ class WorkerSetup:
     threads: int
     cwd: Path
     variables: dict[str, str]  # the whole of os.environ
+    version: str  # of moehunt, which is not installed in a target's own environment
 
     @property
     def python_path(self) -> list[Path]:
-        entries = self.variables.get("PYTHONPATH")
-        return (
-            [Path(os.path.normpath(self.cwd / each)) for each in entries.split(os.pathsep)] if entries else []
-        )
-
-
-def device_of(index: int, asked: str, gpus: int) -> str:
-    """The device of worker `index`. Unless `asked` names one GPU, workers go round-robin over all `gpus`."""
-    if asked == "auto":
-        asked = "cuda" if gpus else "cpu"
-    return f"cuda:{index % gpus}" if asked == "cuda" and gpus > 1 else asked
-
-
-def check_device_name(device: str) -> None:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise InvalidInput(f"unknown device {device!r}; use cpu, cuda or cuda:N")
-
-
-def missing_gpu(device: str, gpus: int, torch_version: str) -> InvalidInput | None:
-    """The error for a CUDA device that is not among so many GPUs."""
-    if int(device.partition(":")[2] or 0) < gpus:
-        return None
-    cure = f"name one up to cuda:{gpus - 1}" if gpus else "install a GPU build of torch, or use --device cpu"
-    seen = f"{gpus or 'no'} GPU{'s' * (gpus > 1)}"
-    return InvalidInput(f"--device {device}: torch {torch_version} sees {seen}; {cure}")
+        entries = self.variables.get("PYTHONPATH", "").split(os.pathsep)
+        return [Path(os.path.normpath(self.cwd / each)) for each in entries if entries != [""]]
 
 
 @dataclass(frozen=True)
 class TargetInfo:
+    """What a worker reports once it has imported the target."""
+
     signatures: tuple[Signature, ...]
     device: str
     environment: dict[str, str]
@@ -111,37 +107,79 @@ class TargetInfo:
 
 
 @dataclass(frozen=True)
-class RoundingQuery:
-    """Asks where the target rounds on a case, if the case can show it."""
+class Job(Generic[R]):
+    """One unit of a worker's work, whose handler returns an `R`.
 
-    hints: tuple[Rounding, ...] = ()  # tried before any search
-    accepted: frozenset[tuple[str, str]] | None = (
-        frozenset()
-    )  # (step, how) beyond the default policy; None: all
-    pinned: Rounding | None = None  # in place of the default policy
+    `handler` names a method as "module:factory.method". A worker calls the factory, usually a class, once
+    with its `execute.loop.Context`, and keeps the object for later jobs. If the handler raises `Failed` or
+    `Refused`, or the target crashes or hangs, the caller gets a `Failure` or a `Refusal` in place of the `R`.
+    """
 
-
-@dataclass(frozen=True)
-class Captured:
-    """A dump, whose tensors stand in place of the case's."""
-
-    path: Path
-    output: bool = False  # the dump's own output is judged, and the target is not called
-    half: int | None = None  # set: only its even or its odd tokens
+    handler: ClassVar[str]
+    # False skips the usual clean-up after a success. Between timing samples, it would let the GPU cool down.
+    cleans_up: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
-class Job:
-    """One unit of a worker's work. `execute.loop` has a handler for each subclass."""
+class CaseJob(Job[R]):
+    """A job on one case. Its size decides the timeout, the threads and the memory that is reserved."""
 
     case: Case
     function_index: int  # which of the target's functions
 
 
 @dataclass(frozen=True)
-class CheckJob(Job):
+class Refusal:
+    """The target does not support what the job asked for."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class RoundingQuery:
+    """Asks where the target rounds on a case, if the case can show it."""
+
+    hints: tuple[Rounding, ...] = ()  # tried before any search
+    # The (step, how) pairs that are allowed beyond the default policy. None allows all.
+    accepted: frozenset[tuple[str, str]] | None = frozenset()
+    pinned: Rounding | None = None  # replaces the default policy
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A dump, whose tensors replace the case's."""
+
+    path: Path
+    output: bool = False  # the dump's own output is judged, and the target is not called
+    half: int | None = None  # 0 or 1: only its even or its odd tokens
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The result of a `CheckJob`."""
+
+    outcome: Literal["passed", "failed", "refused", "inconclusive"]
+    failure: Failure | None = None
+    refusal: str = ""
+    error_ratio: float = 0.0  # error over budget, of the worst element
+    excused_overflow: int = 0
+    excused_ties: int = 0
+    proven_options: frozenset[str] = frozenset()
+    rounding: Rounding | None = None
+    hint: Rounding | None = None  # `rounding`, completed from the nearest hint for steps that this case lacks
+    unread: bool = False  # the case could show its rounding, but no profile fits
+    seconds: float = field(default=0.0, compare=False)  # of the longest call into the target
+
+    @property
+    def is_judged(self) -> bool:
+        return self.outcome in ("passed", "failed")
+
+
+@dataclass(frozen=True)
+class CheckJob(CaseJob[Verdict]):
     """Call the target on the case, and judge what it returns."""
 
+    handler = "moehunt.harness.execute.loop:case_runner.run"
     source: Source | None = None
     explain: bool = False
     suspect: str = ""  # the code of the mistake to try first
@@ -151,25 +189,20 @@ class CheckJob(Job):
 
 
 @dataclass(frozen=True)
-class AllcloseJob(Job):
-    """`allclose` decides in place of the judge, to compare the two."""
+class AllcloseJob(CaseJob[bool]):
+    """Whether the target passes a plain `torch.allclose`, to compare that with the judge."""
 
+    handler = "moehunt.harness.execute.loop:case_runner.allclose"
     atol: float
 
 
 @dataclass(frozen=True)
-class TimeJob(Job):
-    """One sample of the target's speed."""
+class TimeJob(CaseJob[float]):
+    """One sample of the target's time for a call, in microseconds. The first also judges the output."""
 
+    handler = "moehunt.harness.execute.timing.handlers:TimingHandlers.time"
+    cleans_up = False
     config: BenchConfig
-
-
-@dataclass(frozen=True)
-class ScriptJob(Job):
-    """Write a standalone reproducer of a check."""
-
-    check: CheckJob
-    script: "Script"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,25 +222,19 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    outcome: Literal["passed", "failed", "refused", "inconclusive"]
-    failure: Failure | None = None
-    refusal: str = ""
-    error_ratio: float = 0.0  # error over budget, of the worst element
-    excused_overflow: int = 0
-    excused_ties: int = 0
-    proven_options: frozenset[str] = frozenset()
-    rounding: Rounding | None = None
-    hint: Rounding | None = (
-        None  # `rounding`, and what the nearest hint said of the steps that this case lacks
-    )
-    unread: bool = False  # the case could show its rounding, but no contract fits
-    seconds: float = field(default=0.0, compare=False)  # of the longest stretch in the target's code
-    microseconds: float = 0.0  # of one call, if it was timed
+class ScriptJob(CaseJob[Path]):
+    """Write a standalone reproducer of a check, and return its path."""
 
-    @property
-    def is_judged(self) -> bool:
-        return self.outcome in ("passed", "failed")
+    handler = "moehunt.harness.execute.loop:case_runner.write_script"
+    check: CheckJob
+    script: Script
+
+
+def failure_in(answer: object) -> Failure | None:
+    """The failure in a worker's answer to any job."""
+    if isinstance(answer, Verdict):
+        return answer.failure
+    return answer if isinstance(answer, Failure) else None
 
 
 @dataclass(frozen=True)
@@ -218,7 +245,15 @@ class StageChanged:
 
 
 @dataclass(frozen=True)
-class WorkerExiting:
-    """The worker's device is unusable, so this verdict is its last."""
+class Done:
+    """The answer to a job, or to the worker's start."""
 
-    verdict: Verdict
+    answer: object
+    exiting: bool = False  # the worker's device is unusable, so it ends
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    """The revision replaces a library that was imported before the fork, so it needs its own fork server."""
+
+    module: str

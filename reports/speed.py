@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from moehunt.reports.records.timings import CellName, Timing
+from moehunt.cases.benchmarks import CellName
+from moehunt.reports.records.timings import Timing
 
 # Runs vary more than the confidence intervals within a run suggest, so a smaller change is never a slowdown.
 MIN_SLOWDOWN = 0.03

@@ -1,1 +1,1 @@
-"""Timing targets side by side, each only after its output has passed the judge."""
+"""The parent side of a benchmark: which worker prepares and times what, and the results."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from hypothesis.configuration import set_hypothesis_home_dir
 from msgspec.structs import replace
 
+from moehunt.cases.benchmarks import parse_cell
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.files import write_atomically
-from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bisect.commits import Commits, repository
 from moehunt.harness.bisect.finding import FindingPredicate
 from moehunt.harness.bisect.history import Checkouts, History

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 
+from moehunt.cases.benchmarks import BenchConfig, parse_cell
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench.cells import BenchConfig, parse_cell
-from moehunt.harness.bench.interval import median_interval
+from moehunt.harness.bench.sampling import median_interval
 from moehunt.harness.bisect.history import Checkouts
 from moehunt.harness.bisect.search import Inconclusive, Predicate, ResultPair, RevisionResult
-from moehunt.harness.jobs import TimeJob
+from moehunt.harness.jobs import Refusal, TimeJob
 from moehunt.harness.workers.pool import Pool
 
 Sampler = Callable[[], float]  # times the target once, in microseconds
@@ -70,11 +70,11 @@ class Timers:
         config = self.config = self.config or parse_cell(_DEFAULT_CONFIGS["cuda" if pool.on_gpu else "cpu"])
 
         def sample() -> float:
-            verdict = pool.submit(TimeJob(config.case, 0, config)).result().verdict
-            if verdict.outcome != "passed":
-                reason = verdict.failure.summary if verdict.failure else verdict.refusal
+            answer = pool.submit(TimeJob(config.case, 0, config)).result().answer
+            if not isinstance(answer, float):
+                reason = answer.reason if isinstance(answer, Refusal) else answer.summary
                 raise InvalidInput(f"{config.name} is not timed: {reason}")
-            return verdict.microseconds
+            return answer
 
         sample()  # the first call loads, compiles and judges
         return sample

@@ -10,16 +10,15 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from moehunt.cases import benchmarks
+from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench import cells as configs
-from moehunt.harness.bench.cells import BenchConfig
-from moehunt.harness.bench.meet import Meet, Settings
-from moehunt.harness.bench.protocol import Machine
-from moehunt.harness.bench.sheet import Sheet
-from moehunt.harness.cli.arguments import Device, Formats, Out, Shapes, Tokens, Tp, listed
+from moehunt.harness.bench.benchmark import Benchmark, Settings
+from moehunt.harness.bench.results import Results
+from moehunt.harness.cli.arguments import Device, Formats, Out, Python, Shapes, Tokens, Tp, listed
 from moehunt.harness.cli.running import exit_code
 from moehunt.harness.config.options import parse_duration
-from moehunt.harness.jobs import InternalError, check_device_name
+from moehunt.harness.jobs import InternalError, TargetInfo, check_device_name
 from moehunt.harness.provenance import provenance
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports.folder import run_folder, write_run
@@ -33,25 +32,33 @@ app = Typer(add_completion=False, rich_markup_mode=None)
 
 def bench(
     targets: Sequence[str],
-    cells: Sequence[BenchConfig],
+    configs: Sequence[BenchConfig],
     settings: Settings,
     *,
     against: Path | None,
     out: Path | None,
 ) -> int:
-    """However it ends, what was measured is written and shown."""
+    """Times each target on each config, and returns the exit code. However it ends, the results are kept.
+
+    Args:
+        targets: their names. The others are compared with the first.
+        configs: what to time them on.
+        settings: how to run.
+        against: an earlier run's folder, to find slowdowns.
+        out: the run's folder. By default a new one.
+    """
     check_device_name(settings.device)
     for target in targets:
         split_name(target)
-    sheet, started = Sheet(list(dict.fromkeys(targets)), cells), monotonic()
-    earlier = None if against is None else _comparable_run(against, sheet)
-    run = Run(command="bench", target=" ".join(sheet.targets), started=datetime.now(UTC))
+    results, started = Results(list(dict.fromkeys(targets)), configs), monotonic()
+    earlier = None if against is None else _comparable_run(against, results)
+    run = Run(command="bench", target=" ".join(results.targets), started=datetime.now(UTC))
     folder = run_folder(out, run.started)
 
-    def say(line: str) -> None:
+    def on_progress(line: str) -> None:
         print(f"{monotonic() - started:6.1f} s  {line}\n", end="", file=sys.stderr, flush=True)
 
-    def greet(machine: Machine) -> None:
+    def on_start(machine: TargetInfo) -> None:
         run.environment = machine.environment | provenance(targets[0], on_gpu=machine.device != "cpu")
         if earlier is not None and _hardware(earlier) != _hardware(run):
             raise InvalidInput(
@@ -59,33 +66,32 @@ def bench(
             )
 
     with tempfile.TemporaryDirectory(prefix="moehunt-") as scratch:
-        meet = Meet(sheet, settings, Path(scratch), say, greet)
+        benchmark = Benchmark(results, settings, Path(scratch), on_progress, on_start)
         try:
-            while sheet.lineup():
-                meet.run_wave()
+            benchmark.run()
         except KeyboardInterrupt:
             run.stopped_by = "interrupt"
         except BaseException:
             run.stopped_by = "error"
             raise
         finally:
-            run.timings, run.seconds = sheet.timings, monotonic() - started
-            if meet.faults or meet.unimportable:
+            run.timings, run.seconds = results.timings, monotonic() - started
+            if benchmark.faults or benchmark.unimportable:
                 run.stopped_by = "error"
             if run.stopped_by != "error" or any(each.outcome == "timed" for each in run.timings):
-                _finish(run, meet, earlier, folder)
-    if meet.unimportable:
-        raise InvalidInput(next(iter(meet.unimportable.values())))
-    if meet.faults:
-        raise InternalError(meet.faults[0])
+                _finish(run, benchmark, earlier, folder)
+    if benchmark.unimportable:
+        raise InvalidInput(next(iter(benchmark.unimportable.values())))
+    if benchmark.faults:
+        raise InternalError(benchmark.faults[0])
     return exit_code(run)
 
 
-def _comparable_run(path: Path, sheet: Sheet) -> Run:
+def _comparable_run(path: Path, results: Results) -> Run:
     run = load_run(path.parent if path.name == "run.json" else path)
     timed = {(each.cell, each.target) for each in run.timings if each.outcome == "timed"}
-    if timed.isdisjoint((cell.name, target) for cell in sheet.cells for target in sheet.targets):
-        raise InvalidInput(f"--against: {path} timed none of these targets on any of these cells")
+    if timed.isdisjoint((each.name, target) for each in results.configs for target in results.targets):
+        raise InvalidInput(f"--against: {path} timed none of these targets on any of these configs")
     return run
 
 
@@ -94,13 +100,15 @@ def _hardware(run: Run) -> str:
     return facts.get("gpu") or f"{facts.get('processor')} with {facts.get('threads')} threads"
 
 
-def _finish(run: Run, meet: Meet, earlier: Run | None, folder: Path) -> None:
-    run.notes += meet.notes
-    if meet.ceilings is not None:
-        run.environment |= meet.ceilings.environment
-        run.notes.append(f"{_hardware(run)}: " + ", ".join(map(" ".join, meet.ceilings.environment.items())))
+def _finish(run: Run, benchmark: Benchmark, earlier: Run | None, folder: Path) -> None:
+    run.notes += benchmark.notes
+    if benchmark.roofline is not None:
+        run.environment |= benchmark.roofline.environment
+        run.notes.append(
+            f"{_hardware(run)}: " + ", ".join(map(" ".join, benchmark.roofline.environment.items()))
+        )
         for timing in run.timings:
-            timing.floor = meet.ceilings.floor(timing) if timing.outcome == "timed" else None
+            timing.floor = benchmark.roofline.floor(timing) if timing.outcome == "timed" else None
     if earlier is not None:
         hold_against(run.timings, earlier.timings)
     run.counts.judged = sum(each.outcome != "refused" for each in run.timings)
@@ -120,7 +128,7 @@ def command(
         list[str] | None,
         Argument(
             help="Names from `moehunt targets`, or your own file.py:name. "
-            "The others are held against the first. [default: triton]"
+            "The others are compared with the first. [default: triton]"
         ),
     ] = None,
     shape: Shapes = None,
@@ -140,6 +148,7 @@ def command(
     timeout: Annotated[
         str | None, Option(help="One call that takes longer is a hang. [default: 10m]")
     ] = None,
+    python: Python = None,
     out: Out = None,
 ) -> int:
     """Judge targets on real model shapes, then time them side by side.
@@ -147,13 +156,13 @@ def command(
     --shape, --format, --tokens and --routing take several values, with commas between them or repeated.
     """
 
-    chosen = configs.cells(
-        listed(shape) or configs.DEFAULT_SHAPES,
-        listed(format) or configs.DEFAULT_FORMATS,
-        listed(tokens) or configs.DEFAULT_TOKENS,
-        listed(routing) or configs.DEFAULT_ROUTINGS,
+    chosen = benchmarks.cells(
+        listed(shape) or benchmarks.DEFAULT_SHAPES,
+        listed(format) or benchmarks.DEFAULT_FORMATS,
+        listed(tokens) or benchmarks.DEFAULT_TOKENS,
+        listed(routing) or benchmarks.DEFAULT_ROUTINGS,
         tp,
     )
     seconds = parse_duration("--timeout", timeout) or _TIMEOUT_SECONDS
-    settings = Settings(device=device, workers=workers, timeout=seconds, profile=profile)
+    settings = Settings(device=device, workers=workers, timeout=seconds, profile=profile, python=python)
     return bench(targets or ["triton"], chosen, settings, against=against, out=out)

@@ -10,10 +10,10 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from moehunt.cases import benchmarks as cells
+from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.harness.bench import cells
-from moehunt.harness.bench.cells import BenchConfig
-from moehunt.harness.bench.meet import Settings
+from moehunt.harness.bench.benchmark import Settings
 from moehunt.harness.cli import arguments, bench, faults, hunt, replay, report
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.faults.planting import catalog

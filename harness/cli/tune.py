@@ -14,13 +14,13 @@ import torch
 from msgspec import to_builtins
 from typer import Option, Typer
 
+from moehunt.cases import benchmarks as configs
+from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
-from moehunt.harness.bench import cells as configs
-from moehunt.harness.bench.cells import BenchConfig
-from moehunt.harness.bench.contender import use_device
 from moehunt.harness.cli.arguments import Device, Formats, Shapes, Tokens, Tp, listed
 from moehunt.harness.config.options import parse_duration
+from moehunt.harness.execute.loop import use_device
 from moehunt.harness.jobs import InternalError
 from moehunt.harness.tune.climb import Climb, Rejected
 from moehunt.harness.tune.compiling import Compilers, load_drawn
@@ -86,7 +86,7 @@ def _climbs(cells: Sequence[BenchConfig], device: str, table: Path) -> Iterator[
                 generate(cell.case.replace(seed=seed), device, layer=stored).on_target_device()
                 for seed in seeds
             ]
-            climb = Climb(layer, problems, gpu_info(problems[0].hidden_states.device), earlier)
+            climb = Climb(layer, cell.case, problems, gpu_info(problems[0].hidden_states.device), earlier)
             if climb.key.loop == "scalar":
                 raise InvalidInput(f"{cell.name} has nothing to tune: its widths must be multiples of 16")
             yield cell, climb

@@ -1,1 +1,1 @@
-"""What runs inside a worker: its loop, and a handler for each kind of job."""
+"""What runs inside a worker: its loop, and the handler of each kind of job."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.execute.dumps.problem import problem_of
 from moehunt.harness.execute.dumps.reading import read_dump
-from moehunt.harness.jobs import STATISTICAL_CHECKS, AllcloseJob, Captured, CheckJob, Job, ScriptJob, Verdict
+from moehunt.harness.jobs import STATISTICAL_CHECKS, AllcloseJob, Captured, CheckJob, ScriptJob, Verdict
 from moehunt.harness.judge.claims import CLAIMS, ClaimTest, broken_claim
 from moehunt.harness.judge.diagnose import diagnosed, proven_options
 from moehunt.harness.judge.guards import GuardedCalls
@@ -61,20 +62,16 @@ class CaseRunner:
         self.targets, self._device, self.watch = targets, device, Watcher(device, on_stage)
 
     @torch.no_grad()
-    def run(self, job: Job) -> Verdict:
+    def run(self, job: CheckJob) -> Verdict:
         self.watch.longest = 0.0
-        if isinstance(job, ScriptJob):
-            from moehunt.harness.execute.reproducer.script import write_script  # a hunt does without it
-
-            try:
-                write_script(job.check, job.script, self.targets, self.op_for, self.watch)
-            except Refused as refusal:
-                return Verdict("refused", refusal=str(refusal))
-            return Verdict("passed")
-        if isinstance(job, AllcloseJob):
-            return self._allclose(job)
-        assert isinstance(job, CheckJob)
         return replace(self._confirmed(job), seconds=self.watch.longest)
+
+    @torch.no_grad()
+    def write_script(self, job: ScriptJob) -> Path:
+        from moehunt.harness.execute.reproducer.script import write_script  # a hunt does without it
+
+        write_script(job.check, job.script, self.targets, self.op_for, self.watch)
+        return job.script.path
 
     def op_for(self, job: CheckJob) -> Op:
         """With generated tensors, a real checkpoint's weights, or a captured call's tensors."""
@@ -166,7 +163,8 @@ class CaseRunner:
             )
         return None
 
-    def _allclose(self, job: AllcloseJob) -> Verdict:
+    @torch.no_grad()
+    def allclose(self, job: AllcloseJob) -> bool:
         op = LayerOp.generate(job.case, self._device)
         expected = Emulation(
             op.problem, {"product": op.problem.dtype}
@@ -175,8 +173,8 @@ class CaseRunner:
             with self.targets[job.function_index].bind(op, self.watch) as bound, self.watch("forward"):
                 output = torch.stack([rank(bound.arguments).to(expected) for rank in bound.ranks]).sum(0)
         except (Failed, Refused):
-            return Verdict("failed")
-        return Verdict("passed" if torch.allclose(output, expected, atol=job.atol) else "failed")
+            return False
+        return torch.allclose(output, expected, atol=job.atol)
 
 
 def _values(job: CheckJob, op: Op, outputs: Sequence[Outputs]) -> Verdict:

@@ -1,215 +1,245 @@
-"""The worker's side: import the target, then judge one case after another."""
+"""A worker's life: import the target, then hand one job after another to its handler."""
 
 import ctypes
 import faulthandler
 import gc
 import importlib
 import os
+import pkgutil
 import platform
 import resource
 import signal
 import sys
 import traceback
-from dataclasses import dataclass, replace
-from importlib import metadata
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.execute import revision as importing
+from moehunt.harness.execute import revision, triton_usage
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.jobs import (
     LIBRARIES,
+    CaseJob,
+    Done,
     InternalError,
+    Job,
     Preloaded,
+    Refusal,
     Revision,
     StageChanged,
     TargetInfo,
-    TimeJob,
-    WorkerExiting,
+    Verdict,
     WorkerSetup,
+    check_device_name,
+    check_gpu_exists,
     device_of,
-    missing_gpu,
 )
+from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.targets.registry import Package
 from moehunt.harness.targets.resolve import import_target
-from moehunt.harness.targets.target import make_target
+from moehunt.harness.targets.target import Target, make_target
 from moehunt.kernels import interpreter
+from moehunt.reports.records.findings import Failure
 
-_LARGEST_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
-_LARGEST_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
-_MOST_NEW_PAGES = 2**13  # 32 MiB, after which a worker gives back what it has freed
+DEFAULT_THREADS = torch.get_num_threads()  # torch's own choice, before `preload` lowers it
+_MAX_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
+_MAX_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
+_MAX_NEW_PAGES = 2**13  # 32 MiB, after which a worker returns freed memory to the system
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """What the fork server found out for all of its workers."""
+class Runtime:
+    """What is found out once for all workers of a fork server."""
 
     gpus: int
-    flaw: str  # why no Triton kernel can be judged here
-    variables: dict[str, str]  # what the libraries put into os.environ as they loaded
+    interpreter_flaw: str  # why no Triton kernel can be judged here, if so
 
 
-def preload(kind: str, before: dict[str, str]) -> Prepared:
-    """What every worker shares, done before the fork. It starts no thread and no CUDA context."""
-    torch.set_num_threads(1)
+def _set_up_triton(*, on_cpu: bool) -> Runtime:
     gpus, flaw = torch.cuda.device_count(), ""
-    if (kind == "cpu" or not gpus) and find_spec("triton"):  # a target's own environment may do without
+    if (on_cpu or not gpus) and find_spec("triton"):  # a target's own environment may lack it
         try:
             interpreter.enable()
         except interpreter.InterpreterUnsound as error:
             flaw = str(error)
+        triton_usage.track()
+    elif triton_usage.is_interpreting() and find_spec("triton"):  # on a GPU, by the user's choice
+        importlib.import_module("triton")
+        triton_usage.track()
+    return Runtime(gpus, flaw)
+
+
+def preload(*, on_cpu: bool) -> Runtime:
+    """What the fork server does for all workers. It starts no thread and no CUDA context."""
+    torch.set_num_threads(1)
+    runtime = _set_up_triton(on_cpu=on_cpu)
     gc.freeze()  # or each worker's first collection copies every page
-    return Prepared(gpus, flaw, dict(os.environ.items() - before.items()))
+    return runtime
 
 
-def serve_and_exit(connection: Connection, prepared: Prepared) -> NoReturn:
+def use_device(asked: str, index: int = 0, runtime: Runtime | None = None) -> str:
+    """Makes the device of worker `index` current, and returns its name. Outside a worker, omit `runtime`."""
+    check_device_name(asked)
+    gpus = (runtime or _set_up_triton(on_cpu=asked == "cpu")).gpus
+    device = device_of(index, asked, gpus)
+    check_gpu_exists(device, gpus, torch.__version__)
+    if ":" in device:
+        torch.cuda.set_device(device)
+    return device
+
+
+def load_functions(target: str, device: str) -> list[Target]:
+    """Imports the target called `target`, and reads each of its functions' signatures for `device`."""
+    functions = import_target(target)
+    try:
+        return [make_target(each, gpu=device != "cpu") for each in functions]
+    except InvalidInput as error:
+        raise InvalidInput(f"target {target}: {error}") from error
+
+
+@dataclass
+class Context:
+    """What a handler knows of its worker."""
+
+    setup: WorkerSetup
+    runtime: Runtime
+    device: str
+    on_stage: Callable[[str | None], None]  # call it as the target's code starts, and with None as it ends
+    origin: Revision | None
+    target: str  # empty in a worker that was started without one
+    functions: list[Target] = field(default_factory=list)
+
+    def describe(self) -> TargetInfo:
+        names, signatures = [each.signature.name for each in self.functions], []
+        for at, name in enumerate(names):  # a contract knows a function by its name, so repeats are numbered
+            unique = f"{name} {names[:at].count(name) + 1}" if name in names[:at] else name
+            signatures.append(replace(self.functions[at].signature, name=unique))
+        facts = {"moehunt": self.setup.version, "python": platform.python_version()}
+        for name in filter(sys.modules.__contains__, LIBRARIES):
+            # `__version__` comes first: it has the build's suffix, and is right for a checkout.
+            facts[name] = str(getattr(sys.modules[name], "__version__", "") or Package(name, name).version())
+        facts |= {"platform": platform.platform(), "device": self.device}
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if self.device != "cpu":
+            major, minor = torch.cuda.get_device_capability()
+            facts["gpu"] = torch.cuda.get_device_name()
+            facts["cuda"] = str(torch.version.cuda or torch.version.hip)
+            facts["architecture"] = f"{'gfx' if torch.version.hip else 'sm_'}{major}{minor}"
+            memory = int(torch.cuda.get_device_properties().total_memory)
+        if self.target and ":" in self.device and self.device != self.setup.device:
+            facts["gpus"] = str(self.runtime.gpus)  # over which the pool's workers are spread
+        return TargetInfo(tuple(signatures), self.device, facts, memory, triton_usage.kernels_defined > 0)
+
+    def check_imports(self, *, target_ran: bool) -> None:
+        """A target may import a module or define its first Triton kernel at any call."""
+        if self.origin:
+            revision.check(self.origin, in_use=target_ran)
+        if self.target and self.runtime.interpreter_flaw and triton_usage.kernels_defined:
+            raise InvalidInput(
+                f"refusing to judge: {self.runtime.interpreter_flaw}; "
+                "use a GPU, or give the target's environment triton==3.6.0"
+            )
+
+
+def case_runner(context: Context) -> CaseRunner:
+    return CaseRunner(context.functions, context.device, context.on_stage)
+
+
+def serve_and_exit(connection: Connection, runtime: Runtime, library_variables: dict[str, str]) -> NoReturn:
+    """The body of a forked worker. `library_variables` is what the preloaded libraries put in os.environ."""
     try:
         setup, target, origin = connection.recv()
-        os.chdir(setup.cwd)
-        inherited = os.environ.get("PYTHONPATH")  # the server has one only if libraries may come from there
-        os.environ.clear()
-        os.environ.update(setup.variables | prepared.variables)
-        if inherited:
-            os.environ["PYTHONPATH"] = inherited
+        _enter_environment(setup, library_variables)
+        if origin and (module := revision.preloaded(origin)):
+            connection.send(Done(Preloaded(module)))
         else:
-            sys.path[:0] = map(str, setup.python_path)
-        importlib.invalidate_caches()
-        if origin and (module := importing.preloaded(origin)):
-            connection.send(Preloaded(module))
-        else:
-            _serve(connection, target, origin, prepared, setup)
-    except (EOFError, ConnectionError):  # the hunt is over
-        os._exit(0)
+            device = use_device(setup.device, setup.index, runtime)
+            context = Context(
+                setup, runtime, device, lambda stage: connection.send(StageChanged(stage)), origin, target
+            )
+            connection.send(Done(_start(context)))
+            _serve(connection, context)
+    except (EOFError, ConnectionError):  # the parent has finished
+        pass
     except (InvalidInput, InternalError) as error:
         connection.send(error)
-    except BaseException as error:  # noqa: BLE001 (reported to the hunt, which stops)
+    except BaseException as error:  # noqa: BLE001 (raised in the parent)
         fault = InternalError(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         fault.add_note(traceback.format_exc())
         connection.send(fault)
-    os._exit(0)
+    finally:
+        os._exit(0)
 
 
-def _serve(
-    connection: Connection, target: str, origin: Revision | None, prepared: Prepared, setup: WorkerSetup
-) -> None:
-    device, threads = device_of(setup.index, setup.device, prepared.gpus), setup.threads
-    if device != "cpu" and (missing := missing_gpu(device, prepared.gpus, torch.__version__)):
-        raise missing
+def _enter_environment(setup: WorkerSetup, library_variables: dict[str, str]) -> None:
+    os.chdir(setup.cwd)
+    if "PYTHONPATH" in os.environ:  # the fork server has one only if its libraries may come from there
+        library_variables = library_variables | {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    else:
+        sys.path[:0] = map(str, setup.python_path)
+    os.environ.clear()
+    os.environ.update(setup.variables | library_variables)
+    importlib.invalidate_caches()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
-    if ":" in device:
-        torch.cuda.set_device(device)
-    if origin:
-        importing.redirect(origin)
-    entries = []
-    for function in import_target(target):
-        try:
-            entries.append(make_target(function, gpu=device != "cpu"))
-        except InvalidInput as error:
-            raise InvalidInput(f"target {target}: {error}") from error
-    if origin:
-        importing.check(origin, in_use=origin.caller is None)
-    names = [entry.signature.name for entry in entries]  # a contract knows a function by its name
-    interfaces = tuple(
-        replace(entry.signature, name=f"{name} {names[:at].count(name) + 1}" if name in names[:at] else name)
-        for at, (entry, name) in enumerate(zip(entries, names, strict=True))
-    )
-    _refuse_unsound_kernels(prepared)
-    environment = environment_of(device) | (
-        {"gpus": str(prepared.gpus)} if ":" in device and device != setup.device else {}
-    )
-    connection.send(
-        TargetInfo(interfaces, device, environment, memory_of(device), _has_kernels("InterpretedFunction"))
-    )
 
-    def announce(stage: str | None) -> None:
-        connection.send(StageChanged(stage))
 
-    trials, laps, trimmed_at = CaseRunner(entries, device, announce), None, 0
+def _start(context: Context) -> TargetInfo | None:
+    if not context.target:
+        return None
+    if context.origin:
+        revision.redirect(context.origin)
+    context.functions = load_functions(context.target, context.device)
+    context.check_imports(target_ran=context.origin is not None and context.origin.caller is None)
+    return context.describe()
+
+
+def _serve(connection: Connection, context: Context) -> None:
+    handlers: dict[str, object] = {}  # the object that each factory made, by the factory's name
+    trimmed_at = 0
     while True:
-        job = connection.recv()
-        torch.set_num_threads(threads if peak_bytes(job.case) > _LARGEST_FOR_ONE_THREAD else 1)
-        if not isinstance(job, TimeJob):
-            verdict = trials.run(job)
-        elif laps is None:
-            from moehunt.harness.execute.timing import Laps  # a hunt's workers do without it
-
-            laps = Laps(target, device, announce)
-            verdict = laps.run(job.config)
-        elif (verdict := laps.run(job.config)).outcome == "passed":
-            connection.send(verdict)  # tidying between samples would let the device cool down
-            continue
-        if device != "cpu" and not tidy_device():
-            connection.send(WorkerExiting(verdict))
-            return
-        if origin:
-            importing.check(origin, in_use=verdict.is_judged)
-        _refuse_unsound_kernels(prepared)
-        pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        if not isinstance(job, TimeJob) and pages - trimmed_at > _MOST_NEW_PAGES:
-            _give_memory_back()
-            trimmed_at = pages
-        connection.send(verdict)
-
-
-def _refuse_unsound_kernels(prepared: Prepared) -> None:
-    """A target without Triton kernels can still be judged. One may define its first at any call."""
-    if prepared.flaw and _has_kernels("InterpretedFunction", "JITFunction"):
-        raise InvalidInput(
-            f"refusing to judge: {prepared.flaw}; use a GPU, or give the target's environment triton==3.6.0"
-        )
-
-
-def _give_memory_back() -> None:
-    """glibc keeps the pages of freed tensors, so a worker would stay as large as its largest case."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+        job: Job[Any] = connection.recv()
+        if isinstance(job, CaseJob):
+            torch.set_num_threads(context.setup.threads if peak_bytes(job.case) > _MAX_FOR_ONE_THREAD else 1)
+        factory, _, method = job.handler.rpartition(".")
+        if factory not in handlers:
+            handlers[factory] = pkgutil.resolve_name(factory)(context)
+        try:
+            answer = getattr(handlers[factory], method)(job)
+        except Refused as refusal:
+            answer = Refusal(str(refusal))
+        except Failed as failed:
+            answer = failed.failure
+        if job.cleans_up or isinstance(answer, Refusal | Failure):
+            if context.device != "cpu" and not tidy_device():
+                connection.send(Done(answer, exiting=True))
+                return
+            judged = answer.is_judged if isinstance(answer, Verdict) else not isinstance(answer, Refusal)
+            context.check_imports(target_ran=judged)
+            pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            if pages - trimmed_at > _MAX_NEW_PAGES and (
+                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
+            ):
+                trim(0)  # glibc keeps freed pages, so a worker would stay as large as its largest case
+                trimmed_at = pages
+        connection.send(Done(answer))
 
 
 def tidy_device() -> bool:
-    """False after an illegal access, which breaks every later call of the process."""
+    """Frees cached GPU memory. False after an illegal access, which breaks all later CUDA calls."""
     try:
         torch.cuda.synchronize()
         torch.zeros(1, device="cuda").item()
-        if torch.cuda.memory_reserved() > _LARGEST_IDLE_CACHE:
+        if torch.cuda.memory_reserved() > _MAX_IDLE_CACHE:
             gc.collect()
             torch.cuda.empty_cache()
     except RuntimeError:
         return False
     return True
-
-
-def environment_of(device: str) -> dict[str, str]:
-    environment = {"moehunt": metadata.version("moehunt"), "python": platform.python_version()}
-    environment |= {name: _version(name) for name in LIBRARIES if name in sys.modules}
-    environment |= {"platform": platform.platform(), "device": device}
-    if device != "cpu":
-        environment |= {
-            "gpu": torch.cuda.get_device_name(),
-            "cuda": str(torch.version.cuda or torch.version.hip),
-        }
-        major, minor = torch.cuda.get_device_capability()
-        environment["architecture"] = f"{'gfx' if torch.version.hip else 'sm_'}{major}{minor}"
-    return environment
-
-
-def _version(module: str) -> str:
-    """The module's own word first: it has a build's suffix, and holds for a checkout."""
-    return str(getattr(sys.modules[module], "__version__", None) or Package(module, module).version())
-
-
-def memory_of(device: str) -> int:
-    if device == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(torch.cuda.get_device_properties().total_memory)
-
-
-def _has_kernels(*kinds: str) -> bool:
-    """Triton's own were made before the fork and frozen, so the collector lists only the target's."""
-    return any(type(each).__name__ in kinds for each in gc.get_objects())

@@ -1,4 +1,4 @@
-"""Importing one revision of a target, and making sure that nothing of another slips in."""
+"""Importing one revision of a target, and checking that no module comes from another."""
 
 import importlib.util
 import os
@@ -28,6 +28,7 @@ def preloaded(origin: Revision) -> str | None:
 
 
 def redirect(origin: Revision) -> None:
+    """Makes this process import from the revision `origin`, and keep its temporary files there."""
     os.chdir(origin.cwd)
     scratch = origin.home / _SCRATCH
     scratch.mkdir(exist_ok=True)
@@ -36,7 +37,7 @@ def redirect(origin: Revision) -> None:
     os.environ["TORCH_EXTENSIONS_DIR"] = str(scratch / "torch_extensions")
     sys.path[:0] = map(str, origin.path)
     if origin.caller and origin.moves:
-        sys.dont_write_bytecode = True  # it may lie in the user's checkout
+        sys.dont_write_bytecode = True  # it may be in the user's checkout
         sys.path.append(str(origin.caller.parent))
     for name, folder in origin.packages.items():
         importlib.import_module(name).__path__ = [str(folder)]
@@ -44,19 +45,19 @@ def redirect(origin: Revision) -> None:
 
 
 def check(origin: Revision, *, in_use: bool) -> None:
-    """`in_use`: the target must have imported the revision by now."""
+    """Raises if a module came from outside `origin`, or with `in_use` if none has come from it yet."""
     scratch = origin.home / _SCRATCH  # torch generates modules there
     modules = {name: file for name, file in _modules() if not _is_under(file, scratch)}
     own = {name for name, file in modules.items() if _is_under(file, origin.home)}
     for name in modules.keys() - own:
-        if _stand_in(origin, name, modules[name]) or name.partition(".")[0] in own:
+        if _replacement(origin, name, modules[name]) or name.partition(".")[0] in own:
             raise InvalidInput(f"its module {name} came from {modules[name]}, not from this revision")
     if in_use and not own:
         raise InvalidInput("the target imports nothing from this revision")
 
 
 class _Finder:
-    """An editable install leads to the user's checkout, whatever is on `sys.path`. This leads back."""
+    """Redirects imports to the revision, since an editable install ignores `sys.path`."""
 
     def __init__(self, origin: Revision) -> None:
         self._origin = origin
@@ -72,16 +73,16 @@ class _Finder:
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or not spec.has_location:
             return spec
-        stand_in = _stand_in(self._origin, name, os.path.realpath(str(spec.origin)))
-        if stand_in is None:
+        replacement = _replacement(self._origin, name, os.path.realpath(str(spec.origin)))
+        if replacement is None:
             return spec
-        if not stand_in.exists():
+        if not replacement.exists():
             raise ModuleNotFoundError(f"{name} is in your checkout, but not in this revision", name=name)
-        return importlib.util.spec_from_file_location(name, stand_in)
+        return importlib.util.spec_from_file_location(name, replacement)
 
 
-def _stand_in(origin: Revision, name: str, file: str) -> Path | None:
-    """The revision's file for one of the user's checkout, which may also hold moehunt and the environment."""
+def _replacement(origin: Revision, name: str, file: str) -> Path | None:
+    """The revision's copy of a file in the user's checkout. None for moehunt and installed packages."""
     folder = next((each for each in origin.moves if _is_under(file, each)), None)
     is_harness = name == "__main__" or f"{name}.".startswith(_HARNESS)
     if folder is None or is_harness or _is_under(file, origin.home):
@@ -92,7 +93,7 @@ def _stand_in(origin: Revision, name: str, file: str) -> Path | None:
 
 
 def _modules() -> Iterator[tuple[str, str]]:
-    """Names and files, read without waking a lazy module. An alias of another module is left out."""
+    """The names and files of imported modules, without triggering lazy imports. Aliases are left out."""
     for name, module in list(sys.modules.items()):
         members = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
         file = members.get("__file__")

@@ -26,4 +26,4 @@ def grid_fails(pool: Pool) -> bool:
         pool.submit(AllcloseJob(case, function_index=int(case.family is not None), atol=ATOL))
         for case in GRID
     ]
-    return any([future.result().verdict.outcome != "passed" for future in futures])  # noqa: C419 (wait for all)
+    return any([future.result().answer is not True for future in futures])  # noqa: C419 (wait for all)

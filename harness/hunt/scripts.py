@@ -1,9 +1,10 @@
 """Asking a worker for a script, and telling the user what became of it."""
 
 import re
+from pathlib import Path
 
 from moehunt.harness.hunt.engine import Engine
-from moehunt.harness.jobs import CheckJob, Script, ScriptJob, Verdict
+from moehunt.harness.jobs import CheckJob, Refusal, Script, ScriptJob, Verdict
 from moehunt.reports.records.findings import CaseFile
 
 
@@ -26,9 +27,9 @@ def write_script(engine: Engine, name: str, saved: CaseFile, verdict: Verdict, j
         interpreted=description.interpreted,
         seconds=engine.pool.timeout,
     )
-    written = engine.pool.submit(ScriptJob(job.case, job.function_index, job, script)).result().verdict
-    if written.outcome != "passed":
-        return f"no script: {written.failure.summary if written.failure else written.refusal}"
+    written = engine.pool.submit(ScriptJob(job.case, job.function_index, job, script)).result().answer
+    if not isinstance(written, Path):
+        return f"no script: {written.reason if isinstance(written, Refusal) else written.summary}"
     line = f"script: {engine.folder / 'scripts' / script.path.name}"
     return (
         line + " (it needs moehunt's interpreter; one that is written on a GPU does not)" * script.interpreted

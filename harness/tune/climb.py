@@ -9,11 +9,13 @@ from statistics import median
 import triton
 from torch import Tensor
 
+from moehunt.cases.case import Case
 from moehunt.cases.tensors.problem import Problem
-from moehunt.harness.bench.clock import Loop, Replay, clock_for
-from moehunt.harness.bench.referee import Referee
+from moehunt.harness.execute.timing.timers import EagerTimer, GraphTimer, timer_for
+from moehunt.harness.execute.timing.verify import judge_output
 from moehunt.harness.judge.outputs import same_bits
-from moehunt.harness.judge.raised import first_line
+from moehunt.harness.judge.raised import Failed, first_line
+from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.tune.moves import Move, is_sensible, moves
 from moehunt.kernels.tiles import TILE_NAMES, GpuInfo, TilePair, default_tiles
 from moehunt.kernels.tuning.tile_table import Entry, Key, override_tiles, tuned, tuned_on_other_gpus
@@ -32,7 +34,7 @@ class Rejected(Exception):
 @dataclass
 class Timed:
     pair: TilePair
-    clock: Replay | Loop
+    clock: GraphTimer | EagerTimer
     judged: Tensor
 
     def sample(self) -> float:
@@ -61,6 +63,7 @@ class Climb:
     def __init__(
         self,
         layer: Callable[..., Tensor],
+        case: Case,
         problems: Sequence[Problem],
         gpu: GpuInfo,
         earlier: Sequence[Entry] = (),
@@ -68,7 +71,8 @@ class Climb:
         self._calls = [
             partial(layer, each.hidden_states, router_logits=each.router_logits) for each in problems
         ]
-        self._referee, self._gpu, self._device = Referee(problems[0]), gpu, problems[0].target_device
+        self._op = LayerOp(case, problems[0], keep_reference=True)
+        self._gpu, self._device = gpu, problems[0].target_device
         self.tokens, self.progress = len(problems[0].hidden_states), Progress()
         self.key = self._key_asked_for()
         rule = partial(
@@ -152,10 +156,11 @@ class Climb:
                 if isinstance(error, RuntimeError) and _COMPILER_FAILED not in str(error):
                     raise
                 raise Rejected(f"it does not compile: {first_line(error)}") from error
-            failure, _ = self._referee.judge(judged)
-            if failure is not None:
-                raise Rejected(f"it fails the judge: {failure.summary}")
-            timed = Timed(pair, clock_for(self._calls, self._device), judged)
+            try:
+                judge_output(self._op, judged)
+            except Failed as failed:
+                raise Rejected(f"it fails the judge: {failed.failure.summary}") from failed
+            timed = Timed(pair, timer_for(self._calls, self._device), judged)
         timed.check()
         timed.sample()  # the first one only finds how often to repeat
         return timed

@@ -2,7 +2,7 @@
 
 import os
 
-_MOST_WORKERS = 16  # on one GPU; each holds a CUDA context
+_MAX_WORKERS = 16  # on one GPU; each holds a CUDA context
 
 
 def usable_cores() -> int:
@@ -10,4 +10,4 @@ def usable_cores() -> int:
 
 
 def default_workers(gpus: int = 1) -> int:
-    return max(gpus, min(usable_cores(), _MOST_WORKERS * gpus))
+    return max(gpus, min(usable_cores(), _MAX_WORKERS * gpus))

@@ -21,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+COMMAND = (sys.executable, "-P", "-m", "moehunt.harness.workers.forkserver")
 _PR_SET_PDEATHSIG = 1
 _NUMBER_BYTES = 4
 _MAX_IDLE_SERVERS = 3  # each holds torch, about 200 MiB
@@ -29,7 +30,7 @@ _IMPORT_TIME_VARIABLES = (
     *("PYTHON", "COVERAGE_", "HOME", "XDG_", "TMP", "TEMP", "LANG", "LC_", "TZ"),
     *("LD_", "DYLD_", "MALLOC_", "GLIBC_"),
     *("CUDA", "NVIDIA_", "NCCL_", "HIP_", "ROCM_", "ROCR_", "HSA_", "GPU_"),
-    *("TORCH", "PYTORCH_", "ATEN_", "C10_", "TRITON_", "NPY_", "NUMPY_"),
+    *("TORCH", "PYTORCH_", "ATEN_", "C10_", "KINETO_", "TRITON_", "NPY_", "NUMPY_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_"),
 )
 
@@ -137,7 +138,7 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+def _die_with_parent(by: signal.Signals) -> None:
     """Has the kernel send this signal when the parent ends, even if the parent is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
@@ -160,7 +161,7 @@ def _serve(control: socket.socket, run_worker: Callable[[Connection], NoReturn])
 
     def fork(connection: int, log: int, status: socket.socket) -> None:
         if (pid := os.fork()) == 0:
-            die_with_parent()
+            _die_with_parent(signal.SIGKILL)
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -207,12 +208,13 @@ def _serve(control: socket.socket, run_worker: Callable[[Connection], NoReturn])
 
 def main(descriptor: str, kind: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    die_with_parent(signal.SIGTERM)
+    _die_with_parent(signal.SIGTERM)
     variables = dict(os.environ)
     from moehunt.harness.execute import loop
 
-    preloaded = loop.preload(kind, variables)
-    _serve(socket.socket(fileno=int(descriptor)), lambda jobs: loop.serve_and_exit(jobs, preloaded))
+    runtime = loop.preload(on_cpu=kind == "cpu")
+    added = dict(os.environ.items() - variables.items())
+    _serve(socket.socket(fileno=int(descriptor)), lambda jobs: loop.serve_and_exit(jobs, runtime, added))
     os._exit(0)  # unloading torch would take a second
 
 

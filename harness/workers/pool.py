@@ -1,44 +1,80 @@
-"""Several workers for one target, and how long to wait for them."""
+"""Several workers for one target: the queue of jobs, their timeouts, and retries."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from queue import PriorityQueue
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from moehunt.cases.case import Case
 from moehunt.cases.fields import describe
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.jobs import InternalError, Job, Revision, Verdict, check_device_name
+from moehunt.harness.jobs import (
+    CaseJob,
+    CheckJob,
+    InternalError,
+    R,
+    Refusal,
+    Revision,
+    Verdict,
+    check_device_name,
+    failure_in,
+)
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.cores import default_workers, usable_cores
-from moehunt.harness.workers.endings import was_killed
 from moehunt.harness.workers.environment import find_environment
-from moehunt.harness.workers.roster import Member, Roster
-from moehunt.harness.workers.worker import Worker, WorkerLost
+from moehunt.harness.workers.roster import AnyWorker, Roster
+from moehunt.harness.workers.worker import Worker, WorkerLost, was_killed
+from moehunt.reports.records.findings import Failure
 from moehunt.reports.render.text import counted
 
 _KILLS_TO_BLAME = 3  # in a row on one case; fewer may come from a person, a scheduler or a lack of memory
 _TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
 _SLOWEST_LOADING = 2e6  # weights a second, for a loader that repacks them on a busy core
-_PATIENCE, _LEAST_SECONDS = 20, 2.0  # once a target has hung: times the longest call so far
+_TIMEOUT_FACTOR, _MIN_TIMEOUT = 20, 2.0  # once a target has hung, the timeout follows its longest call so far
+_MAX_JOBS = 2000  # for one process; it bounds a target's leaks, and the history that a finding may need
 
-J = TypeVar("J", bound=Job)
+J_co = TypeVar("J_co", bound=CaseJob[Any], covariant=True)
+J = TypeVar("J", bound=CaseJob[Any])
+_Queued = tuple[bool, int, "Future[Result[Any]]", CaseJob[Any], Sequence[CheckJob] | None]
 
 
 @dataclass(frozen=True)
-class Result(Generic[J]):
-    job: J
-    verdict: Verdict
-    earlier: list[Job]  # what the same process had run before, if the case failed
+class Result(Generic[J_co]):
+    """A job and the worker's answer to it."""
+
+    job: J_co
+    _answer: Any
+    earlier: list[CheckJob]  # what the same process had run before, if the job failed
+
+    @property
+    def answer(self: "Result[CaseJob[R]]") -> R | Failure | Refusal:
+        return cast("R | Failure | Refusal", self._answer)
+
+    @property
+    def verdict(self: "Result[CheckJob]") -> Verdict:
+        """The answer to a check. A crash or a hang is a verdict too."""
+        answer = self.answer
+        if isinstance(answer, Refusal):
+            return Verdict("refused", refusal=answer.reason)
+        return Verdict("failed", answer) if isinstance(answer, Failure) else answer
 
 
 class Pool:
-    """Without a target it returns at once, and imports torch until the caller can `switch_to` one."""
+    """Runs jobs on worker processes that have all imported one target. Lost workers are replaced.
+
+    Args:
+        target: its name. With None the pool returns at once, and torch is imported until `switch_to`.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        workers: how many. By default one for each core, and at least one for each GPU.
+        timeout: the seconds after which a small case's call is a hang. Large cases get more.
+        python: the target's own environment.
+        ray: the address of a Ray cluster to work on, in place of this machine.
+    """
 
     def __init__(
         self,
@@ -53,9 +89,7 @@ class Pool:
         check_device_name(device)
         if target is not None:
             split_name(target)
-        self._waiting: PriorityQueue[tuple[bool, int, Future[Result[Any]], Job, Sequence[Job] | None]] = (
-            PriorityQueue()
-        )
+        self._waiting: PriorityQueue[_Queued] = PriorityQueue()
         self._tickets = count()
         self._pending: set[Future[None]] = set()
         self._timeout = timeout
@@ -86,7 +120,7 @@ class Pool:
 
     @property
     def notes(self) -> list[str]:
-        """For the run's record: what befell the workers."""
+        """For the run's record: the workers that were lost or left out."""
         losses, left_out = self._roster.losses.copy(), self._roster.left_out.copy()
         return [
             *(f"{counted(times, 'time')}, at no cost of a case: {why}" for why, times in losses.items()),
@@ -94,7 +128,7 @@ class Pool:
         ]
 
     def switch_to(self, target: str, origin: Revision | None = None) -> None:
-        """Fresh processes for another target, without importing torch again."""
+        """Starts fresh processes for `target`, imported from the revision `origin` if one is given."""
         self.wait_until_idle()
         self.target, self._longest, self._has_hung = target, 0.0, False
         self.origin = None  # until it is running
@@ -114,19 +148,32 @@ class Pool:
 
     @property
     def timeout(self) -> float:
-        """After which a small case's call is a hang."""
+        """The seconds after which a small case's call is a hang."""
         return self._timeout or _TIMEOUTS[self.info.device.partition(":")[0]]
 
     def submit(
-        self, job: J, *, after: Sequence[Job] | None = None, urgent: bool = False
+        self, job: J, *, after: Sequence[CheckJob] | None = None, urgent: bool = False
     ) -> Future[Result[J]]:
-        """With `after`, even an empty one, a fresh process runs those requests and then this one."""
+        """Queues `job` for the next free worker.
+
+        Args:
+            job: what to do.
+            after: if given, even empty, a fresh process runs these checks and then `job`.
+            urgent: go before the jobs that are waiting.
+        """
         future: Future[Result[J]] = Future()
         self._waiting.put((not urgent, next(self._tickets), future, job, after))
-        turn = self._threads.submit(self._run_next)
-        self._pending.add(turn)
-        turn.add_done_callback(self._pending.discard)
+        task = self._threads.submit(self._run_next)
+        self._pending.add(task)
+        task.add_done_callback(self._pending.discard)
         return future
+
+    def reserve(self) -> AbstractContextManager[AnyWorker]:
+        """One worker for the caller alone, to `run` jobs whose handler keeps state between them.
+
+        That state lasts until the target crashes or hangs, or `start` gives the worker a fresh process.
+        """
+        return self._roster.taken()
 
     def _run_next(self) -> None:
         _, _, future, job, after = self._waiting.get()
@@ -136,7 +183,7 @@ class Pool:
             except Exception as error:  # noqa: BLE001 (raised again by `future.result()`)
                 future.set_exception(error)
 
-    def _run_despite_losses(self, job: Job, after: Sequence[Job] | None) -> Result[Job]:
+    def _run_despite_losses(self, job: CaseJob[Any], after: Sequence[CheckJob] | None) -> Result[Any]:
         """A case whose worker dies from outside runs again. A whole node's workers may be found dead."""
         kills = losses = 0
         while True:
@@ -146,27 +193,28 @@ class Pool:
                 if (losses := losses + 1) >= self.size + _KILLS_TO_BLAME:
                     raise InternalError(f"{error}, each time on {describe(job.case)}") from error
                 continue
-            if not was_killed(result.verdict):
+            if not was_killed(failure_in(result.answer)):
                 if kills:
                     self._roster.losses["a worker was killed from outside"] += kills
                 return result
             if (kills := kills + 1) == _KILLS_TO_BLAME:
                 return result
 
-    def _run(self, job: Job, after: Sequence[Job] | None) -> Result[Job]:
+    def _run(self, job: CaseJob[Any], after: Sequence[CheckJob] | None) -> Result[Any]:
         with self._roster.taken() as worker, self._roster.memory(worker, peak_bytes(job.case)):
             for index, each in enumerate([*(after or ()), job]):
-                verdict = worker.run(
-                    each, self._seconds_for(each.case), fresh=after is not None and not index
-                )
-                self._longest = max(self._longest, verdict.seconds)
-                self._has_hung |= verdict.failure is not None and verdict.failure.check == "hang"
-            return Result(job, verdict, worker.history[:-1] if verdict.failure else [])
+                fresh = not index and (after is not None or len(worker.history) >= _MAX_JOBS)
+                answer = worker.run(each, self._seconds_for(each.case), fresh=fresh)
+                failure = failure_in(answer)
+                self._longest = max(self._longest, answer.seconds if isinstance(answer, Verdict) else 0)
+                self._has_hung |= failure is not None and failure.check == "hang"
+            earlier = worker.history[:-1] if failure else []
+            return Result(job, answer, [each for each in earlier if isinstance(each, CheckJob)])
 
     def _seconds_for(self, case: Case) -> float:
         timeout = self.timeout
         if self._has_hung and self._longest:
-            timeout = min(timeout, max(_LEAST_SECONDS, _PATIENCE * self._longest))
+            timeout = min(timeout, max(_MIN_TIMEOUT, _TIMEOUT_FACTOR * self._longest))
         flops = (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate * 6
         weights = 3 * case.experts * case.hidden * case.intermediate
         return timeout + (weights // _SLOWEST_LOADING if self.on_gpu else flops // _SLOWEST_FLOPS)
@@ -187,7 +235,7 @@ class Pool:
         self.close()
 
 
-def _local(seats: range, device: str, python: Path | None) -> list[Member]:
+def _local(indices: range, device: str, python: Path | None) -> list[AnyWorker]:
     environment = find_environment(python) if python else None
-    threads = max(1, usable_cores() // seats.stop)
-    return [Worker(device, threads, seat=seat, environment=environment) for seat in seats]
+    threads = max(1, usable_cores() // indices.stop)
+    return [Worker(device, threads, index=index, environment=environment) for index in indices]

@@ -10,10 +10,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.jobs import InternalError, Job, Revision, TargetInfo, Verdict
-from moehunt.harness.workers.hosting import release
-from moehunt.harness.workers.shipping import pack
+from moehunt.harness.jobs import InternalError, Job, R, Refusal, Revision, TargetInfo
+from moehunt.harness.workers.hosting import pack, release
 from moehunt.harness.workers.worker import WorkerLost
+from moehunt.reports.records.findings import Failure
 
 try:
     import ray
@@ -29,7 +29,7 @@ _CLOSING_SECONDS = 5
 
 
 def _actor_class() -> Any:
-    """A local class travels by value, so a node needs no moehunt to say that it has none."""
+    """Ray pickles a local class by value, so even a node without moehunt can report that it has none."""
 
     class MoehuntWorker:
         def identify(self) -> tuple[str, str, str]:
@@ -55,6 +55,8 @@ def _actor_class() -> Any:
 
 
 class Cluster:
+    """A connection to a running Ray cluster, from which workers are made."""
+
     def __init__(self, address: str, device: str, python: Path | None) -> None:
         if ":" in device:
             raise InvalidInput(f"--device {device}: Ray chooses each worker's GPU, so use --device cuda")
@@ -67,7 +69,7 @@ class Cluster:
         self._actors, self._packing = _actor_class(), Lock()
         self._packed: tuple[str, Any] = ("", None)
 
-    def workers(self, most: int | None) -> list["RemoteWorker"]:
+    def workers(self, limit: int | None) -> list["RemoteWorker"]:
         kind, deadline = "CPU" if self.device == "cpu" else "GPU", time.monotonic() + _FREEING_SECONDS
         if not ray.cluster_resources().get(kind):
             other = "cuda" if kind == "CPU" else "cpu"
@@ -76,14 +78,14 @@ class Cluster:
             if time.monotonic() > deadline:
                 raise InvalidInput(f"the cluster at {self._address} has no free {kind}: see `ray status`")
             time.sleep(0.2)
-        return [RemoteWorker(self) for _ in range(min(free, most or free))]
+        return [RemoteWorker(self) for _ in range(min(free, limit or free))]
 
     def new_actor(self) -> Any:
-        """Its second thread takes the call that closes it, while the first waits for the target."""
+        """It has two threads, so that it can be closed while one waits for the target."""
         gpus = int(self.device != "cpu")
         return self._actors.options(num_gpus=gpus, num_cpus=1 - gpus, max_concurrency=2).remote()
 
-    def shipment(self, target: str) -> Any:
+    def archive(self, target: str) -> Any:
         """Packed once, so that a worker which joins later gets the same code."""
         with self._packing:
             if self._packed[0] != target:
@@ -95,10 +97,10 @@ class Cluster:
 
 
 class RemoteWorker:
-    """Stands in for a `Worker`."""
+    """A `Worker` inside a Ray actor. If the actor is lost, the next `start` places a new one."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.history: list[Job] = []
+        self.history: list[Job[Any]] = []
         self.target, self.machine = "", ""
         self.origin: Revision | None = None
         self._cluster, self._node = cluster, ""
@@ -106,19 +108,19 @@ class RemoteWorker:
         self._placing, self._killed = Lock(), False
 
     def start(self) -> TargetInfo:
-        assert self.origin is None, "revisions are not shipped"
-        shipment = self._cluster.shipment(self.target)
+        assert self.origin is None, "revisions are not sent to nodes"
+        archive = self._cluster.archive(self.target)
         try:
             if self._actor is None:
                 self._place()
             self.history = []
-            description: TargetInfo = self._ask("call", "start", shipment)
+            info: TargetInfo = self._ask("call", "start", archive)
         except InvalidInput as error:
             raise InvalidInput(f"on the cluster's node {self._node}: {error}") from error
-        return description
+        return info
 
-    def run(self, job: Job, timeout: float, *, fresh: bool = False) -> Verdict:
-        answer: tuple[Verdict, int] = self._ask("call", "run", job, timeout, fresh)
+    def run(self, job: Job[R], timeout: float, *, fresh: bool = False) -> R | Failure | Refusal:
+        answer: tuple[R | Failure | Refusal, int] = self._ask("call", "run", job, timeout, fresh)
         self.history.append(job)
         del self.history[: -answer[1]]
         return answer[0]
@@ -169,7 +171,7 @@ class RemoteWorker:
 
 def _connect(address: str) -> None:
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     on_termination = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -183,7 +185,7 @@ def _connect(address: str) -> None:
             signal.signal(signal.SIGTERM, on_termination)
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray itself retries for minutes, and given the word `local` it starts a cluster."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")

@@ -1,64 +1,67 @@
-"""Which workers are free, and bringing back those that were lost."""
+"""A pool's workers: which are idle, how much device memory they use, and restarting lost ones."""
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from threading import Condition
-from typing import Protocol
+from typing import Any, Protocol
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.jobs import InternalError, Job, Revision, TargetInfo, Verdict
+from moehunt.harness.jobs import InternalError, Job, R, Refusal, Revision, TargetInfo
 from moehunt.harness.workers.worker import WorkerLost
+from moehunt.reports.records.findings import Failure
 
-_MEMORY_SHARE = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
-_COMEBACKS = 3  # attempts to start a lost worker again
-_KIND = ("gpu", "torch", "triton")  # a finding must show again on any worker, and a contract is for one card
+_MEMORY_FRACTION = 0.5  # for the cases in flight; the rest is for the workers themselves and the reference
+_MAX_RESTARTS = 3  # attempts in a row
+_MUST_MATCH = ("gpu", "torch", "triton")  # a finding must reproduce on any worker of the pool
 
 
-class Member(Protocol):
+class AnyWorker(Protocol):
     """A `Worker`, here or on a cluster."""
 
-    history: list[Job]
+    history: list[Job[Any]]
     target: str
     origin: Revision | None
     machine: str  # workers with the same machine and device share its memory
 
     def start(self) -> TargetInfo: ...
-    def run(self, job: Job, timeout: float, *, fresh: bool = False) -> Verdict: ...
+    def run(self, job: Job[R], timeout: float, *, fresh: bool = False) -> R | Failure | Refusal: ...
     def printed(self) -> str: ...
     def kill(self) -> None: ...
     def close(self) -> None: ...
 
 
 class Roster:
-    info: TargetInfo  # of the first worker, which the others must resemble
+    """Each worker is idle, taken by one caller, being restarted, or left out for good."""
 
-    def __init__(self, workers: Sequence[Member]) -> None:
+    info: TargetInfo  # of the first worker, which the others must match
+
+    def __init__(self, workers: Sequence[AnyWorker]) -> None:
         self.workers = list(workers)
         self.losses: Counter[str] = Counter()  # by cause
         self.left_out: Counter[str] = Counter()
-        self._idle, self._serving = deque(workers), len(workers)
-        self._started: dict[Member, tuple[int, TargetInfo]] = {}
+        self._idle, self._usable = deque(workers), len(workers)
+        self._started: dict[AnyWorker, tuple[int, TargetInfo]] = {}
         self._switches = 0
         self._taken: Counter[tuple[str, str]] = Counter()  # bytes, by machine and device
         self._changed, self._closed = Condition(), False
         self._starters = ThreadPoolExecutor(max_workers=2**16)
 
-    def add(self, workers: Sequence[Member]) -> None:
-        """They serve after the next switch."""
+    def add(self, workers: Sequence[AnyWorker]) -> None:
+        """They take jobs after the next `switch_to`."""
         self.workers += workers
         self._idle += workers
-        self._serving += len(workers)
+        self._usable += len(workers)
 
     def switch_to(self, target: str, origin: Revision | None) -> TargetInfo:
-        """No case may be running. A worker that is away starts the target when it is next taken."""
+        """No job may be running. A worker that is being restarted switches when it is next taken."""
         with self._changed:
             self._target, self._origin, self._switches = target, origin, self._switches + 1
-            self._changed.wait_for(lambda: self._idle or not self._serving)
+            self._changed.wait_for(lambda: self._idle or not self._usable)
             present = list(self._idle)
         starting = {worker: self._starters.submit(self._start, worker) for worker in present}
-        wait(starting.values())  # also if one fails: the next switch must not meet one that is still starting
+        wait(starting.values())  # also if one fails: none may still be starting at the next switch
         lost = {
             each: error for each in present if isinstance(error := starting[each].exception(), WorkerLost)
         }
@@ -79,13 +82,13 @@ class Roster:
         return self.info
 
     @contextmanager
-    def taken(self) -> Iterator[Member]:
+    def taken(self) -> Iterator[AnyWorker]:
         """A worker that runs the current target. One that raises `WorkerLost` is started again meanwhile."""
         with self._changed:
-            self._changed.wait_for(lambda: self._idle or not self._serving or self._closed)
+            self._changed.wait_for(lambda: self._idle or not self._usable or self._closed)
             if self._closed or not self._idle:
                 reason = next(reversed(self.left_out), "the run is over")
-                raise InvalidInput(f"no worker is left ({reason}); mend that, and run the command again")
+                raise InvalidInput(f"no worker is left ({reason}); fix that, and run the command again")
             worker = self._idle.popleft()
         try:
             if self._started[worker][0] != self._switches:
@@ -100,10 +103,10 @@ class Roster:
         self._free(worker)
 
     @contextmanager
-    def memory(self, worker: Member, needed: int) -> Iterator[None]:
-        """Large cases take turns on a device, or one would run out of memory through no fault of its own."""
-        description = self._started[worker][1]
-        device, room = (worker.machine, description.device), description.memory * _MEMORY_SHARE
+    def memory(self, worker: AnyWorker, needed: int) -> Iterator[None]:
+        """Reserves `needed` bytes of the worker's device, so that large cases wait and do not run out."""
+        info = self._started[worker][1]
+        device, room = (worker.machine, info.device), info.memory * _MEMORY_FRACTION
         with self._changed:
             self._changed.wait_for(lambda: not self._taken[device] or self._taken[device] + needed <= room)
             self._taken[device] += needed
@@ -114,47 +117,48 @@ class Roster:
                 self._taken[device] -= needed
                 self._changed.notify_all()
 
-    def _start(self, worker: Member) -> TargetInfo:
+    def _start(self, worker: AnyWorker) -> TargetInfo:
         with self._changed:
             switch, worker.target, worker.origin = self._switches, self._target, self._origin
         self._started[worker] = switch, worker.start()
         return self._started[worker][1]
 
-    def _admit(self, worker: Member, description: TargetInfo) -> None:
-        ours, theirs = self.info.environment, description.environment
-        if name := next((name for name in _KIND if theirs.get(name) != ours.get(name)), None):
-            self._dismiss(worker, f"its {name} is {theirs.get(name)}, and the first one's {ours.get(name)}")
+    def _admit(self, worker: AnyWorker, info: TargetInfo) -> None:
+        ours, theirs = self.info.environment, info.environment
+        if name := next((name for name in _MUST_MATCH if theirs.get(name) != ours.get(name)), None):
+            self._leave_out(worker, f"its {name} is {theirs.get(name)}, and the first one's {ours.get(name)}")
         else:
             self._free(worker)
 
-    def _free(self, worker: Member) -> None:
+    def _free(self, worker: AnyWorker) -> None:
         with self._changed:
             self._idle.append(worker)
             self._changed.notify_all()
 
-    def _lose(self, worker: Member, error: BaseException) -> None:
+    def _lose(self, worker: AnyWorker, error: BaseException) -> None:
         with self._changed:
             if not self._closed:
                 self.losses[str(error)] += 1
-                self._starters.submit(self._bring_back, worker)
+                self._starters.submit(self._restart, worker)
 
-    def _bring_back(self, worker: Member) -> None:
-        for _ in range(_COMEBACKS):
+    def _restart(self, worker: AnyWorker) -> None:
+        for _ in range(_MAX_RESTARTS):
             try:
                 return self._admit(worker, self._start(worker))
             except (InvalidInput, InternalError, OSError) as error:
                 reason = str(error)
-        return self._dismiss(worker, reason)
+        return self._leave_out(worker, reason)
 
-    def _dismiss(self, worker: Member, reason: str) -> None:
+    def _leave_out(self, worker: AnyWorker, reason: str) -> None:
         worker.kill()
         with self._changed:
-            self._serving -= 1
-            self.left_out[reason] += not self._closed
+            self._usable -= 1
+            if not self._closed:
+                self.left_out[reason] += 1
             self._changed.notify_all()
 
     def kill(self) -> None:
-        """Whatever is waiting for a worker gets an error."""
+        """Ends all workers. Whoever is waiting for one gets an error."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()

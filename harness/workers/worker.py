@@ -1,58 +1,66 @@
-"""The hunt's handle on one worker. A crash or a hang is a verdict, and the next case gets a new process."""
+"""The parent's handle on one worker process."""
 
 import contextlib
 import os
+import re
 import signal
-import site
 import socket
-import sys
 import tempfile
 import threading
 import time
-from importlib.machinery import PathFinder
+from importlib import metadata
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
 from moehunt.harness.jobs import (
-    LIBRARIES,
+    CaseJob,
+    Done,
     InternalError,
     Job,
     Preloaded,
+    R,
+    Refusal,
     Revision,
     StageChanged,
     TargetInfo,
-    Verdict,
-    WorkerExiting,
     WorkerSetup,
 )
 from moehunt.harness.workers import forkserver
-from moehunt.harness.workers.endings import MEMORY_SIGNALS, OUTSIDE_SIGNALS, ending, last_words
-from moehunt.harness.workers.environment import Environment, with_local_source
+from moehunt.harness.workers.environment import Environment, server_variables, with_local_source
 from moehunt.reports.records.findings import Failure
 
-_IMPORT_SECONDS = 600
+IMPORT_SECONDS = 600
 _STACK_DUMP_SECONDS = 0.1
-_LONGEST_LIFE = 2000  # cases; it bounds a target's leaks, and the history that a finding may need
+_MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # no bug raises these by itself
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class WorkerLost(InternalError):
-    """A worker died where the target cannot have caused it, so another may take its case."""
+    """A worker died where the target cannot have caused it, so another may take its job."""
 
 
 class Worker:
-    """`seat` is its number among this machine's workers, which decides its GPU."""
+    """One worker process at a time. A crash or a hang gives a `Failure`, and the next job a new process.
+
+    Args:
+        device: as the user asked for it.
+        threads: for torch, on large cases.
+        index: its number among this machine's workers, which decides its GPU.
+        environment: the target's own Python environment, if it has one.
+    """
 
     machine = ""
 
     def __init__(
-        self, device: str, threads: int, *, seat: int = 0, environment: Environment | None = None
+        self, device: str, threads: int, *, index: int = 0, environment: Environment | None = None
     ) -> None:
-        self.history: list[Job] = []  # what the current process has run
-        self.target = ""
+        self.history: list[Job[Any]] = []  # what the current process has run
+        self.target = ""  # without one, its jobs import what they need
         self.origin: Revision | None = None
         self._connection: Connection | None = None
         self._status: socket.socket | None = None
@@ -60,113 +68,126 @@ class Worker:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
         self._environment = environment
         variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-        if environment:
-            variables |= environment.variables()
-        self._setup = WorkerSetup(device, seat, threads, Path.cwd(), variables)
-        self._imported: tuple[str, Revision | None] | None = None  # the last target that did
+        variables |= environment.variables() if environment else {}
+        self._setup = WorkerSetup(device, index, threads, Path.cwd(), variables, metadata.version("moehunt"))
+        self._imported: tuple[str, Revision | None] | None = None  # the last target that imported
         self._forking, self._killed = threading.Lock(), False
-        self._server, self._server_origin = self._acquire_server(None), None
+        self._server_origin: Revision | None = None
+        self._server = self._acquire_server(None)
 
-    _server_origin: Revision | None
-
-    def _acquire_server(self, origin: Revision | None) -> forkserver.ForkServer:
-        """A fork server whose libraries come from `origin`, if that has them."""
-        variables, folders = dict(self._setup.variables), self._setup.python_path
-        variables.pop("PYTHONPATH", None)
-        if origin:
-            folders = [*origin.path, *folders]
-        if folders and (origin or self._environment or any(map(_may_hold_libraries, folders))):
-            variables["PYTHONPATH"] = os.pathsep.join(map(str, folders))
-        command = [sys.executable, "-P", "-m", forkserver.__name__]
-        if self._environment:
-            command = self._environment.nursery()
-        return forkserver.acquire(command, "cpu" if self._setup.device == "cpu" else "gpu", variables)
-
-    def _change_server(self, origin: Revision | None) -> None:
-        server = self._acquire_server(origin)
-        forkserver.release(self._server, keep=self._server_origin is None)
-        self._server, self._server_origin = server, origin
+    @property
+    def is_running(self) -> bool:
+        return self._status is not None
 
     def start(self) -> TargetInfo:
-        """A fresh process, in place of the current one."""
-        with contextlib.suppress(WorkerLost):  # it gets a new fork server
-            self.stop()
-        with self._forking:
-            if self._killed:
-                raise WorkerLost("the run is over")
-            if self._server_origin not in (None, self.origin):
-                self._change_server(self.origin)
-            elif not self._server.is_running:
-                self._change_server(self._server_origin)
-            self._connection, theirs = Pipe()
-            with theirs:
-                self._status = self._server.fork(theirs.fileno(), self._log.fileno())
-        self._pid, self.history = self._read_number(), []
-        with contextlib.suppress(ConnectionError):  # reported by the read that follows
-            self._connection.send((self._setup, self.target, self.origin))
-        if not self._wait(_IMPORT_SECONDS):
-            raise InvalidInput(f"target {self.target} is still importing after {_IMPORT_SECONDS} s")
-        description = self._receive()
-        if description is None:
-            code = self.stop()
-            if -code in OUTSIDE_SIGNALS and self._imported == (self.target, self.origin):
-                raise WorkerLost(f"a worker {ending(code)} as it started")
-            raise InvalidInput(f"target {self.target} fails to import: its process {ending(code)}")
-        if isinstance(description, Preloaded):
-            self.stop()
-            if self._server_origin:
-                raise InvalidInput(f"its {description.module} cannot replace the one that Python loads first")
-            self._change_server(self.origin)
-            return self.start()
-        assert isinstance(description, TargetInfo)
-        self._imported = self.target, self.origin
-        return description
+        """Replaces the current process with a fresh one, which imports the target."""
+        info = self._fork()
+        assert info is not None, "it has no target"
+        return info
 
-    def run(self, job: Job, timeout: float, *, fresh: bool = False) -> Verdict:
-        """`timeout` is for one stretch of the target's own code."""
-        if self._connection is None or (self.history and fresh) or len(self.history) >= _LONGEST_LIFE:
-            self.start()
-        assert self._connection is not None
+    def run(self, job: Job[R], timeout: float, *, fresh: bool = False) -> R | Failure | Refusal:
+        """Runs `job`, and starts a process first if none is running.
+
+        Args:
+            job: what to do.
+            timeout: seconds, for one call into the target.
+            fresh: use a process that has run no other job.
+        """
+        if not self.is_running or (self.history and fresh):
+            self._fork()
         self._log.truncate(0)
         self.history.append(job)
-        with contextlib.suppress(ConnectionError):  # reported by the read that follows
-            self._connection.send(with_local_source(job) if self._environment else job)
+        self._send(with_local_source(job) if self._environment else job)
         stage: str | None = None
         reached_target = False
-        while stage is None or self._wait(timeout):
+        while self._wait(None if stage is None else timeout):
             match self._receive():
-                case StageChanged(stage=stage):
+                case StageChanged(stage):
                     reached_target = True
-                case Verdict() as verdict:
-                    return verdict
-                case WorkerExiting(verdict=verdict):
-                    self.stop()
-                    return verdict
+                case Done(answer, exiting):
+                    if exiting:
+                        self.stop()
+                    return cast("R | Failure | Refusal", answer)
                 case _:
-                    return self._crashed(job, stage, blameless=not reached_target and len(self.history) == 1)
+                    return self._crashed(stage, blameless=not reached_target and len(self.history) == 1)
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, signal.SIGUSR1)
+            os.kill(self._pid, signal.SIGUSR1)  # it prints its stack
         time.sleep(_STACK_DUMP_SECONDS)
         self.stop()
-        summary = f"no answer in {timeout:.3g} s"
-        return Verdict(
-            "failed",
-            Failure(
-                check="hang", kind="hang", stage=stage, summary=summary, evidence=last_words(self.printed())
-            ),
-        )
+        summary, evidence = f"no answer in {timeout:.3g} s", _last_location(self.printed())
+        return Failure(check="hang", kind="hang", stage=stage or "", summary=summary, evidence=evidence)
 
     def stop(self) -> int:
-        """The exit code of the current process."""
+        """Kills the current process and its helpers, waits for it, and returns its exit code."""
         if self._status is None:
             return 0
         with contextlib.suppress(OSError):  # the server has closed its end
             self._status.shutdown(socket.SHUT_WR)
         code = self._read_number()
         self._disconnect()
-        if self._killed:
-            raise WorkerLost("the run is over")
         return code
+
+    def printed(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def kill(self) -> None:
+        """Ends it for good, from any thread. Whoever is waiting for it gets `WorkerLost`."""
+        with self._forking, contextlib.suppress(OSError):  # the server has closed its end
+            self._killed = True
+            if self._status is not None:  # without a pid, the server may be importing and unable to answer
+                self._status.shutdown(socket.SHUT_WR if self._pid else socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(WorkerLost):
+            self.stop()
+        self._log.close()
+        forkserver.release(self._server, keep=self._server_origin is None)
+
+    def _acquire_server(self, origin: Revision | None) -> forkserver.ForkServer:
+        command = self._environment.server_command() if self._environment else forkserver.COMMAND
+        variables = server_variables(self._setup, origin, foreign=self._environment is not None)
+        return forkserver.acquire(command, "cpu" if self._setup.device == "cpu" else "gpu", variables)
+
+    def _change_server(self, origin: Revision | None) -> None:
+        """To a fork server whose libraries come from `origin`, if that has them."""
+        server = self._acquire_server(origin)
+        forkserver.release(self._server, keep=self._server_origin is None)
+        self._server, self._server_origin = server, origin
+
+    def _fork(self) -> TargetInfo | None:
+        with contextlib.suppress(WorkerLost):  # it gets a new fork server
+            self.stop()
+        with self._forking:
+            if self._killed:
+                raise WorkerLost("the run is over")
+            if self._server_origin not in (None, self.origin):
+                self._change_server(None)
+            elif not self._server.is_running:
+                self._change_server(self._server_origin)
+            self._connection, theirs = Pipe()
+            with theirs:
+                self._status = self._server.fork(theirs.fileno(), self._log.fileno())
+        self._pid, self.history = self._read_number(), []
+        self._send((self._setup, self.target, self.origin))
+        if not self._wait(IMPORT_SECONDS):
+            raise InvalidInput(f"target {self.target} is still importing after {IMPORT_SECONDS} s")
+        if (done := self._receive()) is None:
+            code = self.stop()
+            if not self.target or (
+                -code in _OUTSIDE_SIGNALS and self._imported == (self.target, self.origin)
+            ):
+                raise WorkerLost(f"a worker {_exit_status(code)} as it started")
+            raise InvalidInput(f"target {self.target} fails to import: its process {_exit_status(code)}")
+        if isinstance(done.answer, Preloaded):
+            self.stop()
+            if self._server_origin:
+                raise InvalidInput(f"its {done.answer.module} cannot replace the one that Python loads first")
+            self._change_server(self.origin)
+            return self._fork()
+        self._imported = self.target, self.origin
+        return cast(TargetInfo | None, done.answer)
 
     def _disconnect(self) -> None:
         with self._forking:
@@ -174,97 +195,86 @@ class Worker:
                 if channel is not None:
                     channel.close()
             self._connection, self._status, self._pid = None, None, 0
+        if self._killed:
+            raise WorkerLost("the run is over")
 
-    def printed(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
-
-    def kill(self) -> None:
-        """From any thread. Whatever is waiting for the worker gets an error."""
-        with self._forking, contextlib.suppress(OSError):  # the server has closed its end
-            self._killed = True
-            if self._status is not None:  # without a pid, the server may be importing and unable to answer
-                self._status.shutdown(socket.SHUT_WR if self._pid else socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        with contextlib.suppress(WorkerLost):
-            self.stop()
-        self._log.close()
-        forkserver.release(self._server, keep=self._server_origin is None)
+    def _send(self, message: object) -> None:
+        assert self._connection is not None
+        with contextlib.suppress(ConnectionError):  # reported by the read that follows
+            self._connection.send(message)
 
     def _wait(self, timeout: float | None) -> bool:
-        """Until a message or the exit code comes. A helper of the target's may keep the connection open."""
-        assert self._connection is not None
-        assert self._status is not None
-        return bool(wait([self._connection, self._status], timeout))
+        """For a message, or for the exit code: a target's helper may keep the connection open."""
+        return bool(wait([each for each in (self._connection, self._status) if each], timeout))
 
     def _receive(self) -> Any:
-        """None if the process has died."""
+        """The message that `_wait` announced, or None if the process has died."""
         assert self._connection is not None
-        self._wait(None)
         try:
             message = self._connection.recv() if self._connection.poll() else None
         except (EOFError, OSError):
             return None
         if isinstance(message, Exception):
             self.stop()
-            if isinstance(message, InternalError) and self.history:
-                message.args = (
-                    f"{message} (on {describe(self.history[-1].case)}, seed {self.history[-1].case.seed})",
-                )
+            if isinstance(message, InternalError):
+                message.args = (f"{message}{self._on_case()}",)
             raise message
         return message
 
-    def _crashed(self, job: Job, stage: str | None, *, blameless: bool) -> Verdict:
+    def _on_case(self) -> str:
+        job = self.history[-1] if self.history else None
+        return f" (on {describe(job.case)}, seed {job.case.seed})" if isinstance(job, CaseJob) else ""
+
+    def _crashed(self, stage: str | None, *, blameless: bool) -> Failure:
         """A target that corrupts memory may bring the process down later, in the judge's code."""
         code = self.stop()
-        if -code in OUTSIDE_SIGNALS and stage is None:
-            hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
-            raise WorkerLost(f"a worker {ending(code)} outside the target's code{hint}")
+        status = _exit_status(code)
+        if -code in _OUTSIDE_SIGNALS and stage is None:
+            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+            raise WorkerLost(f"a worker {status} outside the target's code{hint}")
         if blameless:
             raise InternalError(
-                f"a worker {ending(code)} outside the target's code, "
-                f"on {describe(job.case)}; is memory short?"
+                f"a worker {status} outside the target's code{self._on_case()}; is memory short?"
             )
-        kind = "memory" if -code in MEMORY_SIGNALS or stage is None else "crash"
-        summary = f"the process {ending(code)}" + ("" if stage else " after the call")
-        return Verdict(
-            "failed",
-            Failure(
-                check="crash",
-                kind=kind,
-                stage=stage or "",
-                summary=summary,
-                evidence=last_words(self.printed()),
-                site=ending(code),
-            ),
+        return Failure(
+            check="crash",
+            kind="memory" if -code in _MEMORY_SIGNALS or stage is None else "crash",
+            stage=stage or "",
+            summary=f"the process {status}" if stage else f"the process {status} after the call",
+            evidence=_last_location(self.printed()),
+            site=status,
         )
 
     def _read_number(self) -> int:
+        """The pid or the exit code, from the fork server."""
         assert self._status is not None
         if (number := forkserver.read_number(self._status)) is not None:
             return number
         if self._pid:
             forkserver.kill_group(self._pid)
         self._disconnect()
-        if self._killed:
-            raise WorkerLost("the run is over")
-        words = last_words(self._server.stop()) or "it left no message"
+        cause = _last_location(self._server.stop()) or "it left no message"
         if self._environment and not self._imported:
             raise InvalidInput(
-                f"--python {self._environment.name}: no worker starts there ({words}); "
+                f"--python {self._environment.name}: no worker starts there ({cause}); "
                 "it needs a torch that imports, best 2.11 or newer"
             )
-        raise WorkerLost(f"the workers' parent process ended: {words}")
+        raise WorkerLost(f"the workers' parent process ended: {cause}")
 
 
-def _may_hold_libraries(folder: Path) -> bool:
-    """Whether a PYTHONPATH entry could supply or shadow a module that the fork server imports."""
-    if not folder.is_dir():
-        return folder.exists()  # a zip file
-    names = {entry.name.partition(".")[0] for entry in folder.glob("[!._]*")}
-    known = {*sys.stdlib_module_names, *LIBRARIES, "moehunt", "sitecustomize", "usercustomize"}
-    installed = [*site.getsitepackages(), site.getusersitepackages()]
-    return any(name in known or PathFinder.find_spec(name, installed) for name in names) or any(
-        folder.glob("*.dist-info")
-    )
+def was_killed(failure: Failure | None) -> bool:
+    """Whether the worker died in the target's code, but of a signal that may have come from anywhere."""
+    statuses = [_exit_status(-each) for each in _OUTSIDE_SIGNALS]
+    return failure is not None and failure.check == "crash" and failure.site in statuses
+
+
+def _exit_status(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def _last_location(printed: str) -> str:
+    """The target's innermost frame in a stack dump, or else the last line printed."""
+    for frame in _FRAME.findall(printed.partition("most recent call first")[2]):
+        if not {"ctypes", "torch", "triton"} & set(Path(frame[0]).parts):
+            return "at {}:{} in {}".format(*frame)
+    return printed.strip().rpartition("\n")[2]

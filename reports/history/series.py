@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from moehunt.cases.benchmarks import CellName
 from moehunt.reports.history.nights import History
 from moehunt.reports.history.steps import ERROR, MAX_MEASUREMENTS, TIME, Floats, StepDetector
-from moehunt.reports.records.timings import CellName, Timing
+from moehunt.reports.records.timings import Timing
 from moehunt.reports.render.tables import FormatAccuracy, accuracy_by_format
 
 _MIN_CASES = 8  # the mean of fewer says more about the seed than about the target

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
+from moehunt.cases.benchmarks import CellName
 from moehunt.cases.fields import describe
 from moehunt.reports.history.alerts import Alert, Severity, first_seen, possible_causes, truncated
 from moehunt.reports.history.nights import History, Night, StoredFinding, StoredRun, shard_group
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.trends import accuracy_alerts, speed_alerts
 from moehunt.reports.records.run import Shard
-from moehunt.reports.records.timings import CellName, Timing
+from moehunt.reports.records.timings import Timing
 from moehunt.reports.render.text import counted, faults_caught, no_longer_fails
 
 _AlertKind = tuple[Severity, str, str]  # severity, label, and the end of the title

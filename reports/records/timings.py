@@ -1,22 +1,11 @@
 """What a benchmark measured. Times are in microseconds for one call."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct, field
 
+from moehunt.cases.benchmarks import CellName
 from moehunt.cases.case import Case
-
-
-class CellName(NamedTuple):
-    """The name of a benchmark config, written shape:format:tokens:routing."""
-
-    shape: str  # a named shape, or a config's model type and sizes
-    format: str
-    tokens: int
-    routing: str
-
-    def __str__(self) -> str:
-        return ":".join(map(str, self))
 
 
 class Timing(Struct, kw_only=True):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from moehunt.cases.benchmarks import CellName
 from moehunt.reports.records.run import PathResult
-from moehunt.reports.records.timings import CellName, Timing
+from moehunt.reports.records.timings import Timing
 from moehunt.reports.speed import leads
 
 

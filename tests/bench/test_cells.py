@@ -6,13 +6,14 @@ import pytest
 import torch
 from support import DEVICE, Judge
 
+from moehunt.cases.benchmarks import FORMATS, cells, parse_cell
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import REAL_SHAPES
 from moehunt.cases.tensors.rng import Noise
 from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.adapters.builtin.layer import ENTRIES
-from moehunt.harness.bench.cells import FORMATS, cells, parse_cell
-from moehunt.harness.bench.contender import Contender
+from moehunt.harness.execute.loop import load_functions
+from moehunt.harness.execute.timing.jobs import choose_function
 from moehunt.reference.decode import Decoder
 
 
@@ -74,10 +75,10 @@ def test_a_loader_and_a_function_get_the_same_weights(format):
 
 
 def test_the_built_in_loader_takes_every_cell_with_logits():
-    contender = Contender("triton", DEVICE)
+    signatures = [each.signature for each in load_functions("triton", DEVICE)]
     for cell in cells(["qwen3-30b"], list(FORMATS), [1], ["even", "skewed", "grouped"]):
-        entry, case = contender.entry_for(cell)
-        assert (entry.signature.is_loader, case) == (True, cell.case)
+        index, case = choose_function(signatures, cell)
+        assert (signatures[index].is_loader, case) == (True, cell.case)
 
 
 def test_grouped_routing_loads_without_a_shared_expert():
@@ -86,5 +87,5 @@ def test_grouped_routing_loads_without_a_shared_expert():
 
 
 def test_the_command_itself_imports_no_torch():
-    look = "import sys, moehunt.harness.bench.meet; sys.exit('torch' in sys.modules)"
+    look = "import sys, moehunt.harness.bench.benchmark; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", look], check=False).returncode == 0

@@ -1,6 +1,7 @@
 """`moehunt bench` and `nox -s bench`, as a user runs them. A sleep stands for a slow kernel."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,7 @@ hangs = target(lambda out: time.sleep(600))
 def interrupts(out):
     calls.append(len(out))
     if calls.count(2) == 20:
-        os.kill(os.getppid(), signal.SIGINT)
+        os.kill(int(os.environ["COMMAND_PID"]), signal.SIGINT)
         time.sleep(600)
 """
 
@@ -51,6 +52,7 @@ def bench(tmp_path, monkeypatch, capsys):
     (tmp_path / "k.py").write_text(TARGETS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("COMMAND_PID", str(os.getpid()))
     monkeypatch.setattr("signal.signal", lambda *handler: None)
 
     def run(*arguments):
@@ -78,6 +80,7 @@ def test_a_wrong_target_and_a_crash_cost_only_their_own_timings(bench):
     slow, wrong, _, given = ran.run.timings[:4]
     assert 2000 < slow.low <= slow.median <= slow.high
     assert slow.samples >= 9
+    assert 0 < slow.share <= 1
     assert slow.weight_bytes == 2 * 3 * 32 * 32 * 2
     assert (wrong.median, given.case.routing) == (0, "given")
     for words in ("k.py:given*", "outside its error budget", "killed by SIGSEGV", "7 timed, 5 failed"):
@@ -107,6 +110,13 @@ def test_ctrl_c_keeps_what_was_timed_and_a_missing_target_spoils_no_other(bench)
         ("k.py:missing", 2): "failed",
     }
     assert (ran.code, "unknown function 'missing'" in ran.err.splitlines()[-1]) == (2, True), ran
+
+
+def test_a_target_that_crashes_as_it_is_imported_spoils_no_other(bench, tmp_path):
+    (tmp_path / "broken.py").write_text("import ctypes; ctypes.string_at(8)")
+    ran = bench("broken.py:layer", "k.py:slow", "--tokens", "1")
+    assert outcomes(ran.run) == {("broken.py:layer", 1): "failed", ("k.py:slow", 1): "timed"}
+    assert (ran.code, "fails to import: the process was killed by SIGSEGV" in ran.err) == (2, True), ran
 
 
 def test_a_hang_is_cut_short(bench):

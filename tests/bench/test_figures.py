@@ -1,22 +1,22 @@
 """From samples to what is reported."""
 
-from contextlib import ExitStack
-from threading import Thread
+from threading import Event, Semaphore, Thread
 
 import numpy as np
 import pytest
 import torch
 from support import DEVICE
 
-from moehunt.harness.bench import clock
-from moehunt.harness.bench.ceilings import read_through
-from moehunt.harness.bench.cells import cells, parse_cell
-from moehunt.harness.bench.clock import Loop
-from moehunt.harness.bench.interval import median_interval
-from moehunt.harness.bench.profiling import per_call
-from moehunt.harness.bench.protocol import Ceilings
-from moehunt.harness.bench.sheet import Sheet
-from moehunt.harness.bench.turns import AT_ONCE, turn_at_reference
+from moehunt.cases.benchmarks import cells, parse_cell
+from moehunt.harness.bench import benchmark
+from moehunt.harness.bench.results import Results
+from moehunt.harness.bench.sampling import median_interval
+from moehunt.harness.execute.loop import load_functions
+from moehunt.harness.execute.timing import timers
+from moehunt.harness.execute.timing.jobs import DescribeJob, ImportJob, Roofline, VerifyJob
+from moehunt.harness.execute.timing.roofline import read_through
+from moehunt.harness.execute.timing.timers import EagerTimer, per_call
+from moehunt.harness.jobs import Refusal, TargetInfo
 from moehunt.reports.records.timings import Timing
 from moehunt.reports.render.timing_text import timing_lines
 from moehunt.reports.speed import hold_against
@@ -37,9 +37,9 @@ def test_the_interval_holds_the_true_median_as_often_as_it_says(count):
 
 def test_a_sample_is_the_time_of_one_call(monkeypatch):
     spent = []
-    monkeypatch.setattr(clock, "perf_counter", lambda: sum(spent))
-    loop = Loop([lambda: spent.append(7e-6) or torch.zeros(1)] * 12)
-    assert [loop.sample(), loop.sample()] == pytest.approx([7, 7])
+    monkeypatch.setattr(timers, "perf_counter", lambda: sum(spent))
+    timer = EagerTimer([lambda: spent.append(7e-6) or torch.zeros(1)] * 12)
+    assert [timer.sample(), timer.sample()] == pytest.approx([7, 7])
     assert sum(spent) > 2e-3  # the second repeated the calls
 
 
@@ -75,9 +75,9 @@ def test_the_table_is_aligned_and_ends_with_each_formats_lead():
 
 
 def test_the_floor_is_the_larger_of_reading_and_multiplying():
-    ceilings = Ceilings(4.68e6, {"bf16": 805e6, "fp8": 1465e6})
+    roofline = Roofline(4.68e6, {"bf16": 805e6, "fp8": 1465e6})
     floors = [
-        ceilings.floor(timing("", 1, f"mixtral-tp2:{format}:{tokens}:even", weight_bytes=352_321_536))
+        roofline.floor(timing("", 1, f"mixtral-tp2:{format}:{tokens}:even", weight_bytes=352_321_536))
         for format, tokens in (("bf16", 1), ("bf16", 8192), ("int4", 8192), ("fp8-block", 8192))
     ]
     assert floors == pytest.approx([75.3, 3585, 3585, 1970], rel=1e-3)
@@ -95,22 +95,36 @@ def test_kernels_of_one_name_are_told_apart():
 
 
 def test_one_layer_serves_all_its_token_counts_fewest_first():
-    sheet = Sheet(["a"], cells(["mixtral"], ["bf16", "int4"], [16, 1], ["even", "skewed"]))
-    assert [[cell.name.tokens for cell in layer] for layer in sheet.layers()] == [[1, 1, 16, 16]] * 2
+    results = Results(["a"], cells(["mixtral"], ["bf16", "int4"], [16, 1], ["even", "skewed"]))
+    assert [[cell.name.tokens for cell in layer] for layer in results.layers()] == [[1, 1, 16, 16]] * 2
 
 
-def test_a_worker_waits_only_while_every_turn_at_the_reference_is_taken(tmp_path):
-    def take_a_turn():
-        with turn_at_reference(tmp_path):
-            pass
+def test_only_a_few_workers_use_the_reference_at_once(tmp_path, monkeypatch):
+    signatures = [each.signature for each in load_functions("torch", "cpu")]
+    judging, proceed = Semaphore(0), Event()
 
-    with ExitStack() as others:
-        for _ in range(AT_ONCE - 1):
-            others.enter_context(turn_at_reference(tmp_path))
-        with turn_at_reference(tmp_path):
-            waiting = Thread(target=take_a_turn, daemon=True)
-            waiting.start()
-            waiting.join(0.1)
-            assert waiting.is_alive()
-        waiting.join(60)
-        assert not waiting.is_alive()
+    class FakeWorker:
+        is_running = True
+
+        def run(self, job, timeout):
+            if isinstance(job, VerifyJob):
+                judging.release()
+                proceed.wait(60)
+                return Refusal("enough")
+            return {ImportJob: signatures, DescribeJob: TargetInfo((), "cpu", {}, 2**40, False)}.get(
+                type(job)
+            )
+
+        kill = close = lambda self: None
+
+    monkeypatch.setattr(benchmark, "Worker", lambda *_, **__: FakeWorker())
+    layers = benchmark.MAX_JUDGING + 1
+    results = Results(["torch"], cells([f"{2 + each}x2x32x32" for each in range(layers)], tokens=[1]))
+    settings = benchmark.Settings(device="cpu", workers=layers, timeout=60, profile=False)
+    run = Thread(target=benchmark.Benchmark(results, settings, tmp_path, print, print).run, daemon=True)
+    run.start()
+    assert all(judging.acquire(timeout=60) for _ in range(benchmark.MAX_JUDGING))
+    assert not judging.acquire(timeout=0.1)
+    proceed.set()
+    run.join(60)
+    assert [each.reason for each in results.timings] == ["enough"] * layers

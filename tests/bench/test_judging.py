@@ -1,15 +1,20 @@
 """Nothing is timed that has not passed."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import DEVICE
 
-from moehunt.harness.bench.cells import parse_cell
-from moehunt.harness.bench.referee import Referee
-from moehunt.harness.bench.rig import Rig
-from moehunt.harness.bench.stopwatch import Failed, Refused, Stopwatch
+from moehunt.cases.benchmarks import parse_cell
+from moehunt.harness.execute.loop import Context, load_functions, use_device
+from moehunt.harness.execute.timing.handlers import TimingHandlers
+from moehunt.harness.execute.timing.verify import LayerWeights, judge_output
+from moehunt.harness.jobs import TimeJob
+from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.ops.layer import compare
 from moehunt.harness.ops.layer.compare import LayerOracle
+from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.reference import expectation
 
 CELL = parse_cell("4x2x32x32:bf16:24:even")
@@ -26,54 +31,62 @@ def layer(hidden_states, w1, w2, router_logits, top_k, renormalize):
 """
 
 
+def time_of(target, cell=CELL, device=DEVICE):
+    """What a worker answers to a `TimeJob`, but in this process."""
+    device, runtime = use_device(device), SimpleNamespace(interpreter_flaw="")
+    context = Context(None, runtime, device, lambda stage: None, None, target, load_functions(target, device))
+    return TimingHandlers(context).time(TimeJob(cell.case, 0, cell))
+
+
 @pytest.fixture
-def stopwatch(tmp_path):
+def time_with(tmp_path):
     def make(line, ending=""):
         file = tmp_path / f"{tmp_path.name}.py"
         file.write_text(TARGET.format(line) + ending)
-        return Stopwatch(f"{file}:layer", CELL, DEVICE)
+        return time_of(f"{file}:layer")
 
     return make
 
 
 @pytest.fixture
 def problem():
-    return Rig(CELL.layer, "cpu").problem(CELL.case)
+    return LayerWeights(CELL.layer, "cpu").problem(CELL.case)
 
 
 def exact(problem):
     return expectation.Expectation(problem).output.value.bfloat16()
 
 
-def test_the_referee_judges_every_chunk_and_computes_each_once(problem, monkeypatch):
+def test_the_judge_checks_every_chunk_and_computes_each_once(problem, monkeypatch):
     right, chunks, forward = exact(problem), [], expectation.forward
     share = LayerOracle(problem).compare([right]).error_ratio
     monkeypatch.setitem(compare._LARGEST_CHUNK, "cpu", 8 * 2 * 32)
     monkeypatch.setattr(expectation, "forward", lambda *given: chunks.append(1) or forward(*given))
-    judge = Referee(problem).judge
-    assert judge(right) == (None, pytest.approx(share))
+    op = LayerOp(CELL.case, problem, keep_reference=True)
+    assert judge_output(op, right) == pytest.approx(share)
     right[-1, -1] += 1  # in place: what passed must have been remembered by value
-    failure, share = judge(right)
-    assert (failure.check, share > 1) == ("budget", True)
-    assert "token 23, column 31" in failure.evidence
-    assert judge(right.float())[0].check == "output"
+    with pytest.raises(Failed) as wrong:
+        judge_output(op, right)
+    assert (wrong.value.failure.check, op.compare([{"output": right}]).error_ratio > 1) == ("budget", True)
+    assert "token 23, column 31" in wrong.value.failure.evidence
+    with pytest.raises(Failed) as wide:
+        judge_output(op, right.float())
+    assert wide.value.failure.check == "output"
     assert len(chunks) == 3
 
 
-def test_the_referee_takes_smaller_chunks_when_memory_is_short(problem, monkeypatch):
+def test_the_judge_takes_smaller_chunks_when_memory_is_short(problem, monkeypatch):
     def short_of_memory(oracle, outputs, best=LayerOracle._best):
         if oracle._elements > 2**21:
             raise torch.OutOfMemoryError
         return best(oracle, outputs)
 
     monkeypatch.setattr(LayerOracle, "_best", short_of_memory)
-    assert Referee(problem).judge(exact(problem))[0] is None
+    assert judge_output(LayerOp(CELL.case, problem, keep_reference=True), exact(problem)) <= 1
 
 
-def test_a_stopwatch_times_a_correct_target():
-    watch = Stopwatch("torch", CELL, DEVICE)
-    assert 0 < watch.share <= 1
-    assert watch.sample() > 0
+def test_a_correct_target_is_timed():
+    assert time_of("torch") > 0
 
 
 @on_cpu
@@ -89,33 +102,35 @@ def test_a_stopwatch_times_a_correct_target():
         ("out[0, 0] /= calls != 5", "not finite"),  # on an input that is not the judged one
     ],
 )
-def test_a_wrong_target_gets_no_time(stopwatch, line, cause):
+def test_a_wrong_target_gets_no_time(time_with, line, cause):
     with pytest.raises(Failed, match=cause):
-        stopwatch(line)
+        time_with(line)
 
 
 @on_cpu
 @pytest.mark.parametrize("factor", [1 + 2**-7, 100])
-def test_with_atomics_the_timed_output_is_judged_again(stopwatch, factor):
+def test_with_atomics_the_timed_output_is_judged_again(time_with, factor):
     target = f"out[0, 0] *= {factor} if calls > 1 else 1", "layer.supports = {'atomics': True}"
     if factor < 2:
-        assert stopwatch(*target).sample() > 0
+        assert time_with(*target) > 0
     else:
         with pytest.raises(Failed, match="outside its error budget"):
-            stopwatch(*target)
+            time_with(*target)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="Triton is compiled here")
-def test_interpreted_kernels_are_refused_before_a_real_layer_is_drawn(monkeypatch):
-    drawn, draw = [], Rig._drawn
-    monkeypatch.setattr(Rig, "_drawn", lambda rig, case: drawn.append(case.hidden) or draw(rig, case))
+def test_interpreted_kernels_are_refused_before_a_real_layer_is_generated(monkeypatch):
+    drawn, draw = [], LayerWeights._generate
+    monkeypatch.setattr(
+        LayerWeights, "_generate", lambda self, case: drawn.append(case.hidden) or draw(self, case)
+    )
     with pytest.raises(Refused, match="interpreter"):
-        Stopwatch("triton", parse_cell("qwen3-30b:bf16:16:even"), "cpu")
+        time_of("triton", parse_cell("qwen3-30b:bf16:16:even"), "cpu")
     assert drawn == [128]
 
 
 @pytest.mark.gpu
-def test_a_target_that_waits_for_the_gpu_is_refused_and_the_next_is_timed(stopwatch):
+def test_a_target_that_waits_for_the_gpu_is_refused_and_the_next_is_timed(time_with):
     with pytest.raises(Refused, match="waits for the GPU"):
-        stopwatch("out.sum().item()")
-    assert Stopwatch("torch", CELL, DEVICE).sample() > 0
+        time_with("out.sum().item()")
+    assert time_of("torch") > 0

@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 from typer.testing import CliRunner
 
+from moehunt.cases.benchmarks import parse_cell
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.bench.cells import parse_cell
 from moehunt.harness.bisect.commits import Commits
 from moehunt.harness.bisect.history import Checkouts
 from moehunt.harness.bisect.releases import Releases

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from moehunt.cases.benchmarks import CellName
 from moehunt.cases.case import Case
 from moehunt.reports.records.findings import ErrorMap, Failure, Finding
 from moehunt.reports.records.run import Counts, FaultResult, OptionResult, PathResult, Run, save_run
-from moehunt.reports.records.timings import CellName, Timing
+from moehunt.reports.records.timings import Timing
 
 CASE = Case(tokens=1, experts=2, top_k=1, hidden=8, intermediate=4, routing="given")
 CONFIG = CellName("qwen3-30b", "bf16", 16, "even")

@@ -15,8 +15,8 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.faults.planting import COPY, catalog, plant
 from moehunt.harness.hunt.session import SAVED_CASES
 from moehunt.harness.jobs import CheckJob, RoundingQuery
+from moehunt.harness.workers.hosting import pack
 from moehunt.harness.workers.pool import Pool
-from moehunt.harness.workers.shipping import pack
 from moehunt.reports.records.findings import load_case
 from moehunt.reports.records.run import load_run
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import SMALL, edited
+from support import SMALL, edited, moehunt
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli.running import running
@@ -43,23 +43,23 @@ CASE = SMALL.replace(routing="given")
         ("cpu", 4, {"cpu": 7}),
     ],
 )
-def test_workers_are_dealt_out_to_the_gpus(asked, gpus, devices):
-    assert Counter(device_of(seat, asked, gpus) for seat in range(7)) == devices
+def test_workers_are_spread_over_the_gpus(asked, gpus, devices):
+    assert Counter(device_of(index, asked, gpus) for index in range(7)) == devices
 
 
-class OnPaper:
+class FakeWorker:
     """A worker of a machine with several GPUs of 100 bytes."""
 
-    machine, history, cards = "", (), ("H100",) * 4
+    machine, history, gpus = "", (), ("H100",) * 4
 
-    def __init__(self, device="auto", threads=1, *, seat, environment=None):
-        self.device, self.card = (
-            device_of(seat, device, len(self.cards)),
-            self.cards[seat % len(self.cards)],
+    def __init__(self, device="auto", threads=1, *, index, environment=None):
+        self.device, self.gpu = (
+            device_of(index, device, len(self.gpus)),
+            self.gpus[index % len(self.gpus)],
         )
 
     def start(self):
-        return TargetInfo((), self.device, {"gpu": self.card, "gpus": str(len(self.cards))}, 100, False)
+        return TargetInfo((), self.device, {"gpu": self.gpu, "gpus": str(len(self.gpus))}, 100, False)
 
     def run(self, request, timeout, *, fresh=False):
         return Verdict("refused", refusal=self.device)
@@ -71,9 +71,9 @@ class OnPaper:
 
 
 def test_by_default_every_gpu_like_the_first_gets_work(monkeypatch):
-    monkeypatch.setattr(pool, "Worker", OnPaper)
+    monkeypatch.setattr(pool, "Worker", FakeWorker)
     monkeypatch.setattr(cores, "usable_cores", lambda: 2)
-    monkeypatch.setattr(OnPaper, "cards", ("H100", "T4", "H100", "H100"))
+    monkeypatch.setattr(FakeWorker, "gpus", ("H100", "T4", "H100", "H100"))
     with Pool("triton") as workers:
         devices = {workers.submit(CheckJob(CASE, 0)).result().verdict.refusal for _ in range(8)}
         assert devices == {"cuda:0", "cuda:2", "cuda:3"}
@@ -81,7 +81,7 @@ def test_by_default_every_gpu_like_the_first_gets_work(monkeypatch):
 
 
 def test_large_cases_take_turns_only_on_the_same_gpu():
-    roster = Roster([OnPaper(seat=seat) for seat in (0, 1, 4)])
+    roster = Roster([FakeWorker(index=index) for index in (0, 1, 4)])
     roster.switch_to("triton", None)
     first, elsewhere, beside = roster.workers
     began = {elsewhere: threading.Event(), beside: threading.Event()}
@@ -106,10 +106,10 @@ def test_workers_that_keep_dying_end_the_run(monkeypatch, failing, words):
     def die(*arguments, **options):
         raise WorkerLost("gone")
 
-    monkeypatch.setattr(pool, "Worker", OnPaper)
+    monkeypatch.setattr(pool, "Worker", FakeWorker)
     with Pool("triton", workers=2) as workers, pytest.raises((InternalError, InvalidInput), match=words):
         for name in failing:
-            monkeypatch.setattr(OnPaper, name, die)
+            monkeypatch.setattr(FakeWorker, name, die)
         workers.submit(CheckJob(CASE, 0)).result()
 
 
@@ -187,6 +187,38 @@ def test_pools_share_a_fork_server_unless_its_imports_could_differ(tmp_path, mon
     assert servers_of("shadow", "sitecustomize") != first
 
 
+COUNTING = """from dataclasses import dataclass
+from moehunt.harness.jobs import Job
+
+@dataclass(frozen=True)
+class AddJob(Job[int]):
+    handler = "counting_jobs:Total.add"
+    number: int
+
+class Total:
+    def __init__(self, context):
+        self.total, self.context = 0, context
+
+    def add(self, job):
+        self.context.on_stage("adding")
+        self.total += job.number or __import__("os").abort()
+        self.context.on_stage(None)
+        return self.total
+"""
+
+
+def test_a_new_job_names_its_handler_which_keeps_state_on_a_reserved_worker(tmp_path, monkeypatch):
+    (tmp_path / "counting_jobs.py").write_text(COUNTING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    from counting_jobs import AddJob
+
+    with Pool("torch", device="cpu", workers=2) as workers, workers.reserve() as worker:
+        first, second, crash, restarted = (worker.run(AddJob(each), 60) for each in (1, 2, 0, 5))
+    assert (first, second, restarted) == (1, 3, 5)
+    assert (crash.stage, crash.summary) == ("adding", "the process was killed by SIGABRT")
+
+
 def new_environment(folder, *borrowed):
     """A real venv, which sees these distributions of ours and no others."""
     venv.create(folder, symlinks=True)
@@ -225,6 +257,10 @@ def test_a_target_runs_in_its_own_environment_and_outlives_kills(trapped):
     assert "SIGSEGV" in finding.failure.summary
     assert shlex.split(finding.replay)[-2:] == ["--python", str(python)]
     assert [note[:7] for note in engine.run.notes] == ["2 times", "1 time,"]
+    options = "--shape", "4x2x32x32", "--tokens", "1", "--device", "cpu"
+    assert moehunt(trapped.folder, "bench", trapped.target, *options).code == 2  # no `their_library` here
+    ran = moehunt(trapped.folder, "bench", trapped.target, *options, "--python", python)
+    assert (ran.code, [each.outcome for each in ran.run.timings]) == (0, ["timed"]), ran
     assert sorted(site.glob("[!_]*")) == before
 
 
@@ -247,8 +283,8 @@ def test_an_environment_that_cannot_work_gets_the_next_step(tmp_path, monkeypatc
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(environment, "_probe", lambda *_: ([3, 99], "cpython-399", sys.prefix, ["msgspec"]))
-    spares = tmp_path / "moehunt" / "cpython-399"
-    with pytest.raises(InvalidInput, match=f"install --python-version 3.99 --target {spares} .* msgspec$"):
+    cached = tmp_path / "moehunt" / "cpython-399"
+    with pytest.raises(InvalidInput, match=f"install --python-version 3.99 --target {cached} .* msgspec$"):
         find_environment(python)
-    (spares / "msgspec").mkdir(parents=True)
-    assert find_environment(python).libraries["msgspec"] == str(spares)
+    (cached / "msgspec").mkdir(parents=True)
+    assert find_environment(python).libraries["msgspec"] == str(cached)

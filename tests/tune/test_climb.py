@@ -4,9 +4,9 @@ import pytest
 import torch
 from support import DEVICE, moehunt
 
+from moehunt.cases.benchmarks import parse_cell
 from moehunt.cases.tensors.generate import generate
-from moehunt.harness.bench.cells import parse_cell
-from moehunt.harness.bench.clock import Loop
+from moehunt.harness.execute.timing.timers import EagerTimer
 from moehunt.harness.tune import climb as climbing
 from moehunt.harness.tune.climb import Climb, Timed
 from moehunt.harness.tune.compiling import load_drawn
@@ -29,7 +29,7 @@ def launched(monkeypatch, tmp_path):
         launch_gemm(*arguments)
 
     monkeypatch.setattr(launcher, "launch_gemm", noting)
-    monkeypatch.setattr(climbing, "clock_for", lambda calls, device: Loop(calls))
+    monkeypatch.setattr(climbing, "timer_for", lambda calls, device: EagerTimer(calls))
     monkeypatch.setattr(Timed, "sample", lambda timed: 100.0 - 10 * (timed.pair.up == FAST))
     monkeypatch.setenv("MOEHUNT_TILES", str(tmp_path / "tiles.json"))
     tile_table.add_to_table(tile_table.user_table_path(), [])
@@ -42,7 +42,7 @@ def climb_of(format, wrap=lambda layer: layer, earlier=()):
     case = parse_cell(f"2x1x128x128:{format}:4:even").case
     stored, layer = load_drawn(case, DEVICE)
     problem = generate(case, DEVICE, layer=stored).on_target_device()
-    climb = Climb(wrap(layer), [problem], gpu_info(problem.hidden_states.device), earlier)
+    climb = Climb(wrap(layer), case, [problem], gpu_info(problem.hidden_states.device), earlier)
     return climb, lambda tokens: layer(problem.hidden_states[:1].repeat(tokens, 1))
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from moehunt.cases.benchmarks import parse_cell
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
-from moehunt.harness.bench.cells import parse_cell
-from moehunt.harness.bench.referee import Referee
+from moehunt.harness.execute.timing.verify import judge_output
+from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.tune.compiling import load_drawn
 from moehunt.harness.tune.moves import is_sensible
 from moehunt.kernels.tiles import GpuInfo, Tile, TilePair
@@ -47,13 +48,13 @@ def test_every_shipped_tile_passes_the_judge_at_its_size_and_repeats_its_bits(la
     for tokens, pairs in LAYERS[layer].items():
         case = parse_cell(f"{layer}:{tokens}:even").case.replace(seed=99)  # not the inputs of the tuning
         problem = generate(case, "cuda", layer=stored).on_target_device()
-        referee = Referee(problem)
+        op = LayerOp(case, problem, keep_reference=True)
         for pair in pairs:
             with tile_table.override_tiles(lambda *_, pair=pair: pair):
                 first, *others = (
                     module(problem.hidden_states, router_logits=problem.router_logits) for _ in range(6)
                 )
-            assert referee.judge(first)[0] is None, (tokens, pair)
+            assert judge_output(op, first) <= 1, (tokens, pair)
             assert all(torch.equal(first, each) for each in others), (tokens, pair)
 
 

@@ -1,4 +1,4 @@
-"""The card's streaming read rate and matrix product rates, measured on random data."""
+"""The GPU's memory bandwidth and GEMM throughput, measured on random data."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.harness.bench.clock import Replay
-from moehunt.harness.bench.protocol import Ceilings
+from moehunt.harness.execute.timing.jobs import Roofline
+from moehunt.harness.execute.timing.timers import GraphTimer
 
 _READ_BYTES = 2**31  # many times any cache
 _READ_BLOCKS = (4096, 8192, 16384)
-_SIDE = 8192
-_SAMPLES = 3  # few, because a card that stays this busy lowers its clock
+_GEMM_SIZE = 8192
+_SAMPLES = 3  # few, because a GPU that stays this busy lowers its clock
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -30,22 +30,22 @@ def read_through(values: Tensor, block: int) -> Tensor:
     return sums
 
 
-def measure_ceilings() -> Ceilings:
+def measure_roofline() -> Roofline:
     free = torch.cuda.mem_get_info()[0]
     values = torch.randn(min(_READ_BYTES, free // 2) // 4 // 2**16 * 2**16, device="cuda")
     reading = min(_best_time(partial(read_through, values, block)) for block in _READ_BLOCKS)
     bytes_read = values.nbytes / reading
     del values
-    a, b = (torch.randn(_SIDE, _SIDE, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    a, b = (torch.randn(_GEMM_SIZE, _GEMM_SIZE, device="cuda", dtype=torch.bfloat16) for _ in range(2))
     times = {"bf16": _best_time(partial(torch.mm, a, b.T))}
     if torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 9):
         a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
         times["fp8"] = _best_time(
             partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
         )
-    return Ceilings(bytes_read, {name: 2 * _SIDE**3 / time for name, time in times.items()})
+    return Roofline(bytes_read, {name: 2 * _GEMM_SIZE**3 / time for name, time in times.items()})
 
 
 def _best_time(call: Callable[[], Tensor]) -> float:
-    replay = Replay([call])
-    return min(replay.sample() for _ in range(_SAMPLES))
+    timer = GraphTimer([call])
+    return min(timer.sample() for _ in range(_SAMPLES))

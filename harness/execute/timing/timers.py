@@ -1,38 +1,43 @@
-"""Microseconds for one call: by the device's events around a CUDA graph, or by the host's clock."""
+"""Microseconds for one call: by CUDA events around a graph, by the host's clock, or kernel by kernel."""
 
 import math
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from statistics import median
 from time import perf_counter
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
 Calls = Sequence[Callable[[], Tensor]]
 
 _SAMPLE_MICROSECONDS = 2000  # a shorter pass over the calls is repeated within one sample
 _HEAD_START_CYCLES = 400_000  # some 200 us, in which the host queues the first launch
-# A card under full load lowers its clock within 50 ms, by as much as its recent work dictates. So before each
-# sample it spins idle for about twice as long as the last one took: at 2 GHz, so many cycles a microsecond.
-_REST_CYCLES = 4000
+# A GPU under full load lowers its clock within 50 ms, by as much as its recent work dictates. So before each
+# sample it spins idle for about twice as long as the last one took: at 2 GHz, this many cycles a microsecond.
+_COOL_DOWN_CYCLES = 4000
 _MANY_TOKENS = 1024
+_PROFILED_CALLS = 3
 
 
 def call_count(tokens: int) -> int:
-    """Calls with different inputs touch more weights than the cache holds, as a model's layers do."""
+    """How many calls to time together. Their different inputs touch more weights than the cache holds."""
     return 12 if tokens < _MANY_TOKENS else 3
 
 
-class Replay:
+class GraphTimer:
     """The calls, warmed up and captured in one CUDA graph. `outputs` are those of its latest replay.
 
-    Raises NotImplementedError if a call waits for the device, which no graph can hold.
+    Raises NotImplementedError if a call synchronizes with the GPU, which a graph cannot capture.
     """
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._repeats = list(calls), 1  # the calls keep their inputs alive
-        self._rest = _HEAD_START_CYCLES
+        self._cool_down = _HEAD_START_CYCLES
         stream = _capture_stream(torch.cuda.current_device())
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):  # libraries keep a workspace for each stream
@@ -44,13 +49,13 @@ class Replay:
         with torch.cuda.graph(self._graph, stream=stream):
             self.outputs = [call() for call in calls]
         for output in self.outputs:
-            output.fill_(math.nan)  # work that escaped the graph must not pass for its own
+            output.fill_(math.nan)  # so that work done outside the graph leaves NaN
         self._graph.replay()
         torch.cuda.synchronize()
 
     def sample(self) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(self._rest)
+        torch.cuda._sleep(self._cool_down)
         if self._repeats > 1:
             self._graph.replay()
         start.record()
@@ -60,12 +65,12 @@ class Replay:
         end.synchronize()
         each_pass = float(start.elapsed_time(end)) * 1000 / self._repeats
         self._repeats = _repeats_for(each_pass)
-        self._rest = int(each_pass * self._repeats * _REST_CYCLES)
+        self._cool_down = int(each_pass * self._repeats * _COOL_DOWN_CYCLES)
         return each_pass / len(self._calls)
 
 
-class Loop:
-    """`Replay`'s counterpart on the host's clock: for a CPU, or for a GPU with the cost of launching."""
+class EagerTimer:
+    """Like `GraphTimer`, on the host's clock: for a CPU, or for a GPU with the launch overhead."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._repeats = list(calls), 1
@@ -83,8 +88,8 @@ class Loop:
         return each_pass / len(self._calls)
 
 
-def clock_for(calls: Calls, device: str) -> Replay | Loop:
-    return Loop(calls) if device == "cpu" else Replay(calls)
+def timer_for(calls: Calls, device: str) -> GraphTimer | EagerTimer:
+    return EagerTimer(calls) if device == "cpu" else GraphTimer(calls)
 
 
 def _repeats_for(microseconds: float) -> int:
@@ -97,7 +102,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 def _call_without_waiting(call: Callable[[], Tensor]) -> None:
-    """Inside a capture, the same wait would leave the process unable to capture again."""
+    """Raises if the call synchronizes. Inside a capture, that would break all later captures."""
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -108,3 +113,34 @@ def _call_without_waiting(call: Callable[[], Tensor]) -> None:
         raise
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def kernel_times(calls: Calls) -> dict[str, float]:
+    """Each kernel's time in launch order, from torch's profiler, which slows all later launches."""
+    calls = calls[:_PROFILED_CALLS]
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+    kernels = [event for event in trace.events() or () if event.device_type.name == "CUDA"]
+    kernels.sort(key=lambda event: event.time_range.start)
+    return per_call([(event.name, event.time_range.elapsed_us()) for event in kernels], len(calls))
+
+
+def per_call(launches: Iterable[tuple[str, float]], calls: int) -> dict[str, float]:
+    """A kernel that one call launches twice, as for both projections, is "name" and "name #2"."""
+    named = [(_short(name), time) for name, time in launches]
+    totals, seen = Counter(name for name, _ in named), Counter[str]()
+    times: dict[str, list[float]] = defaultdict(list)
+    for name, time in named:
+        nth = seen[name] % math.ceil(totals[name] / calls)
+        times[f"{name} #{nth + 1}" if nth else name].append(time)
+        seen[name] += 1
+    return {name: median(each) for name, each in times.items()}
+
+
+def _short(name: str) -> str:
+    """A C++ kernel's name, without its return type, template arguments and parameters."""
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"[<(]", name)[0].strip() or name

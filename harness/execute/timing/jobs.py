@@ -1,0 +1,110 @@
+"""The jobs of a benchmark, in the order in which they are sent. This module needs no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moehunt.cases.benchmarks import BenchConfig
+from moehunt.cases.case import Case
+from moehunt.harness.jobs import Job, R, Refusal, TargetInfo
+from moehunt.harness.targets.signature import Signature
+from moehunt.reports.records.timings import Timing
+
+CAPTURE = "capture"  # the stage in which a CUDA graph is captured
+_HANDLERS = "moehunt.harness.execute.timing.handlers:TimingHandlers"
+_FAIREST_FIRST = ("logits", "given", "router")
+
+
+def choose_function(signatures: Sequence[Signature], config: BenchConfig) -> tuple[int, Case] | Refusal:
+    """Which of a target's functions to time on `config`, and on which case.
+
+    One that takes logits comes first, and among those a loader, which may repack its weights.
+    """
+    options = []
+    for index, signature in enumerate(signatures):
+        space = signature.space()
+        for case in config.forms(loader=signature.is_loader):
+            # The first two only put the most useful reason for a refusal first.
+            misfit = not space.allows("routing", case.routing), not space.allows("format", case.format)
+            rank = *misfit, _FAIREST_FIRST.index(case.routing), not signature.is_loader
+            options.append((rank, index, case, space.why_unsupported(case)))
+    _, index, case, reason = min(options, key=lambda option: (option[3] is not None, option[0]))
+    return (index, case) if reason is None else Refusal(reason)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """What the GPU was measured to do in a microsecond."""
+
+    bytes_read: float
+    flops: dict[str, float]  # "bf16", and "fp8" where the GPU has it
+
+    def floor(self, timing: Timing) -> float:
+        """No kernel is much faster than reading the touched weights once, or than multiplying by them."""
+        case = timing.case
+        flops = 6 * case.tokens * case.top_k * case.hidden * case.intermediate
+        rate = self.flops.get("fp8" if case.input_quant else "bf16", self.flops["bf16"])
+        return max(timing.weight_bytes / self.bytes_read, flops / rate)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        rates = {f"{name} matmul": f"{rate / 1e6:.0f} TFLOP/s" for name, rate in self.flops.items()}
+        return {"streaming read": f"{self.bytes_read / 1e6:.2f} TB/s"} | rates
+
+
+class _BenchJob(Job[R]):
+    cleans_up = False  # `ReleaseJob` says when
+
+
+@dataclass(frozen=True)
+class ImportJob(_BenchJob[list[Signature]]):
+    handler = f"{_HANDLERS}.import_target"
+    target: str
+
+
+class DescribeJob(_BenchJob[TargetInfo]):
+    handler = f"{_HANDLERS}.describe"
+
+
+@dataclass(frozen=True)
+class TargetJob(_BenchJob[R]):
+    """One step for one target on one config, so that a crash is blamed on just that pair."""
+
+    target: str
+    config: BenchConfig
+
+
+@dataclass(frozen=True)
+class FirstCallJob(TargetJob[None]):
+    handler = f"{_HANDLERS}.first_call"
+    scratch: Path  # for checkpoints, since a worker that is killed cannot remove them
+
+
+class VerifyJob(TargetJob[None]):
+    handler = f"{_HANDLERS}.verify"
+
+
+@dataclass(frozen=True)
+class ReleaseJob(_BenchJob[None]):
+    handler = f"{_HANDLERS}.release"
+    layer_is_prepared: bool = False
+
+
+class SampleJob(TargetJob[float]):
+    handler = f"{_HANDLERS}.sample"
+
+
+class FinishJob(TargetJob[Timing]):
+    handler = f"{_HANDLERS}.finish"
+
+
+class RooflineJob(_BenchJob[Roofline]):
+    handler = f"{_HANDLERS}.roofline"
+
+
+class StartProfilerJob(_BenchJob[None]):
+    handler = f"{_HANDLERS}.start_profiler"
+
+
+class ProfileJob(TargetJob[dict[str, float]]):
+    handler = f"{_HANDLERS}.profile"
