@@ -47,7 +47,7 @@ class Expectation:
         if self._router is None:
             return output
         # It adds 0, or NaN where the logits may overflow.
-        return output.widened(bound=self._router.logits.allowed.amax(1, keepdim=True) * 0)
+        return output.add_error(bound=self._router.logits.allowed.amax(1, keepdim=True) * 0)
 
     @cached_property
     def ties(self) -> Ties | None:
@@ -71,6 +71,6 @@ class Expectation:
         weights = scaled(weights, spec.scale, self._budget.dtype, self._precision)
         local = is_local(self.ids, problem.expert_map)
         # An unused slot's weight may still count in a per-tensor scale of the weighted input.
-        unused = weights.reach.nan_to_num(0) * spec.weight_on_input
+        unused = weights.max_magnitude.nan_to_num(0) * spec.weight_on_input
         value = torch.where(local, weights.value, 0)
         return Estimate(value, torch.zeros_like(value), torch.where(local, weights.bound, unused))

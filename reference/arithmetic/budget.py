@@ -10,8 +10,7 @@ from moehunt.cases.spec import Activation
 from moehunt.cases.tensors.problem import Problem
 from moehunt.reference.arithmetic import gemm_budget
 from moehunt.reference.arithmetic.estimate import Estimate
-from moehunt.reference.arithmetic.floats import FLOATS, FP32
-from moehunt.reference.arithmetic.floats import FUNCTION_ERROR as FUNCTION_ERROR
+from moehunt.reference.arithmetic.floats import FLOATS, FP32, FUNCTION_ERROR
 from moehunt.reference.decode import Decoder
 from moehunt.reference.layer import USUAL, Conventions
 from moehunt.reference.stages import activations
@@ -71,7 +70,7 @@ class Budget:
         result = result.rounded(self.dtype, is_logit)
         if (biases := weights.biases(result.value)) is None:
             return result
-        narrowed = Estimate.exactly(biases).widened(bound=(self.dtype.nearest(biases) - biases).abs())
+        narrowed = Estimate.exactly(biases).add_error(bound=(self.dtype.nearest(biases) - biases).abs())
         return (result + narrowed).rounded(self.dtype, is_logit)
 
     def activated(self, gate: Estimate | None, up: Estimate, activation: Activation) -> Estimate:
@@ -89,7 +88,7 @@ class Budget:
         """Allows for a kernel that multiplies h by the routing weight before it rounds and stores h."""
         size = weight.value.abs().clamp(min=FP32.smallest_normal)
         stored = Estimate.exactly(h.value * size).rounded(self.dtype)
-        return h.widened(variance=stored.variance / size.square(), bound=stored.bound / size)
+        return h.add_error(variance=stored.variance / size.square(), bound=stored.bound / size)
 
     def weighted(self, y: Estimate, weight: Estimate) -> Estimate:
         return (y * weight).rounded(self.dtype)
@@ -104,21 +103,21 @@ class Budget:
             largest > 0
         )
         error = torch.where(largest > self.dtype.largest * min(1, self._scale), torch.inf, error)
-        total = total.widened(variance=error.square() * ((count - 1) / 3))
+        total = total.add_error(variance=error.square() * ((count - 1) / 3))
         if self._scale == 1:
             return total
         # The factor may come after the sum, and then it magnifies each term's underflow.
-        return total.widened(bound=(largest > 0) * (count * self.dtype.floor * self._scale)).rounded(
+        return total.add_error(bound=(largest > 0) * (count * self.dtype.floor * self._scale)).rounded(
             self.dtype
         )
 
     def normed(self, values: Tensor) -> Estimate:
         error = _NORM_ROUNDINGS * (self.dtype.unit * values.abs() + self.dtype.floor)
-        return self.exact(values).widened(bound=error + FUNCTION_ERROR * values.abs())
+        return self.exact(values).add_error(bound=error + FUNCTION_ERROR * values.abs())
 
     def gated(self, y: Estimate, logit: Estimate) -> Estimate:
-        gate = logit.widened(bound=2 * FP32.unit * logit.reach).mapped(torch.sigmoid)
-        gate = gate.widened(bound=FUNCTION_ERROR * gate.value).rounded(self.dtype, alike=True)
+        gate = logit.add_error(bound=2 * FP32.unit * logit.max_magnitude).mapped(torch.sigmoid)
+        gate = gate.add_error(bound=FUNCTION_ERROR * gate.value).rounded(self.dtype, correlated=True)
         return (y * gate).rounded(self.dtype)
 
     def added(self, routed: Estimate, shared: Estimate) -> Estimate:

@@ -45,7 +45,7 @@ class Estimate:
         return allowed if self.gain is None else allowed + self.gain * self.value.abs()
 
     @property
-    def reach(self) -> Tensor:
+    def max_magnitude(self) -> Tensor:
         """The largest magnitude that a correct kernel may hold."""
         return self.value.abs() + self.allowed
 
@@ -54,21 +54,21 @@ class Estimate:
         assert self.gain is None
         return Estimate(move(self.value), move(self.variance), move(self.bound))
 
-    def widened(self, *, variance: Tensor | float = 0.0, bound: Tensor | float = 0.0) -> "Estimate":
+    def add_error(self, *, variance: Tensor | float = 0.0, bound: Tensor | float = 0.0) -> "Estimate":
         """With more error: `variance` if it is independent between elements, else `bound`."""
         return Estimate(self.value, self.variance + variance, self.bound + bound, self.gain)
 
-    def blurred(self, error: Tensor, alike: Tensor | bool = False) -> "Estimate":
-        """With one more error, uniform within +-`error`. Where `alike`, it counts in full as a bound."""
-        bound = error * alike
-        return self.widened(variance=(error - bound).square() / 3, bound=bound)
+    def add_uniform_error(self, error: Tensor, correlated: Tensor | bool = False) -> "Estimate":
+        """With one more error, uniform within +-`error`. Where `correlated`, it counts in full as a bound."""
+        bound = error * correlated
+        return self.add_error(variance=(error - bound).square() / 3, bound=bound)
 
-    def rounded(self, to: Float, alike: Tensor | bool = False) -> "Estimate":
-        """With the error of rounding to format `to`. `alike` marks values that round the same way."""
-        size = self.reach
+    def rounded(self, to: Float, correlated: Tensor | bool = False) -> "Estimate":
+        """With the error of rounding to format `to`. `correlated` marks values that round the same way."""
+        size = self.max_magnitude
         error = torch.where(size > to.largest, torch.inf, torch.minimum(to.half_step(size), size))
         underflows = self.value.abs() < 2 * to.floor  # these all go to 0, so their errors are correlated
-        return self.blurred(error, underflows | alike)
+        return self.add_uniform_error(error, underflows | correlated)
 
     def mapped(self, function: Callable[[Tensor], Tensor], turning_point: float | None = None) -> "Estimate":
         """`function` of the values. `turning_point` is where it has an extremum, if it has one.

@@ -63,7 +63,7 @@ def product(
     like_noise = aligned + SIGMAS * bounds_squared.sqrt() < worst
     partial_sums = value.square() + terms  # a partial sum's square is at most about this
     result = Estimate(value, variance + bounds_squared * like_noise, torch.where(like_noise, aligned, worst))
-    return result.widened(
+    return result.add_error(
         variance=partial_sums * ((k + _EXTRA_FP32_ROUNDINGS) * FP32.unit**2 / 3) + terms * relative_variance,
         bound=weight_error
         + partial_sums.sqrt() * relative_bound
@@ -130,7 +130,7 @@ def _as_rounding(
     # A code is uncertain within `near` half-steps of a boundary, and there the error is largest:
     # the mean of (1 - u)^2 over 0 < u < near runs from 1 down to a uniform error's 1/3.
     near = ((largest * high_scale / low_scale - magnitude) / step).nan_to_num(1).clamp(max=1)
-    return x.widened(
+    return x.add_error(
         variance=step.square() * (1 - near + near.square() / 3) * ~correlated,
         bound=step * correlated + clipped + largest * _SCALE_ERROR,
     )

@@ -43,7 +43,7 @@ class Ungated:
         assert gate is None
         h = up.mapped(self.function)
         if self.relative_error:
-            h = h.widened(bound=self.relative_error * h.value.abs())
+            h = h.add_error(bound=self.relative_error * h.value.abs())
         return h.rounded(dtype)
 
 
@@ -82,14 +82,14 @@ class Gated:
         if (limit := activation.limit) is not None:
             gate_clamped, up_clamped = gate.value >= limit, up.value.abs() >= limit
             limit_error = (dtype.nearest(gate.value.new_tensor(limit)) - limit).abs()
-            gate = gate.mapped(lambda g: g.clamp(max=limit)).widened(bound=limit_error * gate_clamped)
-            up = up.mapped(lambda u: u.clamp(-limit, limit)).widened(bound=limit_error * up_clamped)
+            gate = gate.mapped(lambda g: g.clamp(max=limit)).add_error(bound=limit_error * gate_clamped)
+            up = up.mapped(lambda u: u.clamp(-limit, limit)).add_error(bound=limit_error * up_clamped)
         if activation.beta:
             up = (up + Estimate.exactly(torch.full_like(up.value, activation.beta))).rounded(
                 dtype, up_clamped
             )
         activated = gate.mapped(lambda g: g * self.factor(g, activation), self.minimum_at(activation))
-        activated = activated.widened(bound=FUNCTION_ERROR * activated.value.abs())
+        activated = activated.add_error(bound=FUNCTION_ERROR * activated.value.abs())
         activated = self.add_factor_error(activated, gate, activation, dtype, gate_clamped)
         # Near 0, act(g) = g / 2 + c g^2 with c > 0. Where g / 2 is subnormal, half of the stored gates make
         # it a tie, and the square breaks every one upwards.
@@ -105,13 +105,13 @@ def _add_silu_error(
     activated: Estimate, gate: Estimate, activation: Activation, dtype: Float, clamped: Mask
 ) -> Estimate:
     """A kernel may compute `gate * sigmoid(alpha * gate)` in steps, each rounded to the layer's dtype."""
-    size = gate.reach
+    size = gate.max_magnitude
     sigmoid, argument = _silu_factor(gate.value, activation), size * activation.alpha
     argument_error = 2 * FP32.unit * argument  # exp scales its argument by log2(e) first
     if activation.alpha != 1:
         argument_error += dtype.half_step(argument)
-    activated = activated.blurred(size * sigmoid * (1 - sigmoid) * argument_error, clamped)
-    return activated.blurred(size * dtype.half_step(sigmoid), clamped)
+    activated = activated.add_uniform_error(size * sigmoid * (1 - sigmoid) * argument_error, clamped)
+    return activated.add_uniform_error(size * dtype.half_step(sigmoid), clamped)
 
 
 def _gelu_factor(gate: Tensor, activation: Activation) -> Tensor:
@@ -127,7 +127,7 @@ def _add_gelu_error(
     activated: Estimate, gate: Estimate, activation: Activation, dtype: Float, clamped: Mask
 ) -> Estimate:
     """A kernel computes GELU in fp32, where only the cancellation in the tail matters."""
-    return activated.widened(bound=_GELU_TAIL * gate.reach)
+    return activated.add_error(bound=_GELU_TAIL * gate.max_magnitude)
 
 
 FUNCTIONS: dict[ActivationKind, Gated | Ungated] = {

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.spec import Routing
-from moehunt.reference.arithmetic.budget import FUNCTION_ERROR
 from moehunt.reference.arithmetic.estimate import Estimate
-from moehunt.reference.arithmetic.floats import FP32, Float
+from moehunt.reference.arithmetic.floats import FP32, FUNCTION_ERROR, Float
 from moehunt.reference.stages import routing
 
 LARGEST_EPSILON = 1e-20  # DeepSeek's, added to the sum before renormalizing

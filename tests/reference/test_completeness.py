@@ -58,14 +58,10 @@ def test_every_value_of_a_scalar_option_computes_something_else(name):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(
-    "case",
-    [SMALL.replace(activation="no_such"), FP8.replace(input_quant="no_such")],
-    ids=["activation", "input_quant"],
-)
-def test_an_unknown_value_is_an_error(case, form):
-    problem = generate(case)
-    with pytest.raises(KeyError, match="no_such"):
+@pytest.mark.parametrize("name", ["activation", "scoring_func", "input_quant"])
+def test_an_unknown_value_is_an_error(name, form):
+    problem = generate(FP8.replace(**{name: "no_such"}))
+    with pytest.raises((KeyError, AssertionError), match="no_such"):
         FORMS[form](problem)
 
 
