@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-_TYPO_SIMILARITY = 0.75  # difflib's ratio for one wrong letter, or two swapped, in a word of four
-
 
 class InvalidInput(ValueError):
     """An argument or a file cannot be used. The message is one line and names the cause."""
@@ -16,10 +14,11 @@ class InvalidCheckpoint(InvalidInput):
 
 def find_typo(name: str, others: Iterable[str]) -> str | None:
     """The one of `others` that looks like a misspelling of `name`, if there is one."""
-    # A longer or shorter name is another key, however much it shares: hidden_act and mlp_hidden_act.
-    same_length = {each.lower(): each for each in others if abs(len(each) - len(name)) <= 1}
-    nearest = difflib.get_close_matches(name.lower(), same_length, n=1, cutoff=_TYPO_SIMILARITY)
-    return same_length[nearest[0]] if nearest else None
+    candidates = {each.lower(): each for each in others if abs(len(each) - len(name)) <= 1}
+    length = max(len(name), 1)
+    cutoff = (length - 1) / length  # difflib's ratio for one wrong letter, or two swapped
+    nearest = difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff)
+    return candidates[nearest[0]] if nearest else None
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> str:

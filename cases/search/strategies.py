@@ -172,6 +172,7 @@ def draw_partial_cases(space: Space, seed: int, *, gpu: bool = False) -> Iterato
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
+    # Hypothesis 6.179 never frees a batch's random generator, which costs about 0.8 kB a case.
     for batch in count():
         drawn: list[Values] = []
 

@@ -30,6 +30,7 @@ def test_a_failed_write_leaves_nothing_behind(tmp_path):
         ("kind", "knid", True),
         ("dtype", "DTYPE", True),
         ("mlp_hidden_act", "mamba_hidden_act", False),
+        ("n_routed_experts", "n_shared_experts", False),
         ("hidden_act", "hidden_size", False),
         ("moe_latent_size", "moe_hidden_size", False),
     ],
