@@ -26,7 +26,7 @@ class Alert:
 
 
 def possible_causes(
-    history: History, good: Night | None, bad: Night, *criterion: str
+    history: History, good: Night | None, bad: Night, *criterion: str, commits: bool = True
 ) -> tuple[list[str], list[str]]:
     """Returns lines on what changed between two nights, and a bisect command for each such change.
 
@@ -35,6 +35,7 @@ def possible_causes(
         good: A night without the problem. With None, both lists are empty.
         bad: A later night with it.
         criterion: The options that tell `moehunt bisect` what to look for, such as `--bench CONFIG`.
+        commits: False leaves the commits out, where they are known not to be the cause.
     """
     lines: list[str] = []
     commands: list[str] = []
@@ -45,11 +46,11 @@ def possible_causes(
         ends = ["--good", first, "--bad", last]
         return shlex.join(["moehunt", "bisect", history.target, *package, *ends, *criterion])
 
-    if good.commit and bad.commit and good.commit != bad.commit:
+    if commits and good.commit and bad.commit and good.commit != bad.commit:
         commands.append(bisect(good.commit[:12], bad.commit[:12]))
-    elif good.commit and bad.commit:
+    elif good.commit and good.commit == bad.commit:
         lines.append(f"The commit was the same on {good.started:%Y-%m-%d}, before this appeared.")
-    if "yes" in (good.environment.get("dirty"), bad.environment.get("dirty")):
+    if commits and "yes" in (good.environment.get("dirty"), bad.environment.get("dirty")):
         lines.append("There were uncommitted changes, which bisect cannot test.")
     for name in _SOFTWARE:
         old, new = good.environment.get(name), bad.environment.get(name)
@@ -62,8 +63,11 @@ def possible_causes(
 
 
 def first_seen(history: History, first: Night) -> list[str]:
-    """A line with the date of `first`, or none if that is tonight."""
-    return [] if first is history.tonight else [f"First seen on {first.started:%Y-%m-%d}."]
+    """A line with the date and commit of `first`, or none if that is tonight."""
+    if first is history.tonight:
+        return []
+    commit = f", at {first.commit_line}" if first.commit else "."
+    return [f"First seen on {first.started:%Y-%m-%d}{commit}"]
 
 
 def truncated(lines: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import plotly.graph_objects as go
 
-from moehunt.reports.history.nights import History
+from moehunt.reports.history.nights import History, Night
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.steps import RECENT_NIGHTS, Floats, Step, StepDetector
 from moehunt.reports.render.tables import SpeedTable, layer_name
@@ -26,6 +26,8 @@ _DTYPE_COLORS = dict(zip(("bf16", "fp16", "fp32"), _COLORS, strict=False))
 _GREY, _GRID, _RED, _GREEN = "#868e98", "rgba(134,142,152,0.28)", "#e0483c", "#2e9e58"
 _MAX_MARKERS = 60  # a longer line is drawn without
 _LABEL_SPACING = 1 / 6  # of the x axis: the width of a label on a phone
+# By the largest ratio of the ends of a logarithmic axis: its labels within each power of ten.
+_LOG_TICKS = {5: (1, 1.5, 2, 3, 5, 7), 30: (1, 2, 5), 1000: (1, 3), math.inf: (1,)}
 
 
 class Line(NamedTuple):
@@ -41,15 +43,24 @@ class Chart:
     """Lines over the nights of `history`, or over `tokens` if that is given."""
 
     title: str
-    unit: Literal[" µs", "%"]
+    unit: Literal[" µs", "%", "x"]
     lines: Sequence[Line]
     history: History
     tokens: Sequence[int] = ()
+    has_legend: bool = True
 
     @property
     def has_recent_step(self) -> bool:
         first_recent = len(self.history.nights) - RECENT_NIGHTS
         return any(step.night >= first_recent for line in self.lines for step in line.steps)
+
+    @property
+    def steps(self) -> list[tuple[str, Step, Night]]:
+        """Each step with its line's name and its first night, the latest first."""
+        steps = [
+            (line.name, step, self.history.nights[step.night]) for line in self.lines for step in line.steps
+        ]
+        return sorted(steps, key=lambda each: -each[1].night)
 
     def figure_json(self) -> str:
         layout = go.Layout(
@@ -62,8 +73,10 @@ class Chart:
             dragmode=False,  # or a finger could not scroll the page
             hoverdistance=-1,
             hoverlabel={"bgcolor": "#24292f", "font_color": "#fff", "align": "left"},
-            xaxis={"automargin": True, "zeroline": False, "tickangle": 0} | self._x_axis(),
-            yaxis={"automargin": True, "zeroline": False, "gridcolor": _GRID} | self._y_axis(),
+            xaxis={"automargin": True, "zeroline": False, "tickangle": 0, "ticklabelstandoff": 7}
+            | self._x_axis(),
+            yaxis={"automargin": True, "zeroline": False, "gridcolor": _GRID, "ticklabelstandoff": 3}
+            | self._y_axis(),
             **self._step_marks(),
         )
         return str(go.Figure([self._trace(line) for line in self.lines], layout).to_json())
@@ -117,10 +130,10 @@ class Chart:
         axis = {"ticksuffix": self.unit, "tickformat": ",~r"}
         if self.unit == "%":
             return axis | {"range": [0, high * 1.08], "nticks": 5}
-        if high < 10 * low:  # without the margin, a steady series would look erratic
+        if high < 2.5 * low:  # without the margin, a steady series would look erratic
             return axis | {"range": [low * 0.94, high * 1.06], "nticks": 5}
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        digits = (1, 3) if high < 1000 * low else (1,)
+        digits = next(digits for ratio, digits in _LOG_TICKS.items() if high < ratio * low)
         return axis | {"type": "log", "tickvals": [digit * 10**power for power in powers for digit in digits]}
 
     def _step_marks(self) -> dict[str, list[dict[str, Any]]]:
@@ -150,34 +163,54 @@ def hover_texts(history: History) -> list[str]:
     return [f"{each.started:%Y-%m-%d %H:%M} UTC<br>{_wrapped(each.commit_line)}" for each in history.nights]
 
 
-def latency_chart(history: History, table: SpeedTable) -> Chart:
+def latency_chart(series: Series, table: SpeedTable) -> Chart:
     """One night's time by token count, for each target of `table`."""
     lines = [
-        Line(target, _color(index), np.array([table.median(tokens, target) for tokens in table.rows], float))
-        for index, target in enumerate(table.targets)
+        Line(
+            target,
+            _target_color(series, target),
+            np.array([table.median(tokens, target) for tokens in table.rows], float),
+        )
+        for target in table.targets
     ]
     lines.append(Line("roofline", _GREY, np.array(table.rooflines, float), dashed=True))
-    return Chart(f"{table.name}: time by tokens", " µs", _measured(lines), history, list(table.rows))
+    return Chart(f"{table.name}: time by tokens", " µs", _measured(lines), series.history, list(table.rows))
 
 
-def time_charts(series: Series) -> dict[str, list[Chart]]:
-    """By the name of the layer, a chart for each token count."""
-    charts = defaultdict(list)
+def speed_charts(series: Series) -> dict[str, list[Chart]]:
+    """By the name of the layer: a chart of times for each token count, and one of the leads."""
+    rows = defaultdict(list)
     for row, config in sorted(enumerate(series.configs), key=lambda each: each[1].tokens):
-        charts[layer_name(config)].append(time_chart(series, row))
-    return dict(charts)
+        rows[layer_name(config)].append(row)
+    charts = {}
+    for layer, own in rows.items():
+        charts[layer] = [time_chart(series, row) for row in own]
+        names = [counted(series.configs[row].tokens, "token") for row in own]
+        if leads := _measured([Line(names[at], _color(at), series.leads[row]) for at, row in enumerate(own)]):
+            parity = Line("parity", _GREY, np.ones(len(series.history.nights)), dashed=True)
+            charts[layer].append(Chart("Lead over the fastest peer", "x", [*leads, parity], series.history))
+    return charts
 
 
-def time_chart(series: Series, row: int) -> Chart:
-    """The time of `series.configs[row]`, night by night."""
-    line = Line(series.history.target, _COLORS[0], series.times.values(row), series.times.steps(row))
-    return Chart(counted(series.configs[row].tokens, "token"), " µs", [line], series.history)
+def time_chart(series: Series, row: int, *, max_peers: int | None = None) -> Chart:
+    """The times of the target and its peers, night by night.
+
+    Args:
+        series: Holds the times.
+        row: The index of the config in `series.configs`.
+        max_peers: Draw only so many, the fastest. A slow peer stretches the axis and flattens a step.
+    """
+    own = Line(series.history.target, _COLORS[0], series.times.values(row), series.times.steps(row))
+    peers = [Line(peer, _target_color(series, peer), times[row]) for peer, times in series.peer_times.items()]
+    lines = [own, *sorted(_measured(peers), key=lambda line: float(np.nanmedian(line.values)))[:max_peers]]
+    title = counted(series.configs[row].tokens, "token")
+    return Chart(title, " µs", lines, series.history, has_legend=len(lines) > 1)
 
 
 def error_chart(history: History, title: str, errors: StepDetector, row: int) -> Chart:
     """The error ratio in one `row` of `errors`, night by night."""
     line = Line("of the budget", _COLORS[0], 100 * errors.values(row), errors.steps(row))
-    return Chart(title, "%", _measured([line]), history)
+    return Chart(title, "%", _measured([line]), history, has_legend=False)
 
 
 def accuracy_charts(series: Series) -> list[Chart]:
@@ -199,6 +232,12 @@ def accuracy_charts(series: Series) -> list[Chart]:
 
 def _color(index: int) -> str:
     return _COLORS[index % len(_COLORS)]
+
+
+def _target_color(series: Series, target: str) -> str:
+    """The same in every chart."""
+    targets = [series.history.target, *series.peer_times]
+    return _color(targets.index(target)) if target in targets else _GREY
 
 
 def _measured(lines: Sequence[Line]) -> list[Line]:

@@ -14,6 +14,7 @@ from moehunt.reports.history import charts
 from moehunt.reports.history.alerts import Alert, Severity
 from moehunt.reports.history.nights import History, Night
 from moehunt.reports.history.series import Series
+from moehunt.reports.history.trends import lasting_slowdowns
 from moehunt.reports.history.verdict import tonights_alerts
 from moehunt.reports.render.html import render
 from moehunt.reports.render.text import counted, faults_caught
@@ -104,6 +105,7 @@ def page_html(sections: Sequence[Section], warnings: Sequence[str] = ()) -> str:
         sections=sections,
         warnings=warnings,
         charts=charts,
+        lasting_slowdowns=lasting_slowdowns,
         case_url=_case_url,
         compressed=_compressed,
         plotly_js=get_plotlyjs,

@@ -9,7 +9,7 @@ import numpy as np
 
 from moehunt.cases.benchmarks import CellName
 from moehunt.reports.history.nights import History
-from moehunt.reports.history.steps import ERROR, MAX_MEASUREMENTS, TIME, Floats, StepDetector
+from moehunt.reports.history.steps import ERROR, MAX_MEASUREMENTS, TIME, Floats, StepDetector, row_medians
 from moehunt.reports.records.timings import Timing
 from moehunt.reports.render.tables import FormatAccuracy, accuracy_by_format
 
@@ -30,6 +30,25 @@ class Series:
     @cached_property
     def times(self) -> StepDetector:
         return StepDetector(self._time_samples(self.history.target), TIME)
+
+    @cached_property
+    def peer_times(self) -> dict[str, Floats]:
+        """By peer, [config, night]: the median of its times."""
+        peers = [each for each in self._timings if each != self.history.target]
+        samples = {peer: self._time_samples(peer) for peer in peers}
+        return {
+            peer: row_medians(each.reshape(-1, each.shape[2])).reshape(each.shape[:2])
+            for peer, each in samples.items()
+        }
+
+    @cached_property
+    def leads(self) -> Floats:
+        """[config, night]: the fastest peer's time over the target's."""
+        leads = np.full(self.times.counts.shape, np.nan)
+        for times in self.peer_times.values():
+            for row in range(len(self.configs)):
+                leads[row] = np.fmin(leads[row], times[row] / self.times.values(row))
+        return leads
 
     @cached_property
     def config_errors(self) -> StepDetector:

@@ -94,6 +94,15 @@ class StepDetector:
         steps = self.steps(row) if self.counts[row, -1] else []
         return steps[-1] if steps and steps[-1].night >= self.counts.shape[1] - RECENT_NIGHTS else None
 
+    def lasting_increases(self, row: int) -> list[Step]:
+        """The steps up, of any age, of which no later step has undone half."""
+        steps = self.steps(row)
+        return [
+            step
+            for index, step in enumerate(steps)
+            if step.ratio > 1 and all(later.after > step.midpoint for later in steps[index + 1 :])
+        ]
+
     def new_increase(self, row: int) -> Step | None:
         """A recent step up that no earlier night has confirmed."""
         step = self.recent_step(row)

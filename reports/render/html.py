@@ -1,13 +1,22 @@
 """report.html: one run on one page that opens offline."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
 import jinja2
+from markupsafe import Markup, escape
+from msgspec.structs import replace
 
 from moehunt.reports.records.findings import ERROR_LEVELS, ErrorMap
 from moehunt.reports.records.run import Run
 from moehunt.reports.render import tables, text
+from moehunt.reports.render.coverage import coverage_rows
+from moehunt.reports.render.timing_text import slowdown_text
+from moehunt.reports.speed import change
+
+# A word with a digit in it, and its unit.
+_NUMBER = re.compile(r"((?<!\S)(?:\+- )?\S*\d\S*(?: (?:µs|us|s|UTC)\b)?)")
 
 
 def run_html(run: Run) -> str:
@@ -27,10 +36,44 @@ def render(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    templates.globals |= {"text": text, "tables": tables, "ERROR_LEVELS": ERROR_LEVELS, "stripes": _stripes}
-    templates.filters |= {"percent": _percent, "microseconds": _microseconds}
+    templates.globals |= {
+        "text": text,
+        "tables": tables,
+        "ERROR_LEVELS": ERROR_LEVELS,
+        "change": change,
+        "coverage_rows": coverage_rows,
+        "slowdown_text": slowdown_text,
+        "stripes": _stripes,
+        "summary": _summary,
+    }
+    templates.filters |= {
+        "percent": _percent,
+        "microseconds": _microseconds,
+        "whole_numbers": _whole_numbers,
+        "breakable": _breakable,
+    }
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates.get_template(template).render(values)
+
+
+def _summary(run: Run) -> list[str]:
+    """Without the lines on coverage and refusals, which a page shows in full."""
+    return text.summary(replace(run, options=[], refusals={}))
+
+
+def _whole_numbers(words: str) -> Markup:
+    """Keeps a browser from breaking a line inside 8.1e-08 or 2026-01-31, or before a unit."""
+    return Markup().join(
+        Markup('<span class="whole">{}</span>').format(part)
+        if index % 2 and re.search("[-+/ ]", part)
+        else part
+        for index, part in enumerate(_NUMBER.split(words))
+    )
+
+
+def _breakable(name: str) -> Markup:
+    """Lets a browser wrap a long identifier or path at its separators."""
+    return Markup("<wbr>").join(re.split("(?<=[_/:.])", name)) if len(name) > 14 else escape(name)
 
 
 def _stripes(errors: ErrorMap) -> Iterator[tuple[int, int, int, str]]:

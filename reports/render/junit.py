@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from moehunt.reports.records.run import Run
 from moehunt.reports.render.text import fault_outcome, fault_text, finding_text, headline, summary
-from moehunt.reports.render.timing_text import timing_outcome
+from moehunt.reports.render.timing_text import slowdown_text, timing_outcome
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -38,7 +38,8 @@ def junit_xml(run: Run) -> str:
         outcome = (
             "failure" if timing.slower else {"failed": "failure", "refused": "skipped"}.get(timing.outcome)
         )
-        test(f"{timing.cell} {timing.target}", outcome, timing_outcome(timing))
+        message = slowdown_text(timing) if timing.slower else timing_outcome(timing)
+        test(f"{timing.cell} {timing.target}", outcome, message)
     if run.judged_nothing:
         test("a case is judged", "failure", "no case could be judged", "\n".join(summary(run)))
     counts = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped", "errors": "*/error"}

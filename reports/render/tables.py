@@ -24,6 +24,12 @@ class SpeedTable(NamedTuple):
         timing = self.rows[tokens].get(target)
         return timing.median if timing and timing.outcome == "timed" and timing.median > 0 else None
 
+    def header(self, target: str) -> str:
+        """The name without its file or module, if that still tells it from the other targets."""
+        short = [each.rpartition(":")[2] for each in self.targets]
+        name = target.rpartition(":")[2]
+        return name if short.count(name) == 1 else target
+
     @property
     def rooflines(self) -> list[float | None]:
         return [next((each.floor for each in row.values() if each.floor), None) for row in self.rows.values()]
@@ -36,6 +42,11 @@ class SpeedTable(NamedTuple):
     def mean_lead(self) -> float | None:
         known = list(filter(None, map(self.lead, self.rows)))
         return statistics.geometric_mean(known) if known else None
+
+    @property
+    def trailing(self) -> list[int]:
+        """The token counts at which a peer is faster."""
+        return [tokens for tokens in self.rows if round(self.lead(tokens) or 1, 2) < 1]
 
     @property
     def reasons_not_timed(self) -> list[str]:

@@ -18,7 +18,13 @@ _LEFT_ALIGNED = ("shape", "format", "routing", "target", "kernels, us")
 def timing_outcome(timing: Timing) -> str:
     if timing.outcome != "timed":
         return timing.reason
-    return f"{_time(timing.median)} us" + (f", {_time(timing.before)} us before" if timing.before else "")
+    before = f", {_time(timing.before)} us before" if timing.before else ""
+    return f"{_time(timing.median)} us{before}"
+
+
+def slowdown_text(timing: Timing) -> str:
+    """Names the config and the amount, for a `timing` that is slower than in the earlier run."""
+    return f"{timing.target} is {change(timing):.1%} SLOWER on {timing.cell}: {timing_outcome(timing)}"
 
 
 def timing_lines(timings: Sequence[Timing]) -> list[str]:
@@ -75,9 +81,7 @@ def _untimed(timings: Sequence[Timing]) -> Iterator[str]:
 
 def _changes(timed: Sequence[Timing]) -> Iterator[str]:
     changes = [(ratio, each) for each in timed if (ratio := change(each)) is not None]
-    for ratio, each in changes:
-        if each.slower:
-            yield f"{each.target} is {ratio:.1%} SLOWER on {each.cell}: {timing_outcome(each)}"
+    yield from (slowdown_text(each) for each in timed if each.slower)
     if changes:
         agreeing = sum(abs(ratio) <= MIN_SLOWDOWN for ratio, _ in changes)
         ratio, each = max(changes, key=lambda pair: abs(pair[0]))

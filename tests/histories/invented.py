@@ -64,8 +64,8 @@ def write(folder, night, command, *, minute=0, environment=(), target=TARGET, **
     return place
 
 
-def write_nights(folder, nights, *, shapes=4, formats=35):
-    """25 configs a shape, for the target and two peers. The last night has alerts of every kind."""
+def write_nights(folder, nights, *, shapes=4, formats=35, target=TARGET, peers=("vllm", "torch")):
+    """25 configs a shape, for the target and its peers. The last night has alerts of every kind."""
     random = np.random.default_rng(0)
     layers = product(
         [f"shape-{each}" for each in range(shapes)], ("bf16", "fp16", "fp8-block", "int4", "mxfp4")
@@ -80,15 +80,16 @@ def write_nights(folder, nights, *, shapes=4, formats=35):
         FaultResult(name=f"fault-{each}", bug="a bug", planted=True, finding=finding(), cases=9)
         for each in range(60)
     ]
+    lags = {target: 1} | dict(zip(peers, (1.3, 2.1, 1.05, 1.6, 4), strict=False))
     for night in range(nights):
         last = night == nights - 1
 
         def timings(chosen, night=night, last=last):
-            for config, (target, lag) in product(chosen, {TARGET: 1, "vllm": 1.3, "torch": 2.1}.items()):
+            for config, (name, lag) in product(chosen, lags.items()):
                 floor = 20 + 9 * config.tokens**0.6
                 step = (0.9 if night > nights // 2 else 1) * (1.12 if last and config in configs[1:3] else 1)
                 time = floor * 1.4 * (step if lag == 1 else lag) * random.lognormal(0, 0.02)
-                yield timing(time, config, target, floor=floor, kernels=kernels)
+                yield timing(time, config, name, floor=floor, kernels=kernels)
 
         paths = [
             path(
@@ -102,6 +103,7 @@ def write_nights(folder, nights, *, shapes=4, formats=35):
             folder,
             night,
             "hunt",
+            target=target,
             paths=paths,
             options=options,
             roundings={f"path {each}": rounds for each in range(6 * formats)},
@@ -120,10 +122,10 @@ def write_nights(folder, nights, *, shapes=4, formats=35):
                 night,
                 "bench",
                 minute=minute,
-                target=f"{TARGET} vllm torch",
+                target=" ".join(lags),
                 timings=list(timings(chosen)),
             )
-        write(folder, night, "replay", minute=20)
+        write(folder, night, "replay", minute=20, target=target)
         write(folder, night, "faults", minute=50, target="triton", faults=faults)
 
 

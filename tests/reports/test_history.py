@@ -9,8 +9,10 @@ from histories.invented import CONFIG, TARGET, commit, finding, path, timing, wr
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli.report import report
+from moehunt.reports.history.charts import speed_charts
 from moehunt.reports.history.page import sections_of
 from moehunt.reports.history.reading import read_history
+from moehunt.reports.history.trends import lasting_slowdowns
 from moehunt.reports.records.run import Counts
 
 UNNAMED = {"night": None}
@@ -72,6 +74,91 @@ def test_a_slowdown_is_red_once_it_is_confirmed_and_only_that_night(tmp_path):
         assert item.commands == ([] if label == "faster" else [f"{span(9, night)} --bench {CONFIG}"])
     bench(tmp_path, 13, 100)
     assert alerts(tmp_path) == {}
+
+
+def bench_series(folder, nights, times, repeats=1, **fields):
+    """`times(night)` gives a time for each (config, target). The last night is measured `repeats` times."""
+    for night in range(nights):
+        timings = [timing(time * (1 + night % 3 / 200), *key) for key, time in times(night).items()]
+        for minute in range(repeats if night == nights - 1 else 1):
+            write(folder, night, "bench", minute=minute, timings=timings, **fields)
+
+
+def test_configs_that_slowed_on_different_nights_get_their_own_dates_and_commands(tmp_path):
+    starts = {CONFIG: 11, CONFIG._replace(tokens=1): 14, CONFIG._replace(tokens=2): 14}
+    bench_series(
+        tmp_path,
+        16,
+        lambda night: {(each, TARGET): 130 if night >= at else 100 for each, at in starts.items()},
+    )
+    earlier, later = verdicts(tmp_path)[0].alerts
+    assert earlier.commands == [f"{span(10, 15)} --bench {CONFIG}"]
+    assert earlier.lines[-1] == f"First seen on 2026-01-12, at {commit(11)[:9]}: Change 11"
+    assert later.commands[0].startswith(span(13, 15))
+    assert "1 other config" in later.title and "2026-01-15" in later.lines[-1]
+
+
+def test_errors_that_grew_on_different_nights_get_their_own_commands(tmp_path):
+    for night in range(16):
+        paths = [path(0.4 if night >= start else 0.1, f"from {start}") for start in (11, 14)]
+        write(tmp_path, night, "hunt", paths=paths)
+    commands = sorted(command for each in verdicts(tmp_path)[0].alerts for command in each.commands)
+    assert commands == sorted(f"{span(good, 15)} --rounding" for good in (10, 13))
+
+
+@pytest.mark.parametrize(
+    ("own", "peers", "peers_from", "label"),
+    [
+        (1.2, (1.2, 1.22), 12, "machine"),
+        (0.8, (0.8, 0.8), 12, "machine"),
+        (1.2, (1.2, 1.0), 12, "slower"),
+        (1.08, (1.045, 1.045), 12, "slower"),
+        (1.4, (1.2, 1.2), 12, "slower"),
+        (1.2, (0.8, 0.8), 12, "slower"),
+        (1.2, (1.2, 1.2), 10, "slower"),
+    ],
+)
+def test_a_step_that_every_peer_shares_is_blamed_on_the_machine(tmp_path, own, peers, peers_from, label):
+    def times(night):
+        others = {
+            (CONFIG, f"peer{at}"): 200 * each if night >= peers_from else 200 for at, each in enumerate(peers)
+        }
+        return {(CONFIG, TARGET): 100 * own if night == 12 else 100} | others
+
+    bench_series(tmp_path, 13, times, repeats=3)
+    (section,) = verdicts(tmp_path)
+    (alert,) = section.alerts
+    blames_commits = label == "slower"
+    assert (alert.label, section.red, bool(alert.commands)) == (label, blames_commits, blames_commits)
+    assert bool(lasting_slowdowns(section.series)) == blames_commits
+
+
+@pytest.mark.parametrize(("peer", "labels"), [(115, ["still slower"]), (200, [])])
+def test_an_old_slowdown_keeps_its_command_and_is_an_alert_while_it_costs_the_lead(tmp_path, peer, labels):
+    bench_series(
+        tmp_path, 24, lambda night: {(CONFIG, TARGET): 130 if night >= 12 else 100, (CONFIG, "vllm"): peer}
+    )
+    (section,) = verdicts(tmp_path)
+    ((listed,),) = lasting_slowdowns(section.series).values()
+    assert [each.label for each in section.alerts] == labels
+    for each in (listed, *section.alerts):
+        assert each.commands == [f"{span(11, 23)} --bench {CONFIG}"]
+        assert ("it trails vllm (0.88x)" in each.lines[0]) == bool(labels)
+    ((times, leads),) = speed_charts(section.series).values()
+    assert [(line.name, line.values[0]) for line in times.lines] == [
+        (TARGET, pytest.approx(100)),
+        ("vllm", peer),
+    ]
+    assert leads.lines[0].values[[0, -1]] == pytest.approx([peer / 100, peer / 130])
+
+
+def test_each_lasting_slowdown_is_bisected_up_to_the_next_step(tmp_path):
+    levels = [time for time in (100, 130, 170, 250, 170) for _ in range(8)]
+    bench_series(tmp_path, len(levels), lambda night: {(CONFIG, TARGET): levels[night]})
+    (listed,) = lasting_slowdowns(verdicts(tmp_path)[0].series).values()
+    assert [each.commands for each in listed] == [
+        [f"{span(*ends)} --bench {CONFIG}"] for ends in ((7, 15), (15, 23))
+    ]
 
 
 def test_other_gpus_and_peers_are_not_compared_with_the_target(tmp_path):
