@@ -100,9 +100,12 @@ class _Night:
         from moehunt.reports.history.series import Series  # slow to import, and only needed here
 
         def measure(options: RunOptions) -> int:
-            timeout = options.timeout or _BENCH_TIMEOUT
             settings = Settings(
-                device=options.device, workers=options.workers, timeout=timeout, profile=not repeat
+                device=options.device,
+                workers=options.workers,
+                timeout=options.timeout or _BENCH_TIMEOUT,
+                profile=not repeat,
+                python=options.python,
             )
             # The peers are repeated too, since the GPU's clocks depend on what else it runs.
             return bench.bench(targets, configs, settings, against=None, out=options.out)
@@ -200,9 +203,8 @@ def command(
 
     Exit 1: a finding that is not a known one, or a confirmed slowdown. 2: a part could not run.
     """
-    shapes, formats, counts, routings, peers, names = map(
-        arguments.listed, (shape, format, tokens, routing, peer, fault)
-    )
+    shapes, formats, counts, routings = map(arguments.listed, (shape, format, tokens, routing))
+    peers, names = arguments.listed(peer), arguments.listed(fault)
     on_gpu, on_cpu = (
         cells.cells(
             shapes or default_shapes,

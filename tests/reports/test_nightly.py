@@ -7,6 +7,7 @@ import pytest
 from histories.invented import CONFIG, finding, timing, write
 from support import moehunt, write_target
 
+from moehunt.harness.config.options import RunOptions
 from moehunt.harness.provenance import provenance
 from moehunt.reports.records.findings import save_finding
 from moehunt.reports.records.run import Counts, Run, load_run, save_run
@@ -66,7 +67,7 @@ def test_a_target_that_no_longer_imports_turns_the_page_red(project):
     assert "a_missing_module" in page
 
 
-def test_python_goes_to_the_hunt_and_the_replay_but_not_to_the_faults(project, monkeypatch):
+def test_python_goes_to_every_part_but_the_faults(project, monkeypatch):
     write_target(project)
     pythons = {}
 
@@ -80,7 +81,11 @@ def test_python_goes_to_the_hunt_and_the_replay_but_not_to_the_faults(project, m
 
         return run
 
+    def bench(targets, configs, settings, *, against, out):
+        recording("bench")(RunOptions(target=TARGET, python=settings.python, out=out))
+
+    monkeypatch.setattr("moehunt.harness.cli.bench.bench", bench)
     for command in ("hunt", "replay", "faults"):
         monkeypatch.setattr(f"moehunt.harness.cli.{command}.{command}", recording(command))
-    ran = moehunt(project, "nightly", TARGET, "--python", "theirs", "--no-bench", "--faults")
-    assert pythons == {"hunt": Path("theirs"), "replay": Path("theirs"), "faults": None}, ran
+    ran = moehunt(project, "nightly", TARGET, "--python", "theirs", "--faults")
+    assert pythons == dict.fromkeys(("hunt", "replay", "bench"), Path("theirs")) | {"faults": None}, ran
