@@ -1,5 +1,6 @@
 """From samples to what is reported."""
 
+from itertools import groupby
 from threading import Event, Semaphore, Thread
 
 import numpy as np
@@ -12,11 +13,12 @@ from moehunt.harness.bench import benchmark
 from moehunt.harness.bench.results import Results
 from moehunt.harness.bench.sampling import median_interval
 from moehunt.harness.execute.loop import load_functions
-from moehunt.harness.execute.timing import timers
+from moehunt.harness.execute.timing import jobs, timers
 from moehunt.harness.execute.timing.jobs import DescribeJob, ImportJob, Roofline, VerifyJob
 from moehunt.harness.execute.timing.roofline import read_through
 from moehunt.harness.execute.timing.timers import EagerTimer, per_call
 from moehunt.harness.jobs import Refusal, TargetInfo
+from moehunt.reports.records.findings import Failure
 from moehunt.reports.records.timings import Timing
 from moehunt.reports.render.timing_text import timing_lines
 from moehunt.reports.speed import hold_against
@@ -128,3 +130,48 @@ def test_only_a_few_workers_use_the_reference_at_once(tmp_path, monkeypatch):
     proceed.set()
     run.join(60)
     assert [each.reason for each in results.timings] == ["enough"] * layers
+
+
+def test_on_a_gpu_sampling_follows_a_cool_down_and_profiling_comes_last(tmp_path, monkeypatch):
+    signatures, steps = [each.signature for each in load_functions("torch", "cpu")], []
+
+    class FakeGpuWorker:
+        is_running = True
+
+        def run(self, job, timeout):
+            steps.append(type(job).__name__.removesuffix("Job"))
+            match job:
+                case VerifyJob(target="breaks"):
+                    return Failure(
+                        check="exception", kind="exception", stage=jobs.CAPTURE, summary="no graph"
+                    )
+                case jobs.FinishJob():
+                    return timing(job.target, 0, str(job.config.name))
+            return {
+                ImportJob: signatures,
+                DescribeJob: TargetInfo((), "cuda", {}, 2**40, False),
+                jobs.SampleJob: 7.0,
+                jobs.RooflineJob: Roofline(1, {}),
+                jobs.ProfileJob: {"gemm": 6.0},
+            }.get(type(job))
+
+        def stop(self):
+            self.is_running = False
+
+        kill = close = stop
+
+    monkeypatch.setattr(benchmark, "Worker", lambda *_, **__: FakeGpuWorker())
+    monkeypatch.setattr(benchmark.time, "sleep", steps.append)
+    results = Results(["good", "breaks"], cells(["4x2x32x32"], tokens=[2048, 1024]))
+    settings = benchmark.Settings(device="cuda", workers=1, timeout=60, profile=True)
+    benchmark.Benchmark(results, settings, tmp_path, print, print).run()
+    prepare, measure = ["FirstCall", "Verify", "Release"], ["Sample", "Finish", "Release"]
+    assert [step for step, _ in groupby(steps)] == [
+        *("Import", "Describe", "FirstCall", "Verify"),  # a failed capture ends the worker
+        *("Import", *prepare, *prepare, 1.0, *measure, 0.25, *measure),
+        *("Roofline", "StartProfiler", "Profile"),
+    ]
+    assert [(each.outcome, each.median, each.kernels) for each in results.timings] == [
+        ("timed", 7.0, {"gemm": 6.0}),
+        ("failed", 0, {}),
+    ] * 2

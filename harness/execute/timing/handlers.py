@@ -38,7 +38,7 @@ class TimingHandlers:
             preparation = Preparation(LayerWeights(job.config.layer, self._device), job.config)
             preparation.first_call(self._targets[key[0]])
             self._verified[key] = preparation.verify(self._targets[key[0]])
-            del preparation
+            del preparation  # and with it the reference
             self._verified[key].sample()  # the first only finds out how often to repeat
             self._verified[key].check()
             self._context.check_imports(target_ran=True)
@@ -75,7 +75,8 @@ class TimingHandlers:
 
     def release(self, job: jobs.ReleaseJob) -> None:
         """Frees the float64 references, and once the layer is prepared the generated weights too."""
-        self._preparing.clear()
+        while self._preparing:
+            self._preparing.popitem()[1].release()
         if job.layer_is_prepared:
             self._weights = None
             gc.collect()

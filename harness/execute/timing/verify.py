@@ -223,6 +223,11 @@ class Preparation:
         verified.check()
         return verified
 
+    def release(self) -> None:
+        """Frees the float64 references now. The traceback of a remembered refusal keeps this object alive."""
+        self._shared.clear()
+        self._called.clear()
+
     def _bytes(self, which: str) -> int:
         """As requested from torch's allocator, before it rounds them up to its blocks."""
         return int(torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]) if self._on_gpu else 0
