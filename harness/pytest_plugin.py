@@ -1,13 +1,12 @@
-"""The pytest plugin. Every suite of the environment loads it, so it imports the rest only when it is used."""
+"""The pytest plugin. Every pytest run loads it, so the rest of moehunt is imported only on use."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
-    from moehunt.harness.testing.collecting import Trial
-    from moehunt.harness.testing.running import Runner
+    from moehunt.harness.testing.running import ModuleRunner
 
 _FLAGS = {
     "examples": (int, "Stop each hunt after judging this many cases."),
@@ -15,14 +14,6 @@ _FLAGS = {
     "seed": (int, "The same seed draws the same cases."),
     "device": (str, "cpu, cuda or cuda:N."),
 }
-
-
-def hunt_test(options: Mapping[str, Any], module: str) -> Callable[..., None]:
-    def test(moehunt_trial: "Trial", moehunt_runner: "Runner") -> None:
-        moehunt_runner.run(moehunt_trial)
-
-    test.__module__ = module  # pytest may be set to pass over imported tests
-    return pytest.mark.moehunt.with_args(**options)(test)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,7 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     mark = metafunc.definition.get_closest_marker("moehunt")
-    if mark is None or "moehunt_trial" not in metafunc.fixturenames:
+    if mark is None or "moehunt_item" not in metafunc.fixturenames:
         return
     from moehunt.cases.errors import InvalidInput
     from moehunt.harness.testing.collecting import collect
@@ -45,17 +36,17 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config, definition = metafunc.config, metafunc.definition
     flags = {name: value for name in _FLAGS if (value := config.getoption(f"moehunt_{name}")) is not None}
     try:
-        trials = collect(mark.kwargs, flags, definition.path.parent, config.invocation_params.dir)
+        items = collect(mark.kwargs, flags, definition.path.parent, config.invocation_params.dir)
     except InvalidInput as error:
         raise pytest.Collector.CollectError(f"moehunt: {definition.name}: {error}") from error
-    metafunc.parametrize("moehunt_trial", trials, ids=[trial.name for trial in trials])
+    metafunc.parametrize("moehunt_item", items, ids=[item.name for item in items])
 
 
 @pytest.fixture(scope="module")
-def moehunt_runner(pytestconfig: pytest.Config) -> Iterator["Runner"]:
+def moehunt_runner(pytestconfig: pytest.Config) -> Iterator["ModuleRunner"]:
     """Internal to moehunt: the worker processes of a module's tests."""
-    from moehunt.harness.testing.running import Runner
+    from moehunt.harness.testing.running import ModuleRunner
 
-    runner = Runner(getattr(pytestconfig, "workerinput", {}).get("workercount", 1))
+    runner = ModuleRunner(getattr(pytestconfig, "workerinput", {}).get("workercount", 1))
     yield runner
     runner.close()

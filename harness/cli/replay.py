@@ -4,26 +4,23 @@ import re
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer
 
-from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import DISTRIBUTIONS, describe
+from moehunt.cases.fields import describe
 from moehunt.cases.files import read_object
-from moehunt.harness.cli.arguments import Contract, Device, Known, Out, Python, TargetOption, Timeout
-from moehunt.harness.cli.running import exit_code, running
+from moehunt.harness.cli import arguments as args
+from moehunt.harness.cli.running import exit_code, running, show
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.hunt.baseline import Baseline
-from moehunt.harness.hunt.engine import Engine
-from moehunt.harness.hunt.replay import is_same, outcome_text, worst_verdict
-from moehunt.harness.hunt.scripts import write_script
-from moehunt.harness.jobs import Captured, CheckJob, RoundingQuery, Verdict
+from moehunt.harness.hunt.replay import dump_jobs, fails_as_saved, worst_verdict, write_script
+from moehunt.harness.jobs import INCONCLUSIVE_REASON, Captured, CheckJob, Verdict
 from moehunt.reports.records.findings import CaseFile, Finding, case_file_of, case_files
 from moehunt.reports.records.known import KNOWN_FORMAT, load_known
 from moehunt.reports.records.run import load_run
@@ -32,47 +29,42 @@ from moehunt.reports.render.text import counted
 app = Typer(add_completion=False, rich_markup_mode=None)
 
 
-def replay(setup: RunOptions, paths: Sequence[Path], *, script: bool = False) -> int:
-    terms = Baseline.of(setup.target, setup.contract, setup.known)
-    chosen = _chosen(setup.target, terms, paths)
+def replay(options: RunOptions, paths: Sequence[Path], *, script: bool = False) -> int:
+    """Judge the cases in `paths` again, and return the exit code. With `script`, also write reproducers."""
+    baseline = Baseline.of(options.target, options.contract, options.known)
+    chosen = _chosen(options.target, baseline, paths)
     if not chosen:
         if not paths:
-            raise InvalidInput(f"target {setup.target} has no known findings; name the cases to replay")
+            raise InvalidInput(f"target {options.target} has no known findings; name the cases to replay")
         if not all((path / "run.json").exists() for path in paths):
             raise InvalidInput(f"{paths[0]} holds no case files; name a case, or a run's folder")
         print("that run has no findings to replay")
         return 0
-    unproven = 0  # findings that were not judged are not fixed
-    with running("replay", setup, replace(terms, known=())) as engine:
+    unjudged = 0  # a finding whose case is refused or inconclusive is not fixed
+    with running("replay", options, replace(baseline, known=())) as engine:
         for label, name, saved in chosen:
-            verdict, job = worst_verdict(engine, saved, trusting=script)
+            # A script runs in a process of its own, and so confirms the failure itself.
+            verdict, job = worst_verdict(engine, saved, confirm=not script)
+            engine.count(saved.case, verdict)
+            is_same = fails_as_saved(saved, verdict)
+            failed = "still fails" if is_same else "fails in another way" if saved.failure else "fails"
             print(engine.pool.printed(), end="", file=sys.stderr)
-            engine.tally.add(saved.case, verdict)
-            print(f"{label}: {_outcome(saved, verdict)}")
+            print(f"{label}: {_outcome(verdict, failed, 'fixed' if saved.failure else 'passes')}")
             if script:
                 print(write_script(engine, name, saved, verdict, job))
-            if verdict.failure is None:
-                unproven += saved.failure is not None and verdict.outcome != "passed"
-                continue
-            engine.triage.keep(
-                Finding(
-                    id=name,
-                    failure=verdict.failure,
-                    case=saved.case,
-                    after=saved.after,
-                    source=saved.source,
-                    needs=saved.needs if is_same(saved, verdict) else (),
-                    flaky=saved.flaky,
-                )
-            )
-        engine.run.notes += [f"{counted(unproven, 'finding')} could not be judged"] * bool(unproven)
-    return exit_code(engine.run) or int(bool(unproven))
+            if verdict.failure:
+                engine.add_finding(saved.as_finding(name, verdict.failure, saved.needs if is_same else ()))
+                show(engine.events())
+            unjudged += saved.failure is not None and not verdict.is_judged
+        if unjudged:
+            engine.note(f"{counted(unjudged, 'finding')} could not be judged")
+    return exit_code(engine.run) or int(unjudged > 0)
 
 
-def _chosen(target: str, terms: Baseline, paths: Sequence[Path]) -> list[tuple[str, str, CaseFile]]:
-    """Each case, with what the user calls it and a name of its own in this run."""
+def _chosen(target: str, baseline: Baseline, paths: Sequence[Path]) -> list[tuple[str, str, CaseFile]]:
+    """(label to print, unique id, case) for each case in `paths`, or without any for each known finding."""
     found: dict[str, tuple[str, CaseFile]] = {}
-    known = {each.id: each for each in terms.known}
+    known = {each.id: each for each in baseline.known}
     for path in paths or map(Path, known):
         if str(path) in known and not (paths and path.exists()):
             found[str(path)] = str(path), known[str(path)].as_case_file()
@@ -91,94 +83,58 @@ def _chosen(target: str, terms: Baseline, paths: Sequence[Path]) -> list[tuple[s
     taken: Counter[str] = Counter()
     chosen = []
     for label, (name, saved) in found.items():
-        name = name.replace("/", "_")  # it becomes a file's
+        name = name.replace("/", "_")  # it is used as a file name
         taken[name] += 1
         chosen.append((label, name if taken[name] == 1 else f"{name}-{taken[name]}", saved))
     return chosen
 
 
 def _check_has_cases(path: Path) -> None:
-    """A dump's finding has no case file, and its run is not to look like one that found nothing."""
+    """Raise for a run whose findings have no case files (a dump's), or it would seem to have none."""
     if (path / "run.json").exists() and not case_files(path):
         for finding in load_run(path).findings:
             if finding.replay:
                 raise InvalidInput(f"{path} holds no case file of {finding.id}; run: {finding.replay}")
 
 
-def _outcome(saved: CaseFile, verdict: Verdict) -> str:
-    if saved.failure is None:
-        return outcome_text(verdict, failed="fails", passed="passes")
-    failing = "still fails" if is_same(saved, verdict) else "fails in another way"
-    return outcome_text(verdict, failed=failing, passed="fixed")
+def _outcome(verdict: Verdict, failed: str, passed: str) -> str:
+    if verdict.outcome == "refused":
+        return f"refused: {verdict.refusal}"
+    return {"failed": failed, "passed": passed}.get(verdict.outcome, f"not judged: {INCONCLUSIVE_REASON}")
 
 
-def replay_tensors(setup: RunOptions, path: Path, *, script: bool = False) -> int:
+def _replay_tensors(options: RunOptions, path: Path, *, script: bool) -> int:
+    """Judge the output that the dump at `path` recorded, if any, and then the target on the dump's inputs."""
     dump = read_dump(path)
-    print(f"{path}: {_described(dump.case)}")
-    words = ["moehunt", "replay", "--tensors", str(path), "--target", setup.target, *setup.replay_options]
-    command = shlex.join(words)
-    with running("replay", setup, replace(Baseline.of(setup.target, setup.contract), known=())) as engine:
-        requests = list(_requests(engine, dump.case, Captured(path.resolve())))
-        if "output" in dump.tensors:
-            requests.insert(
-                0, CheckJob(dump.case, 0, captured=Captured(path.resolve(), output=True), explain=True)
-            )
-        called = False
-        for job in requests:
-            is_record = job.captured is not None and job.captured.output
-            name = "output" if is_record else engine.pool.info.signatures[job.function_index].name
+    # "scattered" and "small" say how a hunt generates these tensors, which does not apply to real ones.
+    described = describe(dump.case).replace("expert_map=scattered", "expert_map")
+    print(f"{path}: {described.replace('_bias=small', '_bias')}")
+    words = ["moehunt", "replay", "--tensors", str(path), "--target", options.target, *options.replay_options]
+    command, baseline = shlex.join(words), Baseline.of(options.target, options.contract)
+    with running("replay", options, replace(baseline, known=())) as engine:
+        calls = list(dump_jobs(engine, dump.case, Captured(path.resolve())))
+        jobs = [each for each in calls if isinstance(each, CheckJob)]
+        if not jobs:
+            print(*calls, sep="\n")
+        recorded = CheckJob(dump.case, 0, captured=Captured(path.resolve(), output=True), explain=True)
+        target_judged = False
+        for job in [recorded, *jobs] if "output" in dump.tensors else jobs:
+            name = "output" if job is recorded else engine.info.signatures[job.function_index].name
             verdict = engine.pool.submit(job).result().verdict
+            engine.count(job.case, verdict)
+            outcome = _outcome(verdict, "fails", f"passes, with {verdict.error_ratio:.0%} of the budget")
             print(engine.pool.printed(), end="", file=sys.stderr)
-            engine.tally.add(job.case, verdict)
-            print(f"{'the captured output' if is_record else name}: {_dump_outcome(verdict)}")
-            if verdict.failure:
-                finding = Finding(
-                    id=f"{path.stem}-{name}", failure=verdict.failure, case=job.case, replay=command
-                )
-                if script and not is_record:
+            print(f"{'the captured output' if job is recorded else name}: {outcome}")
+            if failure := verdict.failure:
+                finding = Finding(id=f"{path.stem}-{name}", failure=failure, case=job.case, replay=command)
+                if script and job is not recorded:
                     print(write_script(engine, finding.id, CaseFile(case=job.case), verdict, job))
-                engine.triage.keep(finding, replayable=False)
-            called = called or (verdict.is_judged and not is_record)
-        engine.run.notes += ["the target was not judged on these tensors"] * (not called)
-    return exit_code(engine.run) or int(not called)
-
-
-def _described(case: Case) -> str:
-    """A case's words for how a tensor is drawn say nothing of a dump's."""
-    text = describe(case)
-    return text.replace("expert_map=scattered", "expert_map").replace("_bias=small", "_bias")
-
-
-def _requests(engine: Engine, case: Case, captured: Captured) -> Iterator[CheckJob]:
-    """One for each of the target's plain functions that takes the call."""
-    description, objections = engine.pool.info, []
-    functions = [entry for entry, each in enumerate(description.signatures) if not each.is_loader]
-    for entry in functions:
-        space = engine.spaces[entry]
-        # These lose nothing. Whatever ids production made, the target meets them.
-        dtypes = {"topk_weights_dtype": "fp32", "topk_ids_dtype": "int32"}
-        fitted = case.replace(
-            **{name: usual for name, usual in dtypes.items() if not space.allows(name, getattr(case, name))}
-        )
-        plain = {
-            name: space.simplest(name)
-            for name in ("empty_slots", "repeated_ids", *DISTRIBUTIONS, "row_padding")
-        }
-        if objection := space.why_unsupported(fitted.replace(**plain)):
-            objections.append(f"{description.signatures[entry].name}: {objection}")
-        else:
-            question = RoundingQuery(accepted=engine.baseline.accepted(description, entry))
-            yield CheckJob(fitted, entry, captured=captured, explain=True, rounding=question)
-    if not functions:
-        raise InvalidInput(f"target {engine.pool.target} loads checkpoints; a dump needs a plain function")
-    if len(objections) == len(functions):
-        print(*objections, sep="\n")
-
-
-def _dump_outcome(verdict: Verdict) -> str:
-    return outcome_text(
-        verdict, failed="fails", passed=f"passes, with {verdict.error_ratio:.0%} of the budget"
-    )
+                engine.add_finding(finding, save=False)
+                show(engine.events())
+            target_judged |= verdict.is_judged and job is not recorded
+        if not target_judged:
+            engine.note("the target was not judged on these tensors")
+    return exit_code(engine.run) or int(not target_judged)
 
 
 @app.command("replay")
@@ -190,36 +146,33 @@ def command(
             "[default: the target's known findings]"
         ),
     ] = None,
-    target: TargetOption = "triton",
-    device: Device = "auto",
+    target: args.TargetOption = "triton",
+    device: args.Device = "auto",
     tensors: Annotated[
         Path | None, Option(help="In place of cases: a safetensors file with the tensors of one real call.")
     ] = None,
     script: Annotated[
         bool, Option("--script", help="Also write each failure as a script that needs no moehunt.")
     ] = False,
-    python: Python = None,
-    contract: Contract = None,
-    known: Known = None,
-    timeout: Timeout = None,
-    out: Out = None,
+    python: args.Python = None,
+    contract: args.Contract = None,
+    known: args.Known = None,
+    timeout: args.Timeout = None,
+    out: args.Out = None,
 ) -> int:
     """Rerun saved cases: fixed, or still failing."""
-
-    seconds = parse_duration("--timeout", timeout)
-    setup = RunOptions(
+    options = RunOptions(
         target=target,
         device=device,
         workers=1,
-        timeout=seconds,
+        timeout=parse_duration("--timeout", timeout),
         out=out,
         contract=contract,
         known=known,
         python=python,
     )
-    if tensors is not None:
-        if cases:
-            raise BadParameter("give either cases or --tensors, not both")
-
-        return replay_tensors(setup, tensors, script=script)
-    return replay(setup, cases or [], script=script)
+    if tensors is None:
+        return replay(options, cases or [], script=script)
+    if cases:
+        raise BadParameter("give either cases or --tensors, not both")
+    return _replay_tensors(options, tensors, script=script)

@@ -1,19 +1,21 @@
-"""The catalog of faults, and a target whose kernels have one of them."""
+"""The catalog of faults, and patching one into a copy of the built-in kernels."""
 
 import shutil
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 import moehunt.kernels
+from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.jobs import InternalError
 
 COPY = "patched_kernels"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
-# It finds the copy beside itself, since a cluster's node keeps both in another folder.
+# The target's file. It finds the copy by a relative path, since a Ray node unpacks both elsewhere.
 _TARGET = f"""import sys
 
 import moehunt.kernels
@@ -27,11 +29,10 @@ from moehunt.harness.adapters.builtin.layer import ENTRIES
 
 class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bug: str
-    # A file of kernels/, a text that occurs in it once, and what replaces it.
-    edits: list[tuple[str, str, str]]
+    edits: list[tuple[str, str, str]]  # (file in kernels/, text that occurs in it once, replacement)
     source: str | None = None  # the public report
-    kind: str | None = None  # what the finding must be called
-    # "size" is a GPU and a case too large to save; "large" is a GPU and `hunt --large`.
+    kind: str | None = None  # the `Failure.kind` that its finding must have
+    # All three need a GPU. "size" also needs a case too large to ship, and "large" needs `hunt --large`.
     needs: Literal["gpu", "size", "large"] | None = None
 
 
@@ -44,12 +45,24 @@ def catalog() -> dict[str, Fault]:
     }
 
 
+def faults_named(names: Sequence[str]) -> dict[str, Fault]:
+    """The catalog's faults with these names, or without any names all of them."""
+    faults = catalog()
+    for name in names:
+        if name in unplantable():
+            raise InvalidInput(f"{name} cannot be planted: {unplantable()[name]}")
+        if name not in faults:
+            raise InvalidInput(unknown("fault", name, faults))
+    return {name: faults[name] for name in names or faults}
+
+
 def unplantable() -> dict[str, str]:
+    """Public bugs that no patch of the built-in kernels can reproduce, each with the reason."""
     return tomllib.loads((_HERE / "unplantable.toml").read_text(encoding="utf-8"))
 
 
 def plant(fault: Fault, folder: Path) -> str:
-    """Copy the kernels into `folder` with the fault in them, and name the target that runs the copy."""
+    """Copy the kernels into `folder` with the fault in them, and return the target that runs the copy."""
     copy = folder / COPY
     shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
     for file, old, new in fault.edits:

@@ -1,1 +1,1 @@
-"""Choosing cases, and turning failures into findings."""
+"""Choosing cases, running them, and turning failures into findings. `session` is the entry point."""

@@ -1,24 +1,27 @@
 """The files that a user commits beside a target: its pinned contract and its known findings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, Self
 
+from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.config.table import Settings, find_settings, read_settings
 from moehunt.harness.jobs import TargetInfo
 from moehunt.harness.targets.resolve import split_name
-from moehunt.harness.targets.signature import Signature
 from moehunt.reports.records.contracts import PinnedContract, PinnedFunction, PinnedPath, load_contract
 from moehunt.reports.records.findings import Failure
 from moehunt.reports.records.known import KnownFinding, load_known
 
-# By file name. Each lies in its adapter's folder.
+# The adapters' own contracts and known findings, by file name.
 SHIPPED = {path.name: path for path in (Path(__file__).parents[1] / "adapters").glob("*/*.json")}
+MISSING_SITE = "lost "  # starts the stored `site` of a pinned function or parameter that is gone
+FileKind = Literal["contract", "known"]
 
 
-def own_file(target: str, kind: str, settings: Settings | None = None) -> Path:
-    """Beside the target's file. For a module or an adapter: beside the settings, or in the current folder."""
+def own_file(target: str, kind: FileKind, settings: Settings | None = None) -> Path:
+    """The user's file: beside the target's source, or for a module or an adapter beside the settings."""
     place, attribute = split_name(target)
     if place.endswith(".py"):
         return Path(place).with_name(f"{Path(place).stem}.{attribute}.{kind}.json")
@@ -26,28 +29,31 @@ def own_file(target: str, kind: str, settings: Settings | None = None) -> Path:
     return beside.parent / f"{target.replace(':', '.')}.{kind}.json"
 
 
-def _find(target: str, kind: str, settings: Settings) -> Path | None:
+def _find(target: str, kind: FileKind, settings: Settings) -> Path | None:
     own = own_file(target, kind, settings)
     return own if own.exists() else SHIPPED.get(f"{target}.{kind}.json")
 
 
-def filed_findings(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:
+def known_in_json(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:
+    """The known findings in the file `named`, or else in the user's or the shipped file for `target`."""
     file = named or _find(target, "known", settings)
     return load_known(file) if file else ()
 
 
 def _known(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:
-    """A file that is named is the only one. Otherwise the settings add to the target's own."""
+    """Those of the file `named` alone, or else those of the target's file and of the settings."""
     if named and not named.is_file():
         raise InvalidInput(f"there is no file of known findings {named}; `moehunt accept` writes one")
     if named and named.suffix == ".toml":
         return read_settings(named).known_findings(target)
     listed = () if named else settings.known_findings(target)
-    return tuple({each.id: each for each in (*filed_findings(target, named, settings), *listed)}.values())
+    return tuple({each.id: each for each in (*known_in_json(target, named, settings), *listed)}.values())
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """What a run compares a target with. In the methods, `index` picks one of the functions in `info`."""
+
     contract: PinnedContract | None = None
     known: tuple[KnownFinding, ...] = ()
     any_rounding: bool = False  # while a contract is being pinned
@@ -59,7 +65,8 @@ class Baseline:
         contract: Path | None = None,
         known: Path | None = None,
         settings: Settings | None = None,
-    ) -> "Baseline":
+    ) -> Self:
+        """Load `target`'s baseline. The files `contract` and `known` replace its default ones."""
         settings = settings or find_settings(Path.cwd())
         if contract and not contract.is_file():
             raise InvalidInput(f"there is no contract {contract}; `moehunt fingerprint --pin` writes one")
@@ -67,53 +74,69 @@ class Baseline:
         return cls(load_contract(contract) if contract else None, _known(target, known, settings))
 
     @classmethod
-    def for_pinning(cls, target: str, known: Path | None) -> "Baseline":
+    def for_pinning(cls, target: str, known: Path | None) -> Self:
         return cls(known=_known(target, known, find_settings(Path.cwd())), any_rounding=True)
 
-    def pinned(self, description: TargetInfo, entry: int) -> PinnedFunction | None:
-        """A target's only function may be renamed; one of several is known by its name."""
-        functions = self.contract.functions if self.contract else {}
-        if len(functions) == len(description.signatures) == 1:
-            return next(iter(functions.values()))
-        return functions.get(description.signatures[entry].name)
+    @property
+    def _functions(self) -> dict[str, PinnedFunction]:
+        return self.contract.functions if self.contract else {}
 
-    def paths(self, description: TargetInfo, entry: int) -> dict[str, PinnedPath]:
-        function = self.pinned(description, entry)
-        return function.paths.get(description.architecture, {}) if function else {}
+    def pinned(self, info: TargetInfo, index: int) -> PinnedFunction | None:
+        """Functions are matched by name, but a target's only function may be renamed."""
+        if len(self._functions) == len(info.signatures) == 1:
+            return next(iter(self._functions.values()))
+        return self._functions.get(info.signatures[index].name)
 
-    def accepted(self, description: TargetInfo, entry: int) -> frozenset[tuple[str, str]] | None:
-        """Every rounding that was pinned, on any path and any card."""
+    def paths(self, info: TargetInfo, index: int) -> dict[str, PinnedPath]:
+        """The code paths that are pinned for this device's architecture, by name."""
+        function = self.pinned(info, index)
+        return function.paths.get(info.architecture, {}) if function else {}
+
+    def path_of(self, info: TargetInfo, index: int, case: Case) -> str | None:
+        """The name of the pinned path whose probe is `case`."""
+        return next((name for name, path in self.paths(info, index).items() if path.case == case), None)
+
+    def accepted(self, info: TargetInfo, index: int) -> frozenset[tuple[str, str]] | None:
+        """Each (step, rounding) that is pinned on any path and any GPU. None accepts all."""
         if self.any_rounding:
             return None
-        function = self.pinned(description, entry)
+        function = self.pinned(info, index)
         paths = [path for each in function.paths.values() for path in each.values()] if function else []
         return frozenset(each for path in paths for each in (path.rounds or {}).items())
 
-    def losses(self, description: TargetInfo) -> Iterator[tuple[Failure, PinnedPath]]:
-        """The pinned functions and parameters that the target no longer has."""
-        present: dict[int, Signature] = {
-            id(self.pinned(description, entry)): each for entry, each in enumerate(description.signatures)
-        }
-        for name, function in self.contract.functions.items() if self.contract else ():
+    def losses(self, info: TargetInfo) -> Iterator[tuple[Failure, PinnedPath]]:
+        """A failure for each pinned function or parameter that is gone, with one of the function's paths."""
+        present = {id(self.pinned(info, index)): each for index, each in enumerate(info.signatures)}
+        for name, function in self._functions.items():
             sample = next((path for paths in function.paths.values() for path in paths.values()), None)
             if sample is None:
                 continue
-            if interface := present.get(id(function)):
-                for parameter in (each for each in function.parameters if each not in interface.parameters):
+            if signature := present.get(id(function)):
+                for parameter in (each for each in function.parameters if each not in signature.parameters):
                     summary = f"{parameter} is gone from the signature of {name}"
-                    yield _lost("dropped option", summary, parameter), sample
-            elif description.architecture in function.paths:
-                yield _lost("missing symbol", f"the target no longer has its function {name}", name), sample
+                    yield _missing("dropped option", summary, parameter), sample
+            elif info.architecture in function.paths:
+                summary = f"the target no longer has its function {name}"
+                yield _missing("missing symbol", summary, name), sample
+
+    def repinned(self, info: TargetInfo, paths: Mapping[int, dict[str, PinnedPath]]) -> PinnedContract:
+        """The contract with `paths`, by function index, for this architecture. Other architectures' stay."""
+        here = info.architecture
+        functions = {
+            name: PinnedFunction(function.parameters, elsewhere)
+            for name, function in self._functions.items()
+            if len(self._functions) > 1
+            and (elsewhere := {gpu: each for gpu, each in function.paths.items() if gpu != here})
+        }
+        for index, signature in enumerate(info.signatures):
+            before = pinned.paths if (pinned := self.pinned(info, index)) else {}
+            functions[signature.name] = PinnedFunction(signature.parameters, before | {here: paths[index]})
+        return PinnedContract(functions)
 
 
-def _lost(kind: str, summary: str, name: str) -> Failure:
-    return Failure(
-        check="contract",
-        kind=kind,
-        summary=summary,
-        evidence="the pinned contract has it",
-        site=f"lost {name}",
-    )
+def _missing(kind: str, summary: str, name: str) -> Failure:
+    evidence = "the pinned contract has it"
+    return Failure(check="contract", kind=kind, summary=summary, evidence=evidence, site=MISSING_SITE + name)
 
 
 def refusal_of_pinned_path(reason: str) -> Failure:

@@ -1,20 +1,22 @@
-"""Counting verdicts into a run's record: by outcome, by path and by option."""
+"""Counting verdicts into a run's record: by outcome, by code path and by option."""
 
 import re
 from collections.abc import Sequence
 
 from moehunt.cases.case import DEFAULTS, Case
-from moehunt.cases.fields import flatten
+from moehunt.cases.fields import NEEDS_PROOF, flatten
+from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
-from moehunt.harness.jobs import IGNORABLE_OPTIONS, Verdict
+from moehunt.harness.hunt.tasks import op_of
+from moehunt.harness.jobs import Verdict
 from moehunt.reports.records.run import OptionResult, PathResult, Run
 
-_MOST_REASONS = 200
-_ONE_GROUP = ("num_expert_group", 1)  # it is drawn, but ignoring it is right
+_MAX_REASONS = 200
+_ONE_GROUP = ("num_expert_group", 1)  # it is drawn, but a correct kernel may ignore it
 
 
 class Coverage:
-    """`spaces` has the options to report on. A run of fixed cases has none."""
+    """Fills in the totals of `run`, and which of the option values in `spaces` its cases have covered."""
 
     def __init__(self, run: Run, spaces: Sequence[Space]) -> None:
         self._run = run
@@ -24,7 +26,8 @@ class Coverage:
             for name in dict.fromkeys(name for space in spaces for name in space.options)
             for space in spaces
             for value in space.options.get(name, ())
-            if (name == "dtype" or value != DEFAULTS.get(name))
+            if (name == OPS[op_of(space)].dtype or value != DEFAULTS.get(name))
+            and name != "op"
             and (name, value) != _ONE_GROUP
             and space.reaches(name, value)
         }
@@ -34,7 +37,7 @@ class Coverage:
         """The case's options that no case has yet shown to have an effect."""
         results = (self._options.get(each) for each in flatten(case).items())
         return frozenset(
-            each.option for each in results if each and not each.covered and each.option in IGNORABLE_OPTIONS
+            each.option for each in results if each and not each.covered and each.option in NEEDS_PROOF
         )
 
     def add(self, case: Case, verdict: Verdict) -> None:
@@ -56,20 +59,20 @@ class Coverage:
         counts.excused_ties += verdict.excused_ties
         if not failed:
             path.max_error_ratio = max(path.max_error_ratio, verdict.error_ratio)
-            path.mean_error_ratio += (verdict.error_ratio - path.mean_error_ratio) / (
-                path.judged - path.failed
-            )
+            passed = path.judged - path.failed
+            path.mean_error_ratio += (verdict.error_ratio - path.mean_error_ratio) / passed
         for name, value in flatten(case).items():
             if result := self._options.get((name, value)):
                 result.judged += 1
-                shown = not failed and ((case.tokens > 0 and not case.damage) or name == "damage")
-                result.covered |= name in verdict.proven_options if name in IGNORABLE_OPTIONS else shown
+                exercised = not failed and ((case.tokens > 0 and not case.damage) or name == "damage")
+                result.covered |= name in verdict.proven_options if name in NEEDS_PROOF else exercised
 
     def _count_refusal(self, reason: str) -> None:
+        """Reasons that differ only in their numbers are counted together."""
         refusals = self._run.refusals
         alike = re.sub(r"\d+", "N", reason)
         key = next((each for each in refusals if re.sub(r"\d+", "N", each) == alike), reason)
-        key = key if key in refusals or len(refusals) < _MOST_REASONS else "other reasons"
+        key = key if key in refusals or len(refusals) < _MAX_REASONS else "other reasons"
         refusals[key] = refusals.get(key, 0) + 1
 
     def _path(self, case: Case) -> PathResult:

@@ -1,223 +1,254 @@
-"""One run: tasks go to the workers, and their verdicts into a record, in the order of the tasks."""
+"""The engine: sends tasks to the workers, records their verdicts, and yields events."""
 
 import shlex
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
-import msgspec
+from msgspec import structs
 
 from moehunt.cases.case import Case
 from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
 from moehunt.harness.hunt.coverage import Coverage
-from moehunt.harness.hunt.hints import Hints
+from moehunt.harness.hunt.events import CaseFinished, Event, Note, ProbeFinished, RunFinished
+from moehunt.harness.hunt.hints import RoundingHints
 from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
 from moehunt.harness.hunt.schedule.steering import Steering
-from moehunt.harness.hunt.tasks import Task, supporting_functions
+from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.dedupe import is_as_recorded
 from moehunt.harness.hunt.triage.triage import Triage
 from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.folder import finding_path
-from moehunt.reports.records.findings import Finding, save_finding
-from moehunt.reports.records.run import Run
+from moehunt.reports.records.findings import Failure, Finding, save_finding
+from moehunt.reports.records.run import Run, StopReason
 
-# Tasks in flight for each worker, so that one slow case does not idle the others. A GPU's may compile.
+# Tasks in flight for each worker, so that one slow case does not idle the others. On a GPU it may compile.
 _WINDOW, _GPU_WINDOW = 8, 64
-_MOST_UNJUDGED = 1000  # in a row: the target refuses everything
-_MOST_FOLLOWING = 3
-_PINS_SKIPPED = "the pinned paths outside --only were not checked"
+_MAX_UNJUDGED = 1000  # after this many in a row, the target is taken to refuse everything
+_MAX_FOLLOW_UPS = 3  # cases derived, one from the other, from a case that failed or was refused
+
+Events = Generator[Event, None, None]  # closing it cancels the tasks in flight
 
 
 @dataclass(frozen=True)
 class Limits:
+    """A run stops at whichever limit comes first, or when its tasks run out."""
+
     examples: int | None = None
     seconds: float | None = None
-    findings: int | None = None
+    quick: bool = False  # on the interpreter, sample the pinned paths and skip slow cases
 
 
 class Engine:
-    """Fills in `run`, and saves each finding under `folder` as soon as it is known."""
+    """Runs tasks on the target that `pool` has loaded, and fills in `run`.
+
+    Verdicts are processed in the order of the tasks, so a seed gives the same findings whichever worker
+    answers first. A finding is saved under `folder` before its event is yielded, with a replay command that
+    ends in `replay_options`. Failures that `should_triage` rejects are counted, but become no finding.
+    """
 
     def __init__(
         self,
         pool: Pool,
         run: Run,
         folder: Path,
-        terms: Baseline,
+        baseline: Baseline,
         replay_options: Sequence[str] = (),
-        on_finding: Callable[[Finding], None] = lambda finding: None,
+        should_triage: Callable[[Result[CheckJob]], bool] = lambda result: True,
     ) -> None:
-        self.pool, self.run, self.baseline = pool, run, terms
-        self.spaces = [interface.space() for interface in pool.info.signatures]
-        self.tally = Coverage(run, ())
-        self.triage = Triage(pool, self.spaces, run.counts, self._save, on_finding)
-        self.folder, self._replay_options = folder, replay_options
-        self._accepted = [terms.accepted(pool.info, entry) for entry in range(len(self.spaces))]
-        self._hints = Hints()
-        self._following: deque[Task] = deque()
+        self.pool, self.run, self.folder, self.baseline, self.info = pool, run, folder, baseline, pool.info
+        self.spaces = [signature.space() for signature in self.info.signatures]
+        self._replay_options, self._started = replay_options, monotonic()
+        self._events: deque[Event] = deque()
+        self._coverage, self._hints = Coverage(run, ()), RoundingHints()
+        self._triage = Triage(pool, self.spaces, run.counts, self._save, self._events.append, should_triage)
+        self._accepted = [baseline.accepted(self.info, index) for index in range(len(self.spaces))]
+        self._follow_ups: deque[Task] = deque()
         self._steering: dict[int, Steering] = {}
-        run.environment = pool.info.environment
+        run.environment = run.environment | self.info.environment  # a cluster's node knows its own machine
 
-    def explore(self, wanted: Sequence[Space | None]) -> None:
-        """Count coverage, shrink and steer within these parts of the target's spaces."""
-        self.tally = Coverage(self.run, list(filter(None, wanted)))
-        self.triage.wanted = [part or whole for part, whole in zip(wanted, self.spaces, strict=True)]
-        self._steering = {entry: Steering(space) for entry, space in enumerate(wanted) if space}
+    def search_within(self, spaces: Sequence[Space | None]) -> None:
+        """Count coverage, shrink and steer within `spaces`: what --only leaves of each function's space."""
+        self._coverage = Coverage(self.run, list(filter(None, spaces)))
+        self._triage.search_spaces = [part or whole for part, whole in zip(spaces, self.spaces, strict=True)]
+        self._steering = {index: Steering(space) for index, space in enumerate(spaces) if space}
 
     def known_tasks(self) -> Iterator[Task]:
+        """The case of each accepted finding, for every function that supports it."""
         for known in self.baseline.known:
-            entries = supporting_functions(self.spaces, known.case)
-            self.run.fixed += [known.id] * (not entries)
-            yield from (
-                Task(entry, known.case, after=known.after, counted=False, known=known) for entry in entries
-            )
+            functions = supporting_functions(self.spaces, known.case)
+            if not functions:
+                self.run.fixed.append(known.id)
+            for index in functions:
+                yield Task(index, known.case, after=known.after, counted=False, known=known)
 
-    def probes(self, wanted: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
-        """The pinned paths; then the others, or for a hunt without a contract only the plain layer."""
-        description = self.pool.info
-        losses = list(self.baseline.losses(description))
-        for failure, sample in losses:
-            self.triage.add_broken_contract(failure, sample.case)
-        for entry, (whole, space) in enumerate(zip(self.spaces, wanted, strict=True)):
-            pinned = self.baseline.paths(description, entry)
+    def probes(self, spaces: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
+        """Rounding probes within `spaces`: the pinned paths, then with `every_path` all the other paths.
+
+        Without it, a function that has no pinned path gets one probe for each dtype.
+        """
+        missing = list(self.baseline.losses(self.info))
+        for failure, sample in missing:
+            self.add_broken_contract(failure, sample.case)
+        for index, (whole, space) in enumerate(zip(self.spaces, spaces, strict=True)):
+            pinned = self.baseline.paths(self.info, index)
             for name, path in pinned.items():
-                if (objection := whole.why_unsupported(path.case)) and not losses:
-                    self.triage.add_broken_contract(refusal_of_pinned_path(objection), path.case, name)
+                if (reason := whole.why_unsupported(path.case)) and not missing:
+                    self.add_broken_contract(refusal_of_pinned_path(reason), path.case, name)
                 elif space and not space.why_unsupported(path.case):
-                    yield Task(entry, path.case, path=name, pinned=path)
-                elif not objection and _PINS_SKIPPED not in self.run.notes:
-                    self.run.notes.append(_PINS_SKIPPED)
+                    yield Task(index, path.case, path=name, pinned=path)
+                elif not reason:
+                    self.note("the pinned paths outside --only were not checked")
             if space and (every_path or not pinned):
-                paths = (
-                    code_paths(space, plain_layer(self.pool, entry, space))
-                    if every_path
-                    else code_paths(space, only_dtypes=True)
-                )
-                yield from (
-                    Task(entry, case, path=name) for name, case in paths.items() if name not in pinned
-                )
+                plain = plain_layer(self.pool, index, space) if every_path else None
+                paths = code_paths(space, plain, only_dtypes=not every_path)
+                yield from (Task(index, paths[name], path=name) for name in paths if name not in pinned)
 
-    def work(
-        self,
-        tasks: Iterable[Task],
-        limits: Limits,
-        on_result: Callable[[Task, Result[CheckJob]], object] = lambda task, result: None,
-    ) -> None:
+    def execute(self, tasks: Iterable[Task], limits: Limits) -> Events:
+        """Run `tasks` until they end or one of `limits` is reached. It may be called again with more."""
         waiting, started, unjudged = iter(tasks), monotonic(), 0
-        flying: deque[tuple[Task, Future[Result[CheckJob]]]] = deque()
+        in_flight: deque[tuple[Task, Future[Result[CheckJob]]]] = deque()
         try:
-            while not self._is_over(limits, monotonic() - started, unjudged):
-                room = self._room(limits)
-                while len(flying) < room and (
-                    task := self._following.popleft() if self._following else next(waiting, None)
+            while not (reason := self._stop_reason(limits, monotonic() - started, unjudged)):
+                window = self._window(limits)
+                while len(in_flight) < window and (
+                    task := self._follow_ups.popleft() if self._follow_ups else next(waiting, None)
                 ):
-                    flying.append((task, self._submit(task)))
-                if not flying:
-                    return
-                task, future = flying.popleft()
+                    in_flight.append((task, self._submit(task)))
+                if not in_flight:
+                    break
+                task, future = in_flight.popleft()
                 result = future.result()
                 unjudged = 0 if result.verdict.is_judged else unjudged + 1
-                self._absorb(task, result)
-                on_result(task, result)
+                self._record(task, result.verdict)
+                self._hints.learn(result.job, result.verdict)
+                self._steer(task, result.verdict)
+                self._triage_failure(task, result)
+                yield from self.events()
+            self.run.stopped_by = reason or "done"
+            yield from self.events()
         finally:
-            for _, future in flying:
+            self._follow_ups.clear()
+            for _, future in in_flight:
                 future.cancel()
-            self.run.findings = list(self.triage.findings.values())
 
-    def _room(self, limits: Limits) -> int:
+    def work(self, tasks: Iterable[Task], limits: Limits) -> list[Event]:
+        """`execute` to its end, for a caller with few tasks."""
+        return list(self.execute(tasks, limits))
+
+    def events(self) -> Events:
+        """The events that have not been yielded yet."""
+        while self._events:
+            yield self._events.popleft()
+
+    def finish(self, stopped_by: StopReason | None = None) -> Events:
+        """Complete the record. `stopped_by` is for a run that was cut short, as by Ctrl-C."""
+        for text in self.pool.notes:
+            self.note(text)
+        self.run.stopped_by = stopped_by or self.run.stopped_by
+        self.run.findings = list(self._triage.findings.values())
+        self.run.seconds += monotonic() - self._started
+        yield from self.events()
+        yield RunFinished(self.run, self.folder)
+
+    def note(self, text: str) -> None:
+        """Add a line to the summary, unless it is there already."""
+        if text not in self.run.notes:
+            self.run.notes.append(text)
+            self._events.append(Note(text))
+
+    def count(self, case: Case, verdict: Verdict) -> None:
+        """Count a verdict that `execute` does not: a probe's, or that of a job sent straight to the pool."""
+        self._coverage.add(case, verdict)
+
+    def add_finding(self, finding: Finding, *, save: bool = True) -> None:
+        """Record a finding as it is, without shrinking. Without `save` it gets no case file."""
+        self._triage.add_finding(finding, save=save)
+
+    def add_broken_contract(self, failure: Failure, case: Case, path: str | None = None) -> None:
+        """Record that the pinned contract no longer holds for `case`, the probe of the code path `path`."""
+        self._triage.add_broken_contract(failure, case, path)
+
+    def _window(self, limits: Limits) -> int:
+        """How many tasks to keep in flight."""
         counts, workers = self.run.counts, self.pool.size
-        room = _WINDOW * workers
-        if self.pool.on_gpu:  # it grows, as later tasks gain from what the first ones teach
-            room = min(_GPU_WINDOW * workers, 2 * room + 4 * (counts.judged + counts.probes))
-        return min(room, (limits.examples or counts.judged + room) - counts.judged + 2 * workers)
+        window = _WINDOW * workers
+        if self.pool.on_gpu:  # it starts small, since later tasks use the first ones' hints and findings
+            window = min(_GPU_WINDOW * workers, 2 * window + 4 * (counts.judged + counts.probes))
+        return min(window, limits.examples - counts.judged + 2 * workers) if limits.examples else window
 
-    def _is_over(self, limits: Limits, seconds: float, unjudged: int) -> bool:
-        run = self.run
-        if limits.findings is not None and len(self.triage.findings) >= limits.findings:
-            return True
-        if limits.examples is not None and run.counts.judged >= limits.examples:
-            run.stopped_by = "examples"
-        elif (
-            limits.seconds is not None
-            and seconds >= limits.seconds
-            and (run.counts.judged or run.counts.refused)
-        ):
-            run.stopped_by = "time"
-        elif unjudged >= _MOST_UNJUDGED:
-            run.stopped_by = "refusals"
-        return run.stopped_by != "done"
+    def _stop_reason(self, limits: Limits, seconds: float, unjudged: int) -> StopReason | None:
+        counts = self.run.counts
+        if limits.examples is not None and counts.judged >= limits.examples:
+            return "examples"
+        if limits.seconds is not None and seconds >= limits.seconds and (counts.judged or counts.refused):
+            return "time"
+        return "refusals" if unjudged >= _MAX_UNJUDGED else None
 
     def _submit(self, task: Task) -> Future[Result[CheckJob]]:
-        job = CheckJob(
-            task.case, task.function_index, task.source, options_to_prove=self.tally.unproven(task.case)
-        )
-        # A probe is read without hints, so that its reading does not depend on what ran before.
-        hints = () if task.path else self._hints.for_request(job)
+        index = task.function_index
+        job = CheckJob(task.case, index, task.source, options_to_prove=self._coverage.unproven(task.case))
+        # A probe gets no hints, so that its result does not depend on what ran before.
+        hints = () if task.path else self._hints.for_job(job)
         if task.known and task.known.failure.rounds is not None:
             hints = (task.known.failure.rounds,)
         if hints is not None:
-            question = RoundingQuery(
-                hints, self._accepted[task.function_index], task.pinned.rounds if task.pinned else None
-            )
-            job = replace(job, rounding=question)
+            pinned = task.pinned.rounds if task.pinned else None
+            job = replace(job, rounding=RoundingQuery(hints, self._accepted[index], pinned))
         if task.known and task.known.failure.mistake_code:
             job = replace(job, explain=True, suspect=task.known.failure.mistake_code)
-        return self.pool.submit(job, after=self.earlier_calls(task.after))
+        return self.pool.submit(job, after=earlier_calls(self.spaces, task.after) or None)
 
-    def earlier_calls(self, cases: Sequence[Case]) -> list[CheckJob] | None:
-        return [
-            CheckJob(case, entry) for case in cases for entry in supporting_functions(self.spaces, case)[:1]
-        ] or None
-
-    def _absorb(self, task: Task, result: Result[CheckJob]) -> None:
-        verdict, failure = result.verdict, result.verdict.failure
-        self._hints.learn(result.job, verdict)
-        self._steer(task, verdict)
+    def _record(self, task: Task, verdict: Verdict) -> None:
         if task.path is None and task.counted:
-            self.tally.add(task.case, verdict)
-        else:
-            self.run.counts.probes += 1
-            if task.path and (verdict.rounding is not None or verdict.unread):
-                self.run.roundings[self.path_name(task)] = verdict.rounding
-        is_known = bool(task.known and failure and is_as_recorded(task.known.failure, failure))
-        if task.known and task.known.id not in self.triage.findings:  # it may fail in only one function
-            others = [name for name in self.run.fixed if name != task.known.id]
-            self.run.fixed = others if is_known else [*others, task.known.id]
-        if task.pinned and verdict.outcome == "refused":
-            failure = refusal_of_pinned_path(verdict.refusal)
+            self.count(task.case, verdict)
+            self._events.append(CaseFinished(task, verdict, structs.replace(self.run.counts)))
+            return
+        self.run.counts.probes += 1
+        if task.path and (verdict.rounding is not None or verdict.unread):
+            self.run.roundings[self._path_name(task)] = verdict.rounding
+        self._events.append(ProbeFinished(task, verdict, structs.replace(self.run.counts)))
+
+    def _triage_failure(self, task: Task, result: Result[CheckJob]) -> None:
+        failure, known = result.verdict.failure, task.known
+        is_known = bool(known and failure and is_as_recorded(known.failure, failure))
+        if known and known.id not in self._triage.findings:  # it is fixed only if no function shows it
+            others = [name for name in self.run.fixed if name != known.id]
+            self.run.fixed = others if is_known else [*others, known.id]
+        if task.pinned and result.verdict.outcome == "refused":
+            failure = refusal_of_pinned_path(result.verdict.refusal)
         if failure is None:
             return
         if failure.check == "contract":
-            self.triage.add_broken_contract(failure, task.case, self.path_name(task))
-        elif task.known and is_known:
-            self.triage.add_known(result, task.known)
+            self.add_broken_contract(failure, task.case, self._path_name(task))
+        elif known and is_known:
+            self._triage.add_known(result, known)
         else:
-            self._follow(task, self.triage.add(result))
+            self._follow_up(task, self._triage.add(result))
 
     def _steer(self, task: Task, verdict: Verdict) -> None:
+        """After a refusal, try a similar case that is closer to those that the target has accepted."""
         steering = self._steering.get(task.function_index)
         if steering and verdict.outcome == "refused" and task.follows is not None:
-            self._follow(task, steering.nearer(task.case, task.follows + 1))
+            self._follow_up(task, steering.nearer(task.case, task.follows + 1))
         elif steering and verdict.outcome != "refused" and not task.case.damage:
             steering.taken(task.case)
 
-    def _follow(self, task: Task, case: Case | None) -> None:
-        if case and case != task.case and task.follows is not None and task.follows < _MOST_FOLLOWING:
-            self._following.append(Task(task.function_index, case, follows=task.follows + 1))
+    def _follow_up(self, task: Task, case: Case | None) -> None:
+        if case and case != task.case and task.follows is not None and task.follows < _MAX_FOLLOW_UPS:
+            self._follow_ups.append(Task(task.function_index, case, follows=task.follows + 1))
 
-    def path_name(self, task: Task) -> str:
-        interfaces = self.pool.info.signatures
-        return (
-            f"{interfaces[task.function_index].name}: {task.path}" if len(interfaces) > 1 else str(task.path)
-        )
+    def _path_name(self, task: Task) -> str:
+        function = self.info.signatures[task.function_index].name
+        return f"{function}: {task.path}" if len(self.spaces) > 1 else str(task.path)
 
     def _save(self, finding: Finding) -> Finding:
         path = finding_path(self.folder, finding.id)
         save_finding(finding, path)
         command = ["moehunt", "replay", str(path), "--target", self.pool.target, *self._replay_options]
-        return msgspec.structs.replace(finding, replay=shlex.join(command))
+        return structs.replace(finding, replay=shlex.join(command))

@@ -1,4 +1,4 @@
-"""What a run has learnt of a target's rounding, so that the next case rarely needs a search."""
+"""The roundings that recent cases showed. Trying them first saves most cases the search for one."""
 
 from collections import Counter, defaultdict
 
@@ -6,32 +6,30 @@ from moehunt.harness.jobs import CheckJob, Verdict
 from moehunt.reports.records.contracts import Rounding
 
 _KEPT = 4
-_GIVE_UP_AFTER = 6  # searches in a row that read nothing, on one format
+_GIVE_UP_AFTER = 6  # searches that identified no rounding, on a format where none ever did
 
 
-class Hints:
+class RoundingHints:
     def __init__(self) -> None:
         self._recent: dict[tuple[object, ...], list[Rounding]] = defaultdict(list)
-        self._unread: Counter[tuple[object, ...]] = Counter()
+        self._unidentified: Counter[tuple[object, ...]] = Counter()
 
-    def for_request(self, job: CheckJob) -> tuple[Rounding, ...] | None:
-        """None: this format has never been readable, so searching again would only cost time."""
-        narrow, wide = _keys(job)
-        if self._unread[narrow] >= _GIVE_UP_AFTER and not self._recent[narrow]:
+    def for_job(self, job: CheckJob) -> tuple[Rounding, ...] | None:
+        """The likeliest first. None: do not search, since that has never succeeded for this format."""
+        by_format, by_dtype = _keys(job)
+        closest = self._recent[by_format]
+        if self._unidentified[by_format] >= _GIVE_UP_AFTER and not closest:
             return None
-        return (
-            *self._recent[narrow],
-            *(each for each in self._recent[wide] if each not in self._recent[narrow]),
-        )
+        return *closest, *(each for each in self._recent[by_dtype] if each not in closest)
 
     def learn(self, job: CheckJob, verdict: Verdict) -> None:
-        keys = _keys(job)
-        self._unread[keys[0]] += verdict.unread
-        for key in keys if verdict.hint is not None else ():
-            others = [each for each in self._recent[key] if each != verdict.hint]
-            self._recent[key] = [verdict.hint or {}, *others][:_KEPT]
+        by_format, by_dtype = _keys(job)
+        self._unidentified[by_format] += verdict.unread
+        if (hint := verdict.hint) is not None:
+            for key in (by_format, by_dtype):
+                self._recent[key] = [hint, *(each for each in self._recent[key] if each != hint)][:_KEPT]
 
 
 def _keys(job: CheckJob) -> tuple[tuple[object, ...], tuple[object, ...]]:
-    case = job.case
-    return (job.function_index, case.dtype, case.format, case.input_quant), (job.function_index, case.dtype)
+    by_dtype = job.function_index, job.case.dtype
+    return (*by_dtype, job.case.format, job.case.input_quant), by_dtype

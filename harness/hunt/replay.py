@@ -1,108 +1,144 @@
-"""Judging a saved case again, for the commands and the pytest plugin."""
+"""Judging a saved case or a dumped call again, and writing a standalone script that reproduces it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.fields import DISTRIBUTIONS
 from moehunt.cases.search.space import Space
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.hunt.baseline import refusal_of_pinned_path
+from moehunt.harness.hunt.baseline import MISSING_SITE, refusal_of_pinned_path
 from moehunt.harness.hunt.engine import Engine
-from moehunt.harness.hunt.tasks import supporting_functions
+from moehunt.harness.hunt.tasks import earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.dedupe import is_as_recorded
 from moehunt.harness.hunt.triage.investigation import FLAKY_TRIES
-from moehunt.harness.jobs import CheckJob, RoundingQuery, TargetInfo, Verdict
+from moehunt.harness.jobs import (
+    Captured,
+    CheckJob,
+    Refusal,
+    RoundingQuery,
+    Script,
+    ScriptJob,
+    TargetInfo,
+    Verdict,
+)
 from moehunt.harness.workers.pool import Result
 from moehunt.reports.records.findings import CaseFile, Failure
 
+_WORST_FIRST = ("failed", "passed", "inconclusive", "refused")
 
-def entries_for(saved: CaseFile, description: TargetInfo, spaces: Sequence[Space | None]) -> list[int]:
-    if saved.source and saved.case.family:  # a real layer may have values that no hunt draws
-        return [entry for entry, each in enumerate(description.signatures) if each.is_loader]
+
+def entries_for(saved: CaseFile, info: TargetInfo, spaces: Sequence[Space | None]) -> list[int]:
+    """The indices of the target's functions that can run the saved case."""
+    if saved.source and saved.case.family:  # a real checkpoint may have values that no hunt draws
+        return [index for index, signature in enumerate(info.signatures) if signature.is_loader]
     return supporting_functions(spaces, saved.case)
 
 
-def lack_of_memory(saved: CaseFile, description: TargetInfo) -> str | None:
-    """Why a drawn case is not even to be tried on this device."""
+def lack_of_memory(saved: CaseFile, info: TargetInfo) -> str | None:
+    """A message if a generated case is clearly too large for the device."""
     needed = max(map(peak_bytes, (saved.case, *saved.after)))
-    if saved.source or needed <= 2 * description.memory:  # the estimate is rough
+    if saved.source or needed <= 2 * info.memory:  # the estimate is rough
         return None
-    return f"it needs about {needed / 2**30:,.0f} GiB, and the device has {description.memory / 2**30:,.0f}"
+    return f"it needs about {needed / 2**30:,.0f} GiB, and the device has {info.memory / 2**30:,.0f}"
 
 
-def still_lost(engine: Engine, saved: CaseFile) -> Failure | None:
-    """If the finding is that a pinned function or parameter is gone, and it has not come back."""
-    losses = (lost for lost, _ in engine.baseline.losses(engine.pool.info))
-    return next((lost for lost in losses if saved.failure and lost.site == saved.failure.site), None)
+def still_missing(engine: Engine, saved: CaseFile) -> Failure | None:
+    """The failure, if `saved` is about a pinned function or parameter that the target still lacks."""
+    missing = (failure for failure, _ in engine.baseline.losses(engine.info))
+    return next((each for each in missing if saved.failure and each.site == saved.failure.site), None)
 
 
 def tries(saved: CaseFile) -> int:
     return 2 * FLAKY_TRIES if saved.flaky else 1
 
 
-def is_same(saved: CaseFile, verdict: Verdict) -> bool:
+def fails_as_saved(saved: CaseFile, verdict: Verdict) -> bool:
     return bool(saved.failure and verdict.failure and is_as_recorded(saved.failure, verdict.failure))
 
 
-def outcome_text(verdict: Verdict, *, failed: str, passed: str) -> str:
-    return {
-        "failed": failed,
-        "passed": passed,
-        "refused": f"refused: {verdict.refusal}",
-        "inconclusive": "not judged: the budget exceeds the signal",
-    }[verdict.outcome]
+def worst_verdict(engine: Engine, saved: CaseFile, *, confirm: bool) -> tuple[Verdict, CheckJob | None]:
+    """The worst verdict among the functions that support the case, and its job if the target was called.
 
-
-def worst_verdict(engine: Engine, saved: CaseFile, *, trusting: bool) -> tuple[Verdict, CheckJob | None]:
-    """Among the target's functions that take the case, with the job that gave it."""
-    description = engine.pool.info
-    if lost := still_lost(engine, saved):
-        return Verdict("failed", lost), None
-    if lack := lack_of_memory(saved, description):
-        return Verdict("refused", refusal=lack), None
-    entries = entries_for(saved, description, engine.spaces)
-    results = [_run(engine, saved, entry, trusting) for entry in entries]
-    if results:
-        order = ("failed", "passed", "inconclusive", "refused")
-        worst = min(results, key=lambda each: order.index(each.verdict.outcome))
-        if worst.verdict.outcome != "refused":
-            return worst.verdict, worst.job
-    refusal = worst.verdict.refusal if results else str(engine.spaces[-1].why_unsupported(saved.case))
-    pinned = (
-        path.case
-        for entry in range(len(engine.spaces))
-        for path in engine.baseline.paths(description, entry).values()
-    )
-    if saved.case in pinned:
+    A failure in a worker that has run other cases is repeated in a fresh one, in case they were the cause.
+    Without `confirm`, that is skipped for a failure that matches the saved one.
+    """
+    if failure := still_missing(engine, saved):
+        return Verdict("failed", failure), None
+    if reason := lack_of_memory(saved, engine.info):
+        return Verdict("refused", refusal=reason), None
+    functions = entries_for(saved, engine.info, engine.spaces)
+    results = [_run(engine, saved, index, confirm) for index in functions]
+    worst = min(results, key=lambda each: _WORST_FIRST.index(each.verdict.outcome), default=None)
+    if worst and worst.verdict.outcome != "refused":
+        return worst.verdict, worst.job
+    refusal = worst.verdict.refusal if worst else str(engine.spaces[-1].why_unsupported(saved.case))
+    if any(engine.baseline.path_of(engine.info, index, saved.case) for index in range(len(engine.spaces))):
         return Verdict("failed", refusal_of_pinned_path(refusal)), None
     return Verdict("refused", refusal=refusal), None
 
 
-def _run(engine: Engine, saved: CaseFile, entry: int, trusting: bool) -> Result[CheckJob]:
-    """`trusting`: a failure as recorded needs no fresh process, as its script will be one."""
-    description, failure = engine.pool.info, saved.failure
-    pinned = next(
-        (
-            path.rounds
-            for path in engine.baseline.paths(description, entry).values()
-            if path.case == saved.case
-        ),
-        None,
-    )
+def _run(engine: Engine, saved: CaseFile, index: int, confirm: bool) -> Result[CheckJob]:
+    baseline, failure = engine.baseline, saved.failure
+    name = baseline.path_of(engine.info, index, saved.case)
+    pinned = baseline.paths(engine.info, index)[name].rounds if name else None
     hints = () if failure is None or failure.rounds is None else (failure.rounds,)
-    question = RoundingQuery(hints, engine.baseline.accepted(description, entry), pinned)
-    job = CheckJob(
-        saved.case,
-        entry,
-        saved.source,
-        explain=True,
-        suspect=failure.mistake_code if failure else "",
-        rounding=question,
-    )
-    after = engine.earlier_calls(saved.after)
+    query = RoundingQuery(hints, baseline.accepted(engine.info, index), pinned)
+    suspect = failure.mistake_code if failure else ""
+    job = CheckJob(saved.case, index, saved.source, explain=True, suspect=suspect, rounding=query)
+    after = earlier_calls(engine.spaces, saved.after) or None
     for _ in range(tries(saved)):
         result = engine.pool.submit(job, after=after).result()
-        if result.earlier and not after and not (trusting and is_same(saved, result.verdict)):
-            # Another saved case is not to be the cause.
+        if result.earlier and not after and (confirm or not fails_as_saved(saved, result.verdict)):
             result = engine.pool.submit(job, after=()).result()
         if result.verdict.failure:
             break
     return result
+
+
+def dump_jobs(engine: Engine, case: Case, captured: Captured) -> Iterator[CheckJob | str]:
+    """For each plain function: the job that calls it on the dump `captured`, or why it rejects `case`."""
+    if all(signature.is_loader for signature in engine.info.signatures):
+        raise InvalidInput(f"target {engine.pool.target} loads checkpoints; a dump needs a plain function")
+    for index, (signature, space) in enumerate(zip(engine.info.signatures, engine.spaces, strict=True)):
+        if signature.is_loader:
+            continue
+        casts = {"topk_weights_dtype": "fp32", "topk_ids_dtype": "int32"}  # these are lossless
+        needed = {name: dtype for name, dtype in casts.items() if not space.allows(name, getattr(case, name))}
+        cast = case.replace(**needed)
+        # `supports` may exclude some kinds of values, but the target must handle those that production made.
+        exempt = ("empty_slots", "repeated_ids", *DISTRIBUTIONS, "row_padding")
+        if reason := space.why_unsupported(cast.replace(**{name: space.simplest(name) for name in exempt})):
+            yield f"{signature.name}: {reason}"
+        else:
+            query = RoundingQuery(accepted=engine.baseline.accepted(engine.info, index))
+            yield CheckJob(cast, index, captured=captured, explain=True, rounding=query)
+
+
+def write_script(engine: Engine, name: str, saved: CaseFile, verdict: Verdict, job: CheckJob | None) -> str:
+    """Write a script for the failure in `verdict`, or else for the saved one. Returns a line for the user."""
+    failure = verdict.failure or saved.failure
+    if failure is None:
+        return "no script: nothing fails"
+    if job is None or failure.site.startswith(MISSING_SITE):
+        return "no script: the target does not take this case, so there is no call to show"
+    file = "scripts/" + re.sub(r"\W", "_", f"repro_{name}") + ".py"
+    script = Script(
+        path=engine.folder.resolve() / file,
+        name=name,
+        target=engine.pool.target,
+        failure=failure,
+        note=saved.note,
+        after=tuple(earlier_calls(engine.spaces, saved.after)),
+        flaky=saved.flaky,
+        environment=engine.info.environment,
+        interpreted=engine.info.interpreted,
+        seconds=engine.pool.timeout,
+    )
+    written = engine.pool.submit(ScriptJob(job.case, job.function_index, job, script)).result().answer
+    if not isinstance(written, Path):
+        return f"no script: {written.reason if isinstance(written, Refusal) else written.summary}"
+    remark = " (it needs moehunt's interpreter; one that is written on a GPU does not)"
+    return f"script: {engine.folder / file}{remark if script.interpreted else ''}"

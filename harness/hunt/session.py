@@ -1,68 +1,133 @@
-"""A whole hunt."""
+"""The library's entry points: open an engine for a target, then hunt or fingerprint with it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
+from time import monotonic
 
 from moehunt import cases
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.search.space import Space
 from moehunt.cases.shapes import LARGE_SIZES, peak_bytes
-from moehunt.harness.hunt.engine import Engine, Limits
+from moehunt.harness.config.options import RunOptions, parse_only
+from moehunt.harness.hunt.baseline import Baseline
+from moehunt.harness.hunt.engine import Engine, Events, Limits
+from moehunt.harness.hunt.events import ProbeFinished, TaskFinished
+from moehunt.harness.hunt.replay import lack_of_memory
 from moehunt.harness.hunt.schedule import quick
 from moehunt.harness.hunt.schedule.order import Schedule
-from moehunt.harness.hunt.schedule.shards import WHOLE, sharded
-from moehunt.harness.hunt.tasks import Task
-from moehunt.harness.jobs import CheckJob
-from moehunt.harness.workers.pool import Result
-from moehunt.reports.records.findings import CaseFile
+from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of, sharded
+from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
+from moehunt.harness.provenance import provenance
+from moehunt.harness.workers.pool import Pool
+from moehunt.reports.folder import run_folder
+from moehunt.reports.records.findings import CaseFile, case_files, load_case
+from moehunt.reports.records.run import Run
 
-SAVED_CASES = Path(cases.__file__).parent / "saved"
-DEFAULT_LIMITS = Limits(seconds=55)  # with the start and the report, a minute
+SAVED_CASES = Path(cases.__file__).parent / "saved"  # the shipped cases: one for each planted fault
+DEFAULT_LIMITS = Limits(seconds=55, quick=True)  # a minute, with start-up and the report
+
+
+@contextmanager
+def open_engine(command: str, options: RunOptions, baseline: Baseline, seed: int | None) -> Iterator[Engine]:
+    """Start workers for `options.target`, and stop them on exit. The record gets `command` and `seed`."""
+    now = datetime.now(UTC)
+    run = Run(command=command, target=options.target, started=now, seed=seed, shard=options.shard)
+    folder, started = run_folder(options.out, now), monotonic()
+    with Pool(
+        options.target,
+        device=options.device,
+        workers=options.workers,
+        timeout=options.timeout,
+        python=options.python,
+        ray=options.ray,
+    ) as pool:
+        run.environment, run.seconds = provenance(options.target, on_gpu=pool.on_gpu), monotonic() - started
+        yield Engine(pool, run, folder, baseline, options.replay_options)
+
+
+def hunt(
+    engine: Engine, limits: Limits, seed: int, only: Sequence[str], saved: dict[Path, CaseFile], large: bool
+) -> Events:
+    """A whole hunt, as `moehunt hunt` runs it.
+
+    `only` has KEY=VALUE filters. `saved` has the user's cases by file; they run before the shipped ones.
+    With `large`, a few cases of over 2^31 elements run in place of all others.
+    """
+    spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
+    runnable = {
+        path: file
+        for path, file in saved.items()
+        if supporting_functions(spaces, file.case) and not (file.source or lack_of_memory(file, engine.info))
+    }
+    if skipped := [path for path in saved if path not in runnable]:
+        engine.note(f"{len(skipped)} of --cases not run, {skipped[0]} first: `moehunt replay` says why")
+    if large:
+        tasks = shard_of(engine.run.shard or WHOLE, list(large_tasks(engine, spaces, seed)), "large cases")
+        return engine.execute(tasks, limits)
+    shipped = (adapted(spaces, file) for file in shipped_cases())
+    return explore(engine, spaces, limits, seed, [*runnable.values(), *shipped])
+
+
+def shipped_cases() -> list[CaseFile]:
+    return [file for file in map(load_case, case_files(SAVED_CASES)) if not file.source]
+
+
+def explore(
+    engine: Engine, spaces: Sequence[Space | None], limits: Limits, seed: int, saved: Sequence[CaseFile] = ()
+) -> Events:
+    """Run the known findings, the rounding probes and `saved`, then cases drawn from `spaces` with `seed`."""
+    shard, interpreted = engine.run.shard or WHOLE, engine.info.interpreted
+    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=interpreted, shard=shard)
+    engine.search_within(spaces)
+    probes: Iterable[Task] = sharded(shard, engine.probes(spaces, every_path=False))
+    tasks = schedule.tasks(saved)
+    if limits.quick and interpreted:
+        probes, tasks = quick.sampled(probes, seed), quick.without_slow(tasks)
+        engine.note(quick.NOTE)
+    with closing(engine.execute(chain(engine.known_tasks(), probes, tasks), limits)) as events:
+        for event in events:
+            if isinstance(event, TaskFinished):
+                if event.verdict.is_judged:
+                    schedule.judged(event.task)
+                engine.run.sweep_finished = schedule.sweep_finished
+            yield event
 
 
 def search(
-    engine: Engine,
-    spaces: Sequence[Space | None],
-    limits: Limits,
-    seed: int,
-    saved: Sequence[CaseFile],
-    on_progress: Callable[[], object],
+    engine: Engine, spaces: list[Space], limits: Limits, seed: int, saved: tuple[()], step: Callable[[], None]
 ) -> None:
-    shard, interpreted = engine.run.shard or WHOLE, engine.pool.info.interpreted
-    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=interpreted, shard=shard)
-    engine.explore(spaces)
+    """`explore` to its end, calling `step` after each event."""
+    for _ in explore(engine, spaces, limits, seed, saved):
+        step()
 
-    def on_result(task: Task, result: Result[CheckJob]) -> None:
-        if result.verdict.is_judged:
-            schedule.judged(task)
-        engine.run.sweep_finished = schedule.sweep_finished
-        on_progress()
 
-    probes: Iterable[Task] = sharded(shard, engine.probes(spaces, every_path=False))
-    tasks = schedule.tasks(saved)
-    if limits is DEFAULT_LIMITS and interpreted:
-        probes, tasks = quick.sampled(probes, seed), quick.without_slow(tasks)
-        engine.run.notes.append(quick.NOTE)
-    engine.work(chain(engine.known_tasks(), probes, tasks), limits, on_result)
+def fingerprint(engine: Engine, only: Sequence[str]) -> Events:
+    """Probe the rounding of every code path that the KEY=VALUE filters in `only` allow."""
+    spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
+    tasks = chain(engine.known_tasks(), engine.probes(spaces, every_path=True))
+    for event in engine.execute(tasks, Limits()):
+        if isinstance(event, ProbeFinished) and event.task.path is not None:
+            engine.count(event.task.case, event.verdict)  # this run has no other cases
+        yield event
 
 
 def large_tasks(engine: Engine, spaces: Sequence[Space | None], seed: int) -> Iterator[Task]:
-    memory = engine.pool.info.memory
-    for name, wish in LARGE_SIZES.items():
-        settled = [
-            (entry, space and space.nearest_valid(wish | {"seed": seed}))
-            for entry, space in enumerate(spaces)
+    """Cases in `spaces` whose tensors overflow a 32-bit offset. Raises if the target or device takes none."""
+    memory = engine.info.memory
+    for name, sizes in LARGE_SIZES.items():
+        nearest = [space and space.nearest_valid(sizes | {"seed": seed}) for space in spaces]
+        tasks = [
+            Task(index, case)
+            for index, case in enumerate(nearest)
+            if case and peak_bytes(case) >= peak_bytes(case.replace(**sizes)) // 2
         ]
-        taken = [
-            Task(entry, case)
-            for entry, case in settled
-            if case and peak_bytes(case) >= peak_bytes(case.replace(**wish)) // 2
-        ]
-        if not taken:
+        if not tasks:
             raise InvalidInput(f"--large: the target takes no case with over 2^31 elements in its {name}")
-        if (needed := max(peak_bytes(task.case) for task in taken)) > memory:
+        if (needed := max(peak_bytes(task.case) for task in tasks)) > memory:
             raise InvalidInput(
                 f"--large needs {needed / 2**30:.0f} GiB for the {name}, and the device has {memory // 2**30}"
             )
-        yield from taken
+        yield from tasks

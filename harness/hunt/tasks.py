@@ -1,4 +1,7 @@
-"""A unit of a run's work, and which of a target's functions can do it."""
+"""A unit of a run's work, and which of a target's functions support a case.
+
+A target has one `Space` for each of its functions. In a list of them, None is one that --only excludes.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from moehunt.cases.case import SIZES, Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import active_options, flatten
 from moehunt.cases.search.space import PLAIN_SIZES, Space
+from moehunt.harness.jobs import CheckJob
 from moehunt.reports.records.contracts import PinnedPath
 from moehunt.reports.records.findings import CaseFile, Source
 from moehunt.reports.records.known import KnownFinding
@@ -17,39 +21,53 @@ from moehunt.reports.records.known import KnownFinding
 
 @dataclass(frozen=True)
 class Task:
+    """One case for one of the target's functions, and why it is run."""
+
     function_index: int
     case: Case
     source: Source | None = None
     after: tuple[Case, ...] = ()  # calls that come first, in a fresh process
-    path: str | None = None  # set for a probe, which reads this code path's rounding
+    path: str | None = None  # set for a probe of this code path's rounding
     pinned: PinnedPath | None = None
     counted: bool = True  # towards --examples
     known: KnownFinding | None = None
-    follows: int | None = None  # how many failed or refused cases led to this one; None: none may follow it
+    follows: int | None = None  # how many failed or refused cases led to this one; None: derive none from it
+
+
+def op_of(space: Space) -> str:
+    return str(space.simplest("op"))
 
 
 def supporting_functions(spaces: Sequence[Space | None], case: Case) -> list[int]:
-    return [entry for entry, space in enumerate(spaces) if space and space.why_unsupported(case) is None]
+    return [
+        index
+        for index, space in enumerate(spaces)
+        if space and op_of(space) == case.op and space.why_unsupported(case) is None
+    ]
+
+
+def earlier_calls(spaces: Sequence[Space], cases: Sequence[Case]) -> list[CheckJob]:
+    """A job for each of `cases`, on the first function that supports it."""
+    return [CheckJob(case, index) for case in cases for index in supporting_functions(spaces, case)[:1]]
 
 
 def adapted(spaces: Sequence[Space | None], shipped: CaseFile) -> CaseFile:
-    """A shipped case was found on the built-in layer. It is handed over as this target takes it."""
+    """The shipped case with its op, sizes and options, but routing and weights passed this target's way."""
     case = shipped.case
     if shipped.after or supporting_functions(spaces, case):
         return shipped
     kept = [*SIZES, *active_options(case).keys() - {"routing", "family"}]
-    settled = (space.nearest_valid(flatten(case), kept) for space in spaces if space)
-    return structs.replace(shipped, case=next(filter(None, settled), case))
+    nearest = (each.nearest_valid(flatten(case), kept) for each in spaces if each and op_of(each) == case.op)
+    return structs.replace(shipped, case=next(filter(None, nearest), case))
 
 
 def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> list[Space | None]:
+    """`spaces`, restricted to the values that `only` lists for each field. Raises if no case is left."""
     kept = [space.narrowed(only) for space in spaces]
     kept = [space if space and space.nearest_valid(PLAIN_SIZES) else None for space in kept]
-    if not any(kept):
-        asked = " and ".join(f"{name}={','.join(map(str, values))}" for name, values in only.items())
-        raise InvalidInput(
-            f"the target takes no case with {asked}"
-            if only
-            else "the target's `supports` admits no valid case"
-        )
-    return kept
+    if any(kept):
+        return kept
+    if not only:
+        raise InvalidInput("the target's `supports` admits no valid case")
+    asked = " and ".join(f"{name}={','.join(map(str, values))}" for name, values in only.items())
+    raise InvalidInput(f"the target takes no case with {asked}")

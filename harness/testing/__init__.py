@@ -1,6 +1,8 @@
 """moehunt in your own tests: the strategy, the reference, the judge, and a whole hunt as a pytest test.
 
 These names are public, and docs/testing.md describes them. Bad arguments raise `InvalidInput`.
+A `target` is a function, a tuple of functions, or a name as on the command line ("kernel.py:my_moe").
+A `device` is "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
 Importing this module imports neither torch nor Triton.
 """
 
@@ -31,10 +33,10 @@ __all__ = [
 
 
 def cases(target: Target | None = None, /, *, device: str = "auto", **only: Any) -> "SearchStrategy[Case]":
-    """A Hypothesis strategy for the cases that the target takes. They shrink to few options and small sizes.
+    """A Hypothesis strategy for the cases that a target supports. They shrink to few options and small sizes.
 
-    Without a target: those of a function of `hidden_states, w1, w2, topk_weights, topk_ids`.
-    Any other keyword is a case field or a knob, with the value or the list of values that it may have.
+    target: by default, any function of `hidden_states, w1, w2, topk_weights, topk_ids`.
+    only: case fields or knobs, each with the value or the list of values that it may have.
     """
     from moehunt.harness.testing import drawing
 
@@ -42,7 +44,7 @@ def cases(target: Target | None = None, /, *, device: str = "auto", **only: Any)
 
 
 def inputs(case: Case, target: Target | None = None, /, *, device: str = "auto") -> dict[str, Any]:
-    """The keyword arguments with which the target is called on the case; without one, all of its tensors."""
+    """The keyword arguments that `target` gets for `case`. Without a target, all of the case's tensors."""
     from moehunt.harness.testing import tensors
 
     return tensors.inputs(case, target, device)
@@ -56,19 +58,19 @@ def reference(case: Case, /, *, device: str = "auto") -> Any:
 
 
 def assert_correct(target: Target, case: Case, /, *, device: str = "auto") -> None:
-    """Judge the target on the case, in this process, and raise an AssertionError with the diagnosis.
+    """Judge `target` on `case` in this process. If it fails, raise an AssertionError with the diagnosis.
 
-    A case that is refused or has no signal is no pass: Hypothesis draws another, and elsewhere it raises.
+    A refused or inconclusive case does not pass: under Hypothesis another is drawn, and elsewhere it raises.
     """
     __tracebackhide__ = True
     from moehunt.harness.testing import judging
 
-    if complaint := judging.complaint(target, case, device):
-        raise AssertionError(complaint)
+    if message := judging.complaint(target, case, device):
+        raise AssertionError(message)
 
 
 def use_interpreter() -> None:
-    """Where there is no GPU, run Triton kernels on the repaired interpreter. Import them after this."""
+    """Without a GPU, run Triton kernels on moehunt's patched interpreter. Call it before importing them."""
     from moehunt.harness.testing import local
 
     local.use_interpreter()
@@ -92,9 +94,19 @@ def hunt(
 ) -> "Callable[..., None]":
     """A pytest test, as in `test_moe = hunt(my_moe)`: one hunt, and one test for each saved case.
 
-    The options are those of `moehunt hunt`, and what is left out comes from `[tool.moehunt]`.
+    Each argument is the option of `moehunt hunt` with that name, and defaults to `[tool.moehunt]`.
+
+    examples, time: stop after this many cases, or this long ("90s", or seconds). By default, 100 cases.
+    seed: the same seed draws the same cases. only: allowed values by case field, as {"dtype": "bf16"}.
+    cases: files or folders of saved cases. contract, known: files in place of the target's own.
+    workers: how many processes. timeout: a longer call is a hang. python: the target's environment.
     """
     options = {name: value for name, value in locals().items() if value is not None}
-    from moehunt.harness import pytest_plugin
+    import pytest
 
-    return pytest_plugin.hunt_test(options, _getframe(1).f_globals["__name__"])
+    def test(moehunt_item: Any, moehunt_runner: Any) -> None:  # the plugin provides both
+        moehunt_runner.run(moehunt_item)
+
+    test.__module__ = _getframe(1).f_globals["__name__"]  # pytest may be set to ignore imported tests
+    pytest.mark.moehunt.with_args(**options)(test)
+    return test

@@ -20,57 +20,58 @@ from moehunt.reports.records.known import KnownFinding
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    options: dict[str, Any]  # as `moehunt hunt` has them
+class HuntConfig:
+    """The settings that the tests of one `hunt(...)` share."""
+
+    options: dict[str, Any]  # those of `moehunt hunt`
     baseline: Baseline
-    cwd: Path  # where pytest was started. Paths and replay commands hold from there
+    cwd: Path  # where pytest was started. Paths and replay commands are relative to it
 
 
 @dataclass(frozen=True)
-class Trial:
-    """With neither a saved case nor a known finding, it is the hunt."""
+class Item:
+    """One pytest test: a saved case, a known finding, or with neither the hunt itself."""
 
     name: str
-    plan: Plan
+    config: HuntConfig
     saved: CaseFile | None = None
     known: KnownFinding | None = None
-    is_own: bool = False  # the case was saved for this target
+    is_own: bool = False  # the case is the user's, and not a shipped one
 
 
-def collect(written: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, cwd: Path) -> list[Trial]:
-    """pytest's `flags` win over what a test file in `folder` has `written`, and that over the settings."""
+def collect(written: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, cwd: Path) -> list[Item]:
+    """pytest's `flags` override the arguments `written` in a test in `folder`, which override settings."""
     with chdir(cwd):
         settings = find_settings(folder)
-        given = _read(overridden(written, flags), folder, settings)
+        given = _parsed(overridden(written, flags), folder, settings)
         if not (target := given.get("target") or settings.options.get("target")):
             raise InvalidInput("name a target, as in hunt(my_moe), or set one in [tool.moehunt]")
         split_name(target)
-        usual = settings.for_target(overridden(settings.options, settings.commands.get("hunt", {})), target)
-        options = overridden(usual, given)
-        plan = Plan(
-            options, Baseline.of(target, options.get("contract"), options.get("known"), settings), cwd
-        )
+        defaults = overridden(settings.options, settings.commands.get("hunt", {}))
+        options = overridden(settings.for_target(defaults, target), given)
+        baseline = Baseline.of(target, options.get("contract"), options.get("known"), settings)
+        config = HuntConfig(options, baseline, cwd)
         own = dict.fromkeys(file for path in options.get("cases", ()) for file in _own_files(path))
         return [
-            Trial("hunt", plan),
-            *(Trial(f"known-{each.id}", plan, known=each) for each in plan.baseline.known),
-            *(Trial(f"saved-{file.stem}", plan, load_case(file), is_own=True) for file in own),
-            *(Trial(f"shipped-{file.stem}", plan, load_case(file)) for file in case_files(SAVED_CASES)),
+            Item("hunt", config),
+            *(Item(f"known-{each.id}", config, known=each) for each in baseline.known),
+            *(Item(f"saved-{file.stem}", config, load_case(file), is_own=True) for file in own),
+            *(Item(f"shipped-{file.stem}", config, load_case(file)) for file in case_files(SAVED_CASES)),
         ]
 
 
 def _own_files(path: Path) -> list[Path]:
-    """An empty folder is a project's first day. One whose cases lie deeper would pass with no test."""
+    """An empty folder is fine. One with cases only in subfolders is an error, or they would never run."""
     files = case_files(path)
     if not files and (deeper := min(path.glob("*/**/*.json"), default=None)):
         raise InvalidInput(f"cases: the subfolders of {path} are not searched; name each, as {deeper.parent}")
     return files
 
 
-def _read(given: Mapping[str, Any], folder: Path, settings: Settings) -> dict[str, Any]:
-    def read(name: str, value: Any) -> Any:
+def _parsed(given: Mapping[str, Any], folder: Path, settings: Settings) -> dict[str, Any]:
+    def parse(name: str, value: Any) -> Any:
         if name == "cases":
-            return [setting(name, each, Path, _holder(folder, each)) for each in listed(value)]
+            return [setting(name, each, Path, _base_folder(folder, each)) for each in listed(value)]
         if name == "target" and not isinstance(value, str):
             if (named := name_of(value, settings.options.get("target"))) is None:
                 raise InvalidInput(
@@ -79,12 +80,12 @@ def _read(given: Mapping[str, Any], folder: Path, settings: Settings) -> dict[st
                 )
             return named
         place = value.rpartition(":")[0] if name == "target" else value
-        return setting(name, value, OPTIONS[name], _holder(folder, place))
+        return setting(name, value, OPTIONS[name], _base_folder(folder, place))
 
-    return {name: read(name, value) for name, value in given.items()}
+    return {name: parse(name, value) for name, value in given.items()}
 
 
-def _holder(folder: Path, place: object) -> Path:
+def _base_folder(folder: Path, place: object) -> Path:
     """A relative path starts at the test file's folder, or at the nearest one above that has it."""
     if not isinstance(place, str | Path):
         return folder

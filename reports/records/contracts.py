@@ -1,4 +1,4 @@
-"""A pinned contract: the parameters that a target names, the paths that it takes, and where each rounds."""
+"""A pinned contract: a target's parameters, the code paths that it supports, and where each path rounds."""
 
 import re
 from pathlib import Path
@@ -15,8 +15,8 @@ Rounding = dict[str, str]  # from a step to its format, then any of "truncated",
 
 
 class PinnedPath(Struct, frozen=True, forbid_unknown_fields=True):
-    case: Case  # the probe that it was read from
-    rounds: Rounding | None  # None: unread
+    case: Case  # the probe that showed the rounding
+    rounds: Rounding | None  # None: not identified
 
 
 class PinnedFunction(Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,6 +46,6 @@ def load_contract(path: Path) -> PinnedContract:
 
 
 def _check_rounding(step: str, how: str) -> None:
-    manner = r" (terms )?every [1-9]\d*" if step.endswith("accumulator") else "( truncated| by expert)?"
-    if not re.fullmatch(f"(bf16|fp16|tf32|fp32){manner}", how):
-        raise InvalidInput(f"{how!r} is no way to round {step}")
+    suffix = r" (terms )?every [1-9]\d*" if step.endswith("accumulator") else "( truncated| by expert)?"
+    if not re.fullmatch(f"(bf16|fp16|tf32|fp32){suffix}", how):
+        raise InvalidInput(f"{how!r} is not a valid rounding for {step}")

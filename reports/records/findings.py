@@ -33,14 +33,18 @@ Check = Literal[
     "recorded",
 ]
 
+# The values of `Failure.kind` and `Failure.stage` that code tests for. They are stored, so they never change.
+CAST, CHANGED_ROUNDING = "cast", "changed rounding"
+WRONG_RESULT, NONDETERMINISM = "wrong result", "nondeterminism"
+LOADING_STAGE = "loading"
 
 _NAMED_BY_SITE = ("output", "inputs", "rounding", "contract", "claim", "damage")
 
-ERROR_LEVELS = (1, 10, 100, 1000)  # times the budget
+ERROR_LEVELS = (1, 10, 100, 1000)  # multiples of the error budget
 
 
 class ErrorMap(Struct, frozen=True):
-    """An output, downsampled. A digit counts the levels that the error exceeds; one more is not finite."""
+    """An output's errors, downsampled. A digit is how many `ERROR_LEVELS` are exceeded; 5 is NaN or inf."""
 
     tokens: int
     columns: int
@@ -55,7 +59,7 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
 
     check: Check
-    code: str = ""  # that of the mistake, if one fits; otherwise filled in from the check
+    code: str = ""  # the code of `mistake` if there is one; otherwise filled in from `check`
     kind: str  # the diagnosis: "cast", "dropped option", "memory" and so on
     summary: str
     evidence: str = ""
@@ -63,8 +67,8 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
     mistake: str = ""  # the change to the reference that reproduces the output
     error_ratio: float | None = None  # error over budget of the worst element, where that is finite
-    rounds: dict[str, str] | None = None  # the rounding that does, where it is the failure
-    errors: ErrorMap | None = None  # of the case that explained it, which is larger than the smallest
+    rounds: dict[str, str] | None = None  # the target's rounding, if that is the failure
+    errors: ErrorMap | None = None  # from the enlarged case that was diagnosed, not the shrunk one
 
     def __post_init__(self) -> None:
         if self.error_ratio is None and self.check == "budget":
@@ -78,6 +82,10 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Empty where no simple mistake explains the output."""
         return self.code if self.mistake else ""
 
+    def with_evidence_of(self, other: "Failure") -> "Failure":
+        """This diagnosis, with what was measured in `other`."""
+        return structs.replace(self, evidence=other.evidence, error_ratio=other.error_ratio)
+
 
 class Source(Struct, frozen=True):
     """A real checkpoint, for a case whose weights are not generated."""
@@ -87,21 +95,23 @@ class Source(Struct, frozen=True):
 
 
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One bug: its smallest failing case, and how often a run saw it."""
+
     id: str
     failure: Failure
     case: Case
     after: tuple[Case, ...] = ()  # the calls that must come first, in the same process
     source: Source | None = None
-    needs: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()  # the conditions under which it fails, in words
     flaky: bool = False
     first_seen: int = 0  # how many cases had been judged by then
     occurrences: int = 1
-    replay: str = ""
+    replay: str = ""  # a shell command
     known: str | None = None  # the reason for which it is accepted
 
 
 class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """It never names code to import: only the command line chooses the target."""
+    """A saved case. It names no code to import, so opening someone else's file runs nothing of theirs."""
 
     case: Case
     after: tuple[Case, ...] = ()
@@ -110,6 +120,13 @@ class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     needs: tuple[str, ...] = ()
     flaky: bool = False
     note: str = ""
+
+    def as_finding(self, name: str, failure: Failure, needs: tuple[str, ...]) -> Finding:
+        """This case as the finding `name`, with the `failure` that it shows now and its conditions."""
+        case, after, source = self.case, self.after, self.source
+        return Finding(
+            id=name, failure=failure, case=case, after=after, source=source, needs=needs, flaky=self.flaky
+        )
 
 
 CASE_FORMAT = "moehunt-case"
@@ -129,7 +146,7 @@ def save_finding(finding: Finding, path: Path, note: str = "") -> None:
 
 
 def checked_case(case: Case) -> Case:
-    """A case from a file. Its type does not know the names of families and formats."""
+    """Validate a case from a file, including its family and format, which its type leaves as any string."""
     for name in ("family", "format"):
         parse_value(name, getattr(case, name))
     return validate(case)
@@ -143,7 +160,7 @@ def case_file_of(content: dict[str, Any], path: Path) -> CaseFile:
     try:
         saved = decode(content, CASE_FORMAT, CaseFile)
         for case in (*saved.after, saved.case):
-            if saved.source:  # a real layer need not follow the rules
+            if saved.source:  # a real checkpoint need not meet the constraints on generated cases
                 check_sizes(case, drawn_weights=False)
             else:
                 validate(case)
@@ -153,7 +170,7 @@ def case_file_of(content: dict[str, Any], path: Path) -> CaseFile:
 
 
 def case_files(path: Path) -> list[Path]:
-    """A file, the case files of a folder, or the findings of a run."""
+    """`path` itself if it is a file; otherwise the case files in that folder, or that run's findings."""
     if not path.exists():
         raise InvalidInput(f"{path}: no such file or folder")
     if not path.is_dir():

@@ -1,4 +1,4 @@
-"""Known findings: accepted, each for a stated reason. They are shown, and do not fail a run."""
+"""Known findings: bugs that the user accepted, with a reason. They are shown, and do not fail a run."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,7 +37,7 @@ def load_known(path: Path) -> tuple[KnownFinding, ...]:
     for finding in findings:
         try:
             if "/" in finding.id or not finding.id.isprintable():
-                raise InvalidInput("an id becomes a file's name, so it has no slash and no control character")
+                raise InvalidInput("an id is used as a file name, so it takes no slash or control character")
             for case in (*finding.after, finding.case):
                 checked_case(case)
         except InvalidInput as error:

@@ -12,6 +12,7 @@ from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.timings import Timing
 
 RUN_FORMAT = "moehunt-run"
+StopReason = Literal["done", "examples", "time", "refusals", "interrupt", "error"]
 
 
 class Counts(Struct, kw_only=True):
@@ -53,7 +54,7 @@ class FaultResult(Struct, kw_only=True):
     expected_kind: str | None = None
     planted: bool = False  # if not, it needs a GPU
     finding: Finding | None = None
-    cases: int = 0  # judged until it was caught, or given up
+    cases: int = 0  # run until it was caught, or up to the limit
     caught_by_allclose: bool = False
 
     @property
@@ -63,7 +64,7 @@ class FaultResult(Struct, kw_only=True):
 
 
 class Shard(Struct, frozen=True):
-    """One of the runs that share out the work of a seed."""
+    """One of `count` runs that split the cases of a seed between them."""
 
     index: Annotated[int, Meta(ge=1)]
     count: Annotated[int, Meta(ge=1, le=9999)]
@@ -79,14 +80,15 @@ class Run(Struct, kw_only=True):
     seed: int | None = None
     shard: Shard | None = None
     seconds: float = 0.0
-    stopped_by: Literal["done", "examples", "time", "refusals", "interrupt", "error"] = "done"
-    sweep_finished: bool | None = None
+    stopped_by: StopReason = "done"
+    sweep_finished: bool | None = None  # every pair of options was tried; None: the run has no sweep
     environment: dict[str, str] = field(default_factory=dict)
     counts: Counts = field(default_factory=Counts)
     paths: list[PathResult] = field(default_factory=list)
     options: list[OptionResult] = field(default_factory=list)
     refusals: dict[str, int] = field(default_factory=dict)
-    roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)  # by code path; None: unread
+    # By code path. None: the rounding was not identified.
+    roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)  # known findings that no longer fail
     notes: list[str] = field(default_factory=list)  # what was left out, and why

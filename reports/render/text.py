@@ -7,11 +7,13 @@ from moehunt.cases.fields import describe
 from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.run import FaultResult, Run
 
-_SHOWN = 8  # of a long list
+_SHOWN = 8  # items of a long list
+_UNIDENTIFIED = "rounding not identified"
 _OUTCOMES = ("timed", "failed", "refused", "slower")
 
 
 def details(finding: Finding) -> list[tuple[str, str]]:
+    """The (label, text) rows under a finding's headline."""
     rows = [
         ("known", finding.known or ""),
         ("stage", finding.failure.stage),
@@ -47,7 +49,7 @@ def fault_outcome(fault: FaultResult) -> str:
         return "not planted: it needs a GPU"
     if fault.finding is None:
         return f"MISSED in {counted(fault.cases, 'case')}"
-    misnamed = f", but NOT NAMED {fault.expected_kind}" if fault.missed else ""
+    misnamed = f", but NOT DIAGNOSED as {fault.expected_kind}" if fault.missed else ""
     return f"caught after {counted(fault.cases, 'case')}{misnamed}"
 
 
@@ -70,6 +72,7 @@ def faults_caught(planted: Sequence[FaultResult]) -> str:
 
 
 def verdict(run: Run) -> str:
+    """The result of `run` in a few words."""
     if run.judged_nothing:
         return "no case could be judged"
     if planted := [fault for fault in run.faults if fault.planted]:
@@ -86,6 +89,7 @@ def verdict(run: Run) -> str:
 
 
 def summary(run: Run) -> list[str]:
+    """The lines that end a run: its verdict, then what it did not check."""
     counts = run.counts
     judged = counts.judged + sum(fault.cases for fault in run.faults)
     stop = {"interrupt": ", interrupted", "error": ", ended by an error"}.get(run.stopped_by, "")
@@ -95,15 +99,16 @@ def summary(run: Run) -> list[str]:
         f"{run.target}: {verdict(run)}; {counted(judged, 'case')} judged in {run.seconds:.0f} s{seed}{stop}"
     ]
     if run.paths and counts.judged > counts.failed:
-        lines.append(
-            f"at most {max(path.max_error_ratio for path in run.paths):.0%} of the budget used by a pass"
-        )
+        worst = max(path.max_error_ratio for path in run.paths)
+        lines.append(f"passing cases used at most {worst:.0%} of the error budget")
     if counts.inconclusive:
-        lines.append(f"{counted(counts.inconclusive, 'case')} not counted: the budget exceeded the signal")
+        lines.append(
+            f"{counted(counts.inconclusive, 'case')} inconclusive: the error budget exceeds the output"
+        )
     if counts.excused_overflow or counts.excused_ties:
         lines.append(
             f"of {counts.tokens:,} tokens, {counts.excused_overflow:,} excused for fp16 overflow"
-            f" and {counts.excused_ties:,} for too many ties"
+            f" and {counts.excused_ties:,} for too many routing ties"
         )
     reasons = sorted(run.refusals.items(), key=lambda item: -item[1])
     lines += [f"refused {counted(count, 'time')}: {reason}" for reason, count in reasons[:_SHOWN]]
@@ -112,39 +117,35 @@ def summary(run: Run) -> list[str]:
     if missed := [f"{each.option}={each.value}" for each in run.options if not each.covered]:
         more = f" and {len(missed) - _SHOWN} more" if len(missed) > _SHOWN else ""
         lines.append(f"not covered: {', '.join(missed[:_SHOWN])}{more}")
-    if unread := sum(contract is None for contract in run.roundings.values()):
-        lines.append(f"rounding unread on {unread} of {counted(len(run.roundings), 'code path')}")
+    if unidentified := sum(rounding is None for rounding in run.roundings.values()):
+        lines.append(
+            f"rounding not identified on {unidentified} of {counted(len(run.roundings), 'code path')}"
+        )
     if run.sweep_finished is False:
-        lines.append("the sweep was sampled; a longer --time finishes it")
+        lines.append("not every pair of options was tried; a higher --time or --examples covers more")
     return lines + run.notes + [no_longer_fails(name) for name in run.fixed]
 
 
-def contract_text(contract: Mapping[str, str] | None) -> str:
-    if contract is None:
-        return "unread: no contract fits"
-    return ", ".join(f"{step} ({how})" for step, how in contract.items()) or "nothing"
+def contract_text(rounding: Mapping[str, str] | None) -> str:
+    """The steps that a code path rounds, each with its format."""
+    if rounding is None:
+        return _UNIDENTIFIED
+    return ", ".join(f"{step} ({how})" for step, how in rounding.items()) or "nothing"
 
 
 def paths_by_contract(roundings: Mapping[str, Mapping[str, str] | None]) -> dict[str, list[str]]:
     paths: dict[str, list[str]] = {}
-    for path, contract in roundings.items():
-        paths.setdefault(contract_text(contract), []).append(path)
+    for path, rounding in roundings.items():
+        paths.setdefault(contract_text(rounding), []).append(path)
     return paths
 
 
 def roundings_text(roundings: Mapping[str, Mapping[str, str] | None]) -> str:
-    """Each contract once, with the paths that follow it."""
-    blocks = [
-        "\n".join(
-            [
-                contract if contract.startswith("unread") else f"rounds {contract}",
-                *(f"    {name}" for name in names),
-            ]
-        )
-        for contract, names in paths_by_contract(roundings).items()
-    ]
-    return (
-        "\n".join(["What each path rounds before its output:", *blocks])
-        if blocks
-        else "No path has a 16-bit layer to read."
-    )
+    """Each distinct rounding once, with the code paths that have it."""
+    if not roundings:
+        return "No code path shows its rounding: that takes a layer in bf16 or fp16."
+    lines = ["What each path rounds before its output:"]
+    for rounding, paths in paths_by_contract(roundings).items():
+        lines.append(rounding if rounding == _UNIDENTIFIED else f"rounds {rounding}")
+        lines += [f"    {path}" for path in paths]
+    return "\n".join(lines)

@@ -112,15 +112,15 @@ def test_a_layer_that_compressed_tensors_wrote(tmp_path):
             ).double()
 
     x = torch.randn(8, HIDDEN).double()
-    shares, ids = (x @ block.gate.weight.double().T).softmax(1).topk(2)
+    scores, ids = (x @ block.gate.weight.double().T).softmax(1).topk(2)
     output = torch.zeros_like(x)
     for token, choice in ((token, choice) for token in range(8) for choice in range(2)):
         gate, up, down = (dequantized[f"{ids[token, choice]}.{role}_proj"] for role in ("gate", "up", "down"))
         output[token] += (
             down
             @ (torch.nn.functional.silu(gate @ x[token]) * (up @ x[token]))
-            * shares[token, choice]
-            / shares[token].sum()
+            * scores[token, choice]
+            / scores[token].sum()
         )
     record(tmp_path, x.float(), output)
 

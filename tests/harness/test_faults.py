@@ -1,4 +1,4 @@
-"""The planted faults: every patch applies, and the hunt catches the four founding bugs."""
+"""The planted faults: every patch applies, and the hunt diagnoses those with an expected kind."""
 
 import subprocess
 import sys
@@ -31,7 +31,7 @@ def test_no_patch_is_caught_merely_for_using_a_name_that_is_gone(tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
-def test_the_four_founding_bugs_are_caught_and_named(tmp_path):
+def test_the_faults_with_an_expected_kind_are_caught_and_diagnosed(tmp_path):
     kinds = {name: fault.kind for name, fault in FAULTS.items() if fault.kind}
     ran = moehunt(tmp_path, "faults", *kinds, "--seed", 1)
     assert ran.code == 0, ran

@@ -66,7 +66,7 @@ def test_a_cast_to_the_dtype_that_routing_came_in_is_no_finding():
     assert Judge(function("eager", edit))(BF16.replace(logits_dtype="bf16")).outcome == "passed"
 
 
-def test_a_rounding_that_no_contract_has_is_unread():
+def test_a_rounding_that_matches_no_candidate_is_not_identified():
     odd = ("linear(h, w2", "linear((h * 3).bfloat16().float() / 3, w2")
     verdict = Judge(function("in_fp32", odd))(BF16)
     assert (verdict.outcome, verdict.unread, verdict.rounding) == ("passed", True, None)
@@ -80,7 +80,7 @@ def test_a_pin_makes_a_lost_rounding_a_finding():
     assert failure.summary == "activation is no longer rounded"
 
 
-def test_a_pinned_contract_holds_the_target(tmp_path):
+def test_a_pinned_contract_is_enforced(tmp_path):
     def hunt(*edits):
         write_target(tmp_path, CAST, *edits)
         return moehunt(tmp_path, "hunt", "kernel.py:like_a_kernel", "--examples", 20, "--seed", 1)

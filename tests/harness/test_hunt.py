@@ -1,15 +1,23 @@
 """`moehunt hunt` and `moehunt replay`, as a user runs them."""
 
+import os
 import shlex
 import signal
 import subprocess
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import COMMAND, edited, moehunt, write_target
+from support import COMMAND, SMALL, Judge, edited, function, moehunt, write_target
 
+from moehunt.harness.config.options import RunOptions
+from moehunt.harness.hunt import events, session
+from moehunt.harness.hunt.baseline import Baseline
+from moehunt.harness.hunt.engine import Limits
+from moehunt.harness.hunt.tasks import Task
 from moehunt.reports.records.run import load_run
 
+TESTS = Path(__file__).parents[1]
 NO_LIMIT = ("if limit is not None:", "if False:")
 START = "    return like_a_kernel("
 
@@ -71,7 +79,7 @@ def test_two_bugs_give_two_findings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("deed", "kind", "words"),
+    ("statement", "kind", "words"),
     [
         ("__import__('ctypes').string_at(8)", "memory", "SIGSEGV"),
         ("__import__('os').kill(__import__('os').getpid(), 9)", "crash", "SIGKILL"),
@@ -80,10 +88,14 @@ def test_two_bugs_give_two_findings(tmp_path):
     ],
     ids=["segfault", "kill", "exit", "hang"],
 )
-def test_a_dead_worker_is_a_finding_and_the_hunt_goes_on(tmp_path, deed, kind, words):
+def test_a_dead_worker_is_a_finding_and_the_hunt_goes_on(tmp_path, statement, kind, words):
     only = ["--only", "hidden=8", "--only", "intermediate=8", "--timeout", "2s" if kind == "hang" else "60s"]
     run = hunt(
-        tmp_path, "minimal", first("if len(hidden_states) == 0:", f"    {deed}"), examples=30, options=only
+        tmp_path,
+        "minimal",
+        first("if len(hidden_states) == 0:", f"    {statement}"),
+        examples=30,
+        options=only,
     ).run
     (finding,) = run.findings
     assert (finding.failure.kind, finding.case.tokens, run.counts.judged) == (kind, 0, 30)
@@ -172,7 +184,65 @@ def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
     assert (fixed.code, fixed.run.fixed) == (0, [finding.id])
 
 
-def test_a_bug_that_two_functions_share_is_studied_once_and_hides_no_other_bug_of_theirs(tmp_path):
+@pytest.mark.parametrize(("file", "name"), [("stored/v1/known.json", "F-5cfc"), ("suite/v1.toml", "F-715d")])
+def test_a_finding_that_the_first_release_accepted_is_still_known(tmp_path, file, name):
+    stored = (TESTS / file).read_text()
+    if file.endswith(".toml"):  # only its inline finding, for this target and in fp32, where the case fails
+        stored = "[[tool.moehunt.known]]" + stored.rpartition("[[tool.moehunt.known]]")[2]
+        stored = stored.replace("vllm", "kernel.py:like_a_kernel").replace(
+            'dtype = "bf16"', 'routing = "given"'
+        )
+    known = tmp_path / Path(file).name
+    known.write_text(stored)
+    ran = hunt(tmp_path, "like_a_kernel", NO_LIMIT, examples=30, options=["--known", known])
+    (finding,) = ran.run.findings
+    assert (ran.code, ran.run.fixed, finding.id) == (0, [], name)
+    assert finding.known and finding.occurrences > 1
+    assert finding.failure.code not in ran.out
+    today = Judge(function("like_a_kernel", NO_LIMIT))(finding.case).failure
+    assert (today.code, today.mistake in stored) == (finding.failure.code, False)
+
+
+def test_a_hunt_leaves_only_its_own_folder(tmp_path):
+    write_target(tmp_path, NO_LIMIT)
+    unset = ("HYPOTHESIS_STORAGE_DIRECTORY", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
+    env = {name: value for name, value in os.environ.items() if name not in unset}
+    words = ["hunt", "kernel.py:in_fp32", "--examples", 30, "--seed", 1, "--workers", 1]
+    assert moehunt(tmp_path, *words, env=env).code == 1
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".moehunt", "kernel.py"]
+
+
+def test_the_events_tell_all_that_the_record_has_and_an_engine_goes_on_after_a_limit(tmp_path):
+    write_target(tmp_path, NO_LIMIT)
+    options = RunOptions(target=f"{tmp_path}/kernel.py:in_fp32", workers=1, out=tmp_path / "run")
+    with session.open_engine("hunt", options, Baseline(), 1) as engine:
+        seen = list(session.hunt(engine, Limits(examples=30), 1, (), {}, large=False))
+        assert engine.run.stopped_by == "examples"
+        (extra,) = engine.execute([Task(0, SMALL, counted=False)], Limits())
+        engine.note("a note")
+        note, finished = engine.finish()
+    assert (type(extra), extra.verdict.outcome, note) == (
+        events.ProbeFinished,
+        "passed",
+        events.Note("a note"),
+    )
+    cases = [each for each in seen if isinstance(each, events.CaseFinished) and each.verdict.is_judged]
+    assert [each.counts.judged for each in cases] == list(range(1, 31))
+    found, *again = (each for each in seen if isinstance(each, events.FindingFound | events.FindingSeenAgain))
+    assert (type(found), {type(each) for each in again}) == (events.FindingFound, {events.FindingSeenAgain})
+    assert found.origin.job.case.swiglu_limit
+    assert (finished.run.findings, finished.run.notes) == ([again[-1].finding], ["a note"])
+    assert again[-1].finding.occurrences == 1 + len(again)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    ran = hunt(tmp_path, "minimal", examples=3)
+    assert (ran.code, "3 judged" in ran.err, "0 findings" in ran.err) == (0, True, True), ran
+
+
+def test_a_bug_that_two_functions_share_is_investigated_once_and_hides_no_other_bug_of_theirs(tmp_path):
     def hunt_both(*edits_of_second):
         write_target(tmp_path, NO_LIMIT)
         (tmp_path / "second.py").write_text(edited(*edits_of_second))
@@ -185,7 +255,7 @@ def test_a_bug_that_two_functions_share_is_studied_once_and_hides_no_other_bug_o
         return moehunt(tmp_path, "hunt", "both.py:both", "--examples", 60, "--seed", 1, "--workers", 1).run
 
     assert len(hunt_both(NO_LIMIT).findings) == 1
-    assert (tmp_path / "processes").read_text().count("started") == 2  # a study ends in a fresh process
+    assert (tmp_path / "processes").read_text().count("started") == 2  # each investigation starts one
     assert len(hunt_both(("gate.clamp(max=limit)", "gate * 2")).findings) == 2
 
 

@@ -11,11 +11,10 @@ from support import SMALL, edited, function
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.hunt.baseline import Baseline
-from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.jobs import InternalError, TargetInfo
 from moehunt.harness.targets.signature import read_signature
-from moehunt.harness.testing import sitting
-from moehunt.harness.testing.collecting import Plan, Trial, collect
+from moehunt.harness.testing import running
+from moehunt.harness.testing.collecting import HuntConfig, Item, collect
 from moehunt.reports.records.findings import CaseFile, Failure, Finding, load_case, save_finding
 
 TINY = SMALL.replace(tokens=1, experts=1, top_k=1, hidden=1, intermediate=1, routing="given")
@@ -31,7 +30,7 @@ def hangs(hidden_states, w1, w2, topk_weights, topk_ids):
     time.sleep(600)
 
 def refuses(hidden_states, w1, w2, topk_weights, topk_ids):
-    raise NotImplementedError("no card for this")
+    raise NotImplementedError("no GPU for this")
 
 def off_by_one(hidden_states, w1, w2, topk_weights, topk_ids):
     return right(hidden_states, w1, w2, topk_weights, topk_ids) + (len(hidden_states) > 2)
@@ -99,7 +98,7 @@ def run_python(folder, *words):
 def test_under_xdist_every_kind_of_verdict_is_a_tests_outcome(tmp_path):
     folder = write_project(tmp_path) / "tests"
     done = run_python(folder, "-m", "pytest", "-n", "2", "-k", CHOSEN, "--junitxml", "out.xml")
-    told = {
+    outcomes = {
         test.get("name"): next((f"{each.get('type') or each.tag} {each.get('message')}" for each in test), "")
         for test in ElementTree.parse(folder / "out.xml").iter("testcase")
     }
@@ -114,36 +113,39 @@ def test_under_xdist_every_kind_of_verdict_is_a_tests_outcome(tmp_path):
         "test_crash[saved-F-one]": "the process was killed by SIGSEGV",
         "test_hang[saved-F-one]": "no answer in",
         "test_refusal[hunt]": "no case could be judged",
-        "test_refusal[saved-F-one]": "it is not fixed; refused: no card for this",
+        "test_refusal[saved-F-one]": "it is not fixed; refused: no GPU for this",
         "test_typo[hunt]": "did you mean 'right'?",
     }
-    assert (done.returncode, told.keys()) == (1, expected.keys()), done.stdout
+    assert (done.returncode, outcomes.keys()) == (1, expected.keys()), done.stdout
     for name, words in expected.items():
-        assert words in told[name] and bool(words) == bool(told[name]), done.stdout
-    command = shlex.split(told["test_crash[saved-F-one]"].partition("  replay  ")[2])
+        assert words in outcomes[name] and bool(words) == bool(outcomes[name]), done.stdout
+    command = shlex.split(outcomes["test_crash[saved-F-one]"].partition("  replay  ")[2])
     assert command[3:5] == ["--target", "../kernel.py:crashes"]
     assert load_case(folder / command[2]).failure.check == "crash"
 
 
-def test_a_hunt_that_breaks_off_tells_its_findings_and_a_huge_case_is_not_tried(tmp_path, monkeypatch):
+def test_a_hunt_that_ends_in_an_error_reports_its_findings_and_a_huge_case_is_not_tried(
+    tmp_path, monkeypatch
+):
     class Pool:
         """A device of one byte, with no worker."""
 
-        target, size, on_gpu = "kernel.py:f", 1, False
-        description = TargetInfo((read_signature(function("minimal"), gpu=False),), "cpu", {}, 1, False)
+        target, size, on_gpu, notes = "kernel.py:f", 1, False, ()
+        info = TargetInfo((read_signature(function("minimal"), gpu=False),), "cpu", {}, 1, False)
 
-    def search(engine, *rest):
-        engine.triage.keep(Finding(id="F-1", failure=WRONG, case=TINY))
-        engine.work((), Limits())
+    def explore(engine, *rest):
+        engine.add_finding(Finding(id="F-1", failure=WRONG, case=TINY))
         raise InternalError("no worker is left")
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sitting, "search", search)
-    plan = Plan({"target": Pool.target}, Baseline(), tmp_path)
+    monkeypatch.setattr(running, "explore", explore)
+    config = HuntConfig({"target": Pool.target}, Baseline(), tmp_path)
     with pytest.raises(pytest.fail.Exception, match="not fixed; refused: it needs about"):
-        sitting.Sitting(plan, Pool()).run(Trial("", plan, CaseFile(case=TINY, failure=WRONG), is_own=True))
+        running.TargetSession(config, Pool()).run(
+            Item("", config, CaseFile(case=TINY, failure=WRONG), is_own=True)
+        )
     with pytest.raises(InternalError, match=r"moehunt replay .*F-1"):
-        sitting.Sitting(plan, Pool()).run(Trial("hunt", plan))
+        running.TargetSession(config, Pool()).run(Item("hunt", config))
 
 
 def test_a_suite_that_does_not_use_it_imports_only_the_plugin(tmp_path):
@@ -162,12 +164,12 @@ def test_flags_win_over_the_test_file_and_that_over_the_settings(tmp_path):
     write_project(tmp_path)
     options = collect({"seed": 1, "workers": 3}, {"seed": 2, "time": "5m"}, tmp_path, tmp_path)[
         0
-    ].plan.options
+    ].config.options
     assert (options["seed"], options["workers"], options["timeout"]) == (2, 3, "3")
     assert (options["time"], options.get("examples")) == ("5m", None)
 
 
-def test_cases_that_lie_deeper_are_not_passed_over_in_silence(tmp_path):
+def test_cases_that_lie_deeper_are_not_silently_skipped(tmp_path):
     written = {"target": "triton", "cases": "mine"}
     (tmp_path / "mine" / "fp8").mkdir(parents=True)
     assert collect(written, {}, tmp_path, tmp_path)[0].name == "hunt"
@@ -177,7 +179,7 @@ def test_cases_that_lie_deeper_are_not_passed_over_in_silence(tmp_path):
 
 
 def test_a_function_is_known_by_its_file(tmp_path):
-    target = collect({"target": edited}, {}, tmp_path, tmp_path)[0].plan.options["target"]
+    target = collect({"target": edited}, {}, tmp_path, tmp_path)[0].config.options["target"]
     assert target == f"{os.path.relpath(edited.__code__.co_filename, tmp_path)}:edited"
 
 
@@ -191,6 +193,6 @@ def test_a_function_is_known_by_its_file(tmp_path):
         ({"target": "triton", "cases": ["gone"]}, "gone: no such file"),
     ],
 )
-def test_wrong_arguments_are_told_at_collection(tmp_path, written, words):
+def test_wrong_arguments_are_reported_at_collection(tmp_path, written, words):
     with pytest.raises(InvalidInput, match=words):
         collect(written, {}, tmp_path, tmp_path)

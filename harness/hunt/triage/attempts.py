@@ -17,23 +17,26 @@ from moehunt.reports.records.findings import Failure
 from moehunt.reports.records.run import Counts
 
 Symptom = tuple[str, str]
-# One bug gives NaN on one case, a wrong number on another, and other bits on the second call of a third.
+# These checks share a symptom: one bug may give NaN here, a wrong number there, and vary between calls.
 VALUES: Symptom = ("values", "")
 _VALUE_CHECKS = ("finite", "budget", "rms", "mean", "repeat")
-# What one error message says differently from case to case: numbers, shapes, dotted names and dtypes.
-_PARTICULARS = re.compile(
+# The parts of an error message that vary from case to case: numbers, shapes, dotted names and dtypes.
+_VARYING = re.compile(
     r"\[[^]]*\]|\([\d, ]*\)|\S*(?:\d|\w[./]\w|::)\S*|\b(?:float|half|double|long|int|none)\b"
 )
 
 
 def symptom_of(failure: Failure) -> Symptom:
-    if failure.check == "exception":  # an extension raises all its errors from one line
-        return failure.check, f"{failure.site}: {_PARTICULARS.sub('#', failure.summary.lower())}"
+    """What must stay the same while a case is shrunk. Finding ids hash it, so it never changes."""
+    if failure.check == "exception":  # the site is not enough: a C++ extension has one for all its errors
+        return failure.check, f"{failure.site}: {_VARYING.sub('#', failure.summary.lower())}"
     return VALUES if failure.check in _VALUE_CHECKS else (failure.check, failure.site)
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """One try at reproducing a failure."""
+
     job: CheckJob
     after: tuple[CheckJob, ...] = ()  # run first, in the same fresh process
 
@@ -45,18 +48,20 @@ class Attempt:
         return replace(self, job=replace(self.job, case=case, **changes))
 
 
-class Prober:
+class AttemptRunner:
+    """Runs attempts ahead of the hunt's own tasks, each only once, and tests them for `symptom`."""
+
     def __init__(self, pool: Pool, spaces: Sequence[Space], counts: Counts, symptom: Symptom) -> None:
         self.spaces, self.symptom = spaces, symptom
         self._pool, self._counts, self._fresh = pool, counts, False
         self._verdicts: dict[bytes, Verdict] = {}
 
     def use_fresh_processes(self) -> None:
-        """One for each attempt from now on: slower, but no earlier call can matter."""
+        """From now on, start a process for each attempt. That is slower, but no earlier call can matter."""
         self._fresh, self._verdicts = True, {}
 
     def varied(self, attempt: Attempt, changes: Mapping[str, Any], keep: Collection[str]) -> Attempt | None:
-        """The nearest valid case with these changes."""
+        """`attempt` with `changes`, made valid without touching the fields in `keep`."""
         case = self.spaces[attempt.job.function_index].nearest_valid(
             flatten(attempt.case) | dict(changes), keep
         )
@@ -66,7 +71,7 @@ class Prober:
         return verdict.failure is not None and symptom_of(verdict.failure) == self.symptom
 
     def passes(self, verdict: Verdict) -> bool:
-        """A case that could not have shown the failure neither fails nor passes."""
+        """Stricter than `not fails`: the case must have been able to show the failure."""
         return verdict.outcome == "passed" and (self.symptom[0] != "rounding" or verdict.rounding is not None)
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
@@ -90,8 +95,8 @@ class Prober:
                     return attempt
         return None
 
-    def alone(self, attempt: Attempt) -> Failure | None:
-        """Its failure in a fresh process, asked anew each time."""
+    def in_fresh_process(self, attempt: Attempt) -> Failure | None:
+        """The attempt's failure, if it has the symptom. The result is not cached."""
         self._counts.probes += 1
         verdict = self._pool.submit(attempt.job, after=attempt.after, urgent=True).result().verdict
         return verdict.failure if self.fails(verdict) else None
