@@ -73,9 +73,6 @@ class _LazyCommand(TyperCommand):
         if name == "bisect" and {"case", "bench"} & applicable.keys() and "only" not in given:
             applicable.pop("only", None)  # it narrows a hunt, and these run none
         values |= {each: parameters[each].default for each in defaults.keys() - applicable.keys()}
-        has_python = "python" in settings.for_target(settings.options, target)
-        if has_python and name in ("bisect", "nightly", "bench") and "python" not in parameters:
-            print(f"moehunt: warning: {name} does not use the python of {settings.file}", file=sys.stderr)
         return context
 
 

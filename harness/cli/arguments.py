@@ -20,7 +20,9 @@ Ray = Annotated[
 Shard = Annotated[str | None, Option(metavar="I/N", help="Run part I of N of this seed's work, as in 1/4.")]
 Timeout = Annotated[str | None, Option(help="A longer call counts as a hang. [default: 30s; 3m on a GPU]")]
 Out = Annotated[Path | None, Option(help="The run's folder. [default: a new one under .moehunt/runs]")]
-Only = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only cases with, say, dtype=bf16,fp16.")]
+Only = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Only such cases, as in dtype=bf16,fp16.")
+]
 Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
 Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]

@@ -34,7 +34,7 @@ def test_help_and_version_need_no_settings(tmp_path):
         ("hnut", "Did you mean 'hunt'? (see `moehunt --help`)"),
         ("hunt --contract gone.json", "`moehunt fingerprint --pin` writes one"),
         ("hunt --known gone.json", "`moehunt accept` writes one"),
-        ("accept . --reason why", "name a finding's"),
+        ("accept . --reason why", "from a finding's replay command"),
     ],
 )
 def test_an_error_is_one_line_with_the_next_step(tmp_path, words, step):

@@ -238,10 +238,8 @@ def test_another_users_settings_in_a_shared_folder_choose_no_target(received, mo
 
 
 @pytest.mark.parametrize("words", [["hunt"], ["nightly"], ["bench"], ["bisect", "--good", "v1"]])
-def test_the_python_setting_is_used_or_else_a_warning_says_so(received, capsys, words):
-    used = received(*words).get("python") == "../.venv/bin/python"
-    assert used == ("python" in cli.option_types(words[0]))
-    assert ("does not use the python of ../pyproject.toml" in capsys.readouterr().err) != used
+def test_the_python_setting_applies_to_every_command_that_runs_its_target(received, capsys, words):
+    assert received(*words)["python"] == "../.venv/bin/python"
     assert "python" not in received(*words, "torch")
     assert capsys.readouterr().err == ""
 
