@@ -1,4 +1,4 @@
-"""Tile sizes and launch parameters, and their defaults. Importing this module does not import Triton."""
+"""Tile sizes and launch parameters, and their defaults. It imports neither torch nor Triton."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
@@ -7,7 +7,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.kernels.api.dispatch import DeviceKind
+
+DeviceKind = Literal["cpu", "cuda", "rocm"]  # "cpu" is Triton's interpreter
 
 # The kind of GEMM mainloop, which decides how large a tile fits in the registers:
 #   16bit       tensor cores on fp16 or bf16, straight from memory

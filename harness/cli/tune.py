@@ -1,137 +1,98 @@
-"""`moehunt tune`."""
+"""`moehunt tune`: schedules the configs' searches on one worker, while the others compile the candidates."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from concurrent.futures.process import BrokenProcessPool
-from itertools import groupby
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
 
-import torch
 from msgspec import to_builtins
+from msgspec.structs import replace
 from typer import Option, Typer
 
 from moehunt.cases import benchmarks as configs
 from moehunt.cases.benchmarks import BenchConfig
+from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.tensors.generate import generate
-from moehunt.harness.cli.arguments import Device, Formats, Shapes, Tokens, Tp, listed
+from moehunt.harness.cli.arguments import Device, Formats, Python, Shapes, Tokens, Tp, listed
 from moehunt.harness.config.options import parse_duration
-from moehunt.harness.execute.loop import use_device
-from moehunt.harness.jobs import InternalError
-from moehunt.harness.tune.climb import Climb, Rejected
-from moehunt.harness.tune.compiling import Compilers, load_drawn
-from moehunt.harness.tune.moves import Move
+from moehunt.harness.jobs import InternalError, failure_in
+from moehunt.harness.tune.jobs import CompileJob, Progress, SearchJob
+from moehunt.harness.tune.neighbors import RUN_TIME_FIELDS, STAGES, Neighbor
 from moehunt.harness.workers.cores import usable_cores
-from moehunt.kernels.launch import gpu_info
-from moehunt.kernels.tiles import Tile, TilePair
+from moehunt.harness.workers.pool import Pool, Result
+from moehunt.kernels.tiles import TilePair
 from moehunt.kernels.tuning.tile_table import add_to_table, entries_in, user_table_path
 
 app = Typer(add_completion=False, rich_markup_mode=None)
 
-Turn = tuple[BenchConfig, Climb, Sequence[Move | TilePair], list[Future[None]]]
+_PERIOD = 1024  # widths that differ by a multiple of this compile to the same GEMM, if both exceed it
 
 
-def tune(
-    cells: Sequence[BenchConfig],
-    *,
-    device: str,
-    workers: int | None,
-    seconds: float | None,
-    table: Path | None,
-) -> int:
-    if device == "cpu" or not torch.cuda.is_available():
-        raise InvalidInput("tuning needs a GPU: the interpreter's time says nothing of a tile's speed")
-    device = use_device(device)
-    table, deadline = table or user_table_path(), monotonic() + (seconds or float("inf"))
-    add_to_table(table, [])  # a table that cannot be read or written stops it now, not after the search
-    climbs: dict[BenchConfig, Climb] = {}
-    with Compilers(device, workers or max(1, usable_cores() - 1)) as compilers:
-        try:
-            turns: deque[Turn] = deque()
-            for cell, climb in _climbs(cells, device, table):
-                climbs[cell] = climb
-                turns.append(_turn(cell, climb, climb.starts, compilers))
-            while turns and monotonic() < deadline:
-                _take_turn(turns, compilers, table)
-        except torch.OutOfMemoryError as error:
-            raise InvalidInput("the card cannot hold all these layers: tune fewer at a time") from error
-        except BrokenProcessPool as error:
-            raise InternalError(
-                "a compiling process died; if memory is short, use fewer --workers"
-            ) from error
-        finally:
-            for cell, climb in climbs.items():
-                print(*_summary(cell, climb), sep="\n")
-            print(f"table: {table}", flush=True)
-    if turns:
-        print(
-            "time ran out before every search had ended; another run goes on from the table", file=sys.stderr
-        )
-    return 0
+def tune(chosen: Sequence[BenchConfig], timer: Pool, compilers: Pool, table: Path, seconds: float) -> None:
+    """Step through the searches round-robin, so that one's candidates compile while the others are timed."""
+    deadline = monotonic() + seconds
+    add_to_table(table, [])  # a table that cannot be read or written fails now, not after the search
+    saved, queue = entries_in(table), deque(chosen)
+    submitted: dict[str, Future[Result[CompileJob]]] = {}
+    searches: dict[BenchConfig, Progress] = {}
 
+    def advance(config: BenchConfig) -> None:
+        answer = worker.run(SearchJob(config, saved), timer.timeout)
+        if not isinstance(answer, Progress):
+            raise InternalError(f"{config.name}: the timing worker failed: {answer}")
+        searches[config] = answer
+        for job in _compile_jobs(config.case, answer):
+            if repr(job) not in submitted:
+                submitted[repr(job)] = compilers.submit(job)
 
-def _climbs(cells: Sequence[BenchConfig], device: str, table: Path) -> Iterator[tuple[BenchConfig, Climb]]:
-    earlier = entries_in(table)
-    for _, group in groupby(cells, lambda cell: cell.layer):
-        same_layer = list(group)
-        stored, layer = load_drawn(same_layer[0].layer, device)
-        for cell in same_layer:
-            # One token touches few weights, so it takes more inputs to keep them out of the cache.
-            seeds = range(12 if cell.case.tokens < 8 else 2)
-            problems = [
-                generate(cell.case.replace(seed=seed), device, layer=stored).on_target_device()
-                for seed in seeds
-            ]
-            climb = Climb(layer, cell.case, problems, gpu_info(problems[0].hidden_states.device), earlier)
-            if climb.key.loop == "scalar":
-                raise InvalidInput(f"{cell.name} has nothing to tune: its widths must be multiples of 16")
-            yield cell, climb
-
-
-def _turn(
-    cell: BenchConfig, climb: Climb, challengers: Sequence[Move | TilePair], compilers: Compilers
-) -> Turn:
-    """While its tiles compile, the other cells take their turns."""
-    jobs = [compilers.other_kernels(cell.case)]
-    for each in (climb.best, *challengers):
-        tiles = [each] if isinstance(each, Move) else [Move("up", "", each.up), Move("down", "", each.down)]
-        jobs += [compilers.gemm(cell.case, move.stage, move.tile) for move in tiles]
-    return cell, climb, challengers, jobs
-
-
-def _take_turn(turns: deque[Turn], compilers: Compilers, table: Path) -> None:
-    cell, climb, challengers, jobs = turns.popleft()
-    for job in jobs:
-        job.result()
     try:
-        climb.step(challengers)
-    except Rejected as reason:
-        raise InternalError(f"{cell.name}: the tiles in use are wrong: {reason}") from reason
-    add_to_table(table, [climb.entry])
-    if moves := climb.next_moves():
-        turns.append(_turn(cell, climb, moves, compilers))
+        with timer.reserve() as worker:
+            for config in chosen:
+                advance(config)
+            while queue and monotonic() < deadline:
+                config = queue.popleft()
+                for job in _compile_jobs(config.case, searches[config]):
+                    if failure := failure_in(submitted[repr(job)].result().answer):
+                        raise InternalError(f"compiling failed: {failure.summary}; try fewer --workers")
+                advance(config)
+                add_to_table(table, [searches[config].entry])
+                if searches[config].candidates:
+                    queue.append(config)
+    finally:
+        for config, progress in searches.items():
+            print(*_summary(config, progress), sep="\n")
+        print(f"table: {table}", flush=True)
+    if queue:
+        print("time ran out before every search had ended; run again to resume", file=sys.stderr)
 
 
-def _summary(cell: BenchConfig, climb: Climb) -> Iterator[str]:
-    progress = climb.progress
-    if progress.best:
-        times = f"{progress.started_at:8.1f} -> {progress.best:8.1f} us"
-        yield f"{cell.name!s:38} {times} {progress.tried:4} tried  {_pair_text(climb.best)}"
-    for pair, reason in progress.rejected:
-        yield f"    rejected {_pair_text(pair)}: {reason}"
+def _compile_jobs(case: Case, progress: Progress) -> Iterator[CompileJob]:
+    """The kernels of the next step, on the smallest layers that compile to the same code."""
+    yield CompileJob(case.replace(hidden=128, intermediate=128), 0, progress.gpu)
+    hidden, intermediate = (min(size, size % _PERIOD + _PERIOD) for size in (case.hidden, case.intermediate))
+    small = case.replace(experts=1, top_k=1, tokens=2, hidden=hidden, intermediate=intermediate)
+    for each in (progress.entry.tiles, *progress.candidates):
+        gemms = [(each.stage, each.tile)] if isinstance(each, Neighbor) else zip(STAGES, each, strict=True)
+        for stage, tile in gemms:
+            same_code = replace(tile, **RUN_TIME_FIELDS, persistent=min(tile.persistent, 1))
+            yield CompileJob(small, 0, progress.gpu, stage, same_code)
 
 
-def _pair_text(pair: TilePair) -> str:
-    return " | ".join(map(_tile_text, pair))
+def _summary(config: BenchConfig, progress: Progress) -> Iterator[str]:
+    if progress.best_us:
+        times = f"{progress.initial_us:8.1f} -> {progress.best_us:8.1f} us"
+        yield f"{config.name!s:38} {times} {progress.tried:4} tried  {_text(progress.entry.tiles)}"
+    for tiles, reason in progress.rejected:
+        yield f"    rejected {_text(tiles)}: {reason}"
 
 
-def _tile_text(tile: Tile) -> str:
-    others = (f"{name}={value}" for name, value in list(to_builtins(tile).items())[3:])
-    return " ".join([f"{tile.block_m}x{tile.block_n}x{tile.block_k}", *others])
+def _text(tiles: TilePair) -> str:
+    options = ("".join(f" {k}={v}" for k, v in list(to_builtins(tile).items())[3:]) for tile in tiles)
+    return " | ".join(f"{t.block_m}x{t.block_n}x{t.block_k}{o}" for t, o in zip(tiles, options, strict=True))
 
 
 @app.command("tune")
@@ -145,17 +106,24 @@ def command(
         int | None, Option(min=1, max=256, help="Compiling processes. [default: all cores but one]")
     ] = None,
     device: Device = "auto",
+    python: Python = None,
     table: Annotated[
         Path | None,
         Option(help="The table to add to. [default: $MOEHUNT_TILES, or ~/.config/moehunt/tiles.json]"),
     ] = None,
 ) -> int:
     """Search the built-in kernels' tiles on this GPU, and write the table that the layer reads."""
-
     chosen = configs.cells(
         listed(shape) or configs.DEFAULT_SHAPES,
         listed(format) or configs.DEFAULT_FORMATS,
         listed(tokens) or configs.DEFAULT_TOKENS,
         tp_size=tp,
     )
-    return tune(chosen, device=device, workers=workers, seconds=parse_duration("--time", time), table=table)
+    seconds = parse_duration("--time", time) or math.inf
+    with Pool("triton", device=device, workers=1, python=python) as timer:
+        if not timer.on_gpu:
+            raise InvalidInput("tuning needs a GPU: the interpreter's time says nothing of a tile's speed")
+        workers = workers or max(1, usable_cores() - 1)
+        with Pool("triton", device=timer.info.device, workers=workers, python=python) as compilers:
+            tune(chosen, timer, compilers, table or user_table_path(), seconds)
+    return 0

@@ -1,14 +1,13 @@
 """The table of supported dtypes, formats and devices. Importing this module does not import Triton."""
 
 from itertools import product
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import torch
 
 from moehunt.cases.scheme import InputQuant, Storage
 from moehunt.cases.spec import DType
-
-DeviceKind = Literal["cpu", "cuda", "rocm"]  # "cpu" is Triton's interpreter
+from moehunt.kernels.tiles import DeviceKind
 
 DTYPE_NAMES: dict[torch.dtype, DType] = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 

@@ -35,6 +35,10 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     up: Tile
     down: Tile
 
+    @property
+    def tiles(self) -> TilePair:
+        return TilePair(self.up, self.down)
+
 
 class _Table(Struct, forbid_unknown_fields=True):
     entries: list[Entry]
@@ -73,7 +77,7 @@ def _tables() -> dict[Key, dict[int, TilePair]]:
     shipped = (entry for path in sorted(SHIPPED.glob("*.json")) for entry in read_table(path))
     tables: dict[Key, dict[int, TilePair]] = {}
     for entry in (*shipped, *own):
-        tables.setdefault(entry.key, {})[entry.tokens] = TilePair(entry.up, entry.down)
+        tables.setdefault(entry.key, {})[entry.tokens] = entry.tiles
     return tables
 
 

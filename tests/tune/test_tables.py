@@ -12,9 +12,9 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.execute.timing.verify import judge_output
 from moehunt.harness.ops.layer.op import LayerOp
-from moehunt.harness.tune.compiling import load_drawn
-from moehunt.harness.tune.moves import is_sensible
-from moehunt.kernels.tiles import GpuInfo, Tile, TilePair
+from moehunt.harness.tune.handlers import load_layer
+from moehunt.harness.tune.neighbors import is_worth_trying
+from moehunt.kernels.tiles import GpuInfo, Tile
 from moehunt.kernels.tuning import tile_table
 
 FORMATS = {"16bit": "bf16", "8bit": "fp8-channel", "8bit_block": "fp8-block", "4bit": "int4"}
@@ -27,16 +27,12 @@ LAYERS = defaultdict(lambda: defaultdict(set))
 for _entry in SHIPPED:
     _key = _entry.key
     _layer = f"{_key.experts}x{_key.top_k}x{_key.hidden}x{_key.intermediate}:{FORMATS[_key.loop]}"
-    LAYERS[_layer][_entry.tokens].add(TilePair(_entry.up, _entry.down))
+    LAYERS[_layer][_entry.tokens].add(_entry.tiles)
 
 
 def test_both_gpus_have_tables_whose_tiles_fit_them():
     assert {entry.key.gpu for entry in SHIPPED} == {"NVIDIA H200", "NVIDIA H100 80GB HBM3"}
-    assert [
-        each
-        for each in SHIPPED
-        if not is_sensible(TilePair(each.up, each.down), each.key, each.tokens, HOPPER)
-    ] == []
+    assert [each for each in SHIPPED if not is_worth_trying(each.tiles, each.key, each.tokens, HOPPER)] == []
 
 
 @pytest.mark.gpu
@@ -44,7 +40,7 @@ def test_both_gpus_have_tables_whose_tiles_fit_them():
 def test_every_shipped_tile_passes_the_judge_at_its_size_and_repeats_its_bits(layer):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the shipped tiles are for Hopper")
-    stored, module = load_drawn(parse_cell(f"{layer}:1:even").layer, "cuda")
+    stored, module = load_layer(parse_cell(f"{layer}:1:even").layer, "cuda")
     for tokens, pairs in LAYERS[layer].items():
         case = parse_cell(f"{layer}:{tokens}:even").case.replace(seed=99)  # not the inputs of the tuning
         problem = generate(case, "cuda", layer=stored).on_target_device()
@@ -66,6 +62,12 @@ def test_the_first_format_still_opens():
         Tile(16, 64, 256, stages=3, tma="w", split_k=2),
     )
     assert second.down == Tile(128, 256, 64, warps=8, stages=3, tma="wxy", group_size_m=8, persistent=1)
+
+
+def test_a_table_is_written_with_the_keys_of_the_first_format(tmp_path):
+    shipped = tile_table.SHIPPED / "h200.json"
+    tile_table.add_to_table(tmp_path / "tiles.json", tile_table.read_table(shipped))
+    assert json.loads((tmp_path / "tiles.json").read_text()) == json.loads(shipped.read_text())
 
 
 def test_adding_keeps_the_other_entries(tmp_path):
