@@ -37,11 +37,7 @@ class RegressionHunt:
         self.record = Run(command="bisect", target=bad_pool.target, started=datetime.now(UTC))
 
     def run(
-        self,
-        only: Sequence[str],
-        limits: Limits,
-        seed: int,
-        progress: Callable[[Events, Limits], Events] = lambda events, limits: events,
+        self, only: Sequence[str], limits: Limits, seed: int, progress: Callable[[Events, Limits], Events]
     ) -> tuple[Finding, FindingPredicate] | None:
         """The first regression, or None within `limits`. The hunt's events pass through `progress`."""
         with TemporaryDirectory(prefix="moehunt-bisect-") as scratch:

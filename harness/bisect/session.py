@@ -2,12 +2,11 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from hypothesis.configuration import set_hypothesis_home_dir
 from msgspec.structs import replace
 
 from moehunt.cases.benchmarks import parse_cell
@@ -23,7 +22,7 @@ from moehunt.harness.bisect.search import Inconclusive, Predicate, RevisionResul
 from moehunt.harness.bisect.speed import SpeedPredicate, Timers
 from moehunt.harness.config.options import RunOptions, choose_seed
 from moehunt.harness.hunt.baseline import Baseline
-from moehunt.harness.hunt.engine import Limits
+from moehunt.harness.hunt.engine import Events, Limits
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.environment import find_environment
 from moehunt.harness.workers.pool import Pool
@@ -53,6 +52,7 @@ class BisectOptions(RunOptions):
     examples: int | None = None
     seconds: float | None = None
     seed: int | None = None
+    progress: Callable[[Events, Limits], Events] = lambda events, limits: events  # draws the hunt's progress
 
 
 def bisect(options: BisectOptions, pools: Sequence[Pool] = ()) -> int:
@@ -63,8 +63,6 @@ def bisect(options: BisectOptions, pools: Sequence[Pool] = ()) -> int:
     with ExitStack() as stack:
         folder = tempfile.TemporaryDirectory(prefix="moehunt-bisect-", ignore_cleanup_errors=True)
         scratch = Path(stack.enter_context(folder)).resolve()
-        set_hypothesis_home_dir(scratch / "hypothesis")  # it would keep a cache in the user's checkout
-        stack.callback(set_hypothesis_home_dir, None)
         if options.package is None:
             repo = repository(target, options.repo, environment)
             history: History = Commits(target, repo, good, bad or "HEAD", scratch)
@@ -137,7 +135,7 @@ def _predicate(options: BisectOptions, checkouts: Checkouts, pools: Sequence[Poo
     log.row("hunting", f"for a case that passes at --good and fails at --bad, with seed {seed}")
     hunt = RegressionHunt(checkouts, pools[0], pools[1], _baseline(options, checkouts))
     limits = Limits(options.examples, options.seconds or (None if options.examples else 60))
-    if found := hunt.run(options.only, limits, seed):
+    if found := hunt.run(options.only, limits, seed, options.progress):
         finding, predicate = found
         if options.out:
             save_finding(finding, finding_path(options.out, finding.id))

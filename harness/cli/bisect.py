@@ -18,6 +18,7 @@ from moehunt.harness.cli.arguments import (
     Timeout,
     Workers,
 )
+from moehunt.harness.cli.running import with_progress
 from moehunt.harness.config.options import parse_duration
 
 app = Typer(add_completion=False, rich_markup_mode=None)
@@ -76,6 +77,6 @@ def command(
         case=case, rounding=rounding, bench=bench, only=only or (),
         examples=examples, seconds=parse_duration("--time", time), seed=seed,
         workers=workers, device=device, python=python, timeout=parse_duration("--timeout", timeout),
-        contract=contract, known=known, out=out,
+        contract=contract, known=known, out=out, progress=with_progress,
     )  # fmt: skip
     return bisect(options)
