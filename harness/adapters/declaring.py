@@ -24,7 +24,7 @@ def require(condition: object, reason: str) -> None:
 
 @contextmanager
 def refusing(message: str, reason: str) -> Iterator[None]:
-    """For a limit that only the library knows, and tells with this message."""
+    """Turns the library's error with this `message` into a refusal with this `reason`."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

@@ -22,7 +22,7 @@ _eager = partial(torch.compiler.set_stance, "force_eager")
 
 @cache
 def _allow_cpu() -> None:
-    """Off a GPU, SGLang has torch code in place of each CUDA kernel, but only its LoRA uses the sort's."""
+    """Without a GPU, selects SGLang's torch fallbacks. That of the sort is in its LoRA code."""
     moved = find_spec("sglang.kernels.ops.moe.virtual_experts") is None
     lora = import_module(f"sglang.kernels.ops.{'lora.moe' if moved else 'moe'}.virtual_experts")
     fused_moe.moe_align_block_size = lambda ids, block, experts, **_: lora._align_block_size_torch(

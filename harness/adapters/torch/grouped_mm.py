@@ -14,7 +14,7 @@ def _route(router_logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor
 
 
 def _sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The slots in their experts' order, and where each expert's end."""
+    """The slots in their experts' order, and the offset at which each expert's rows end."""
     in_order, order = ids.flatten().sort(stable=True)
     every_expert = torch.arange(experts, device=ids.device)
     return order, torch.searchsorted(in_order, every_expert, right=True, out_int32=True)

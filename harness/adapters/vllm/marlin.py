@@ -18,7 +18,7 @@ from moehunt.harness.adapters.vllm.routing import route
 
 # By bits, and whether there are zero points.
 _TYPES = {(4, False): scalar_types.uint4b8, (4, True): scalar_types.uint4, (8, False): scalar_types.uint8b128}
-_BLOCKS_PER_PROCESSOR = 4  # as `fused_marlin_moe` takes when it makes the workspace
+_BLOCKS_PER_SM = 4  # as `fused_marlin_moe` takes when it makes the workspace
 _TAKES_ORDER = "perm" in signature(ops.gptq_marlin_moe_repack).parameters
 _TAKES_ACTIVATION_CONFIG = "activation_config" in signature(fused_marlin_moe).parameters
 
@@ -48,7 +48,7 @@ def _repack(
         marlin_utils.marlin_moe_permute_scales(scale.mT.contiguous(), columns, rows, group or -1),
         zeros,
         None if bias is None else marlin_utils.marlin_permute_bias(bias),
-        marlin_utils.marlin_make_workspace_new(codes.device, _BLOCKS_PER_PROCESSOR),
+        marlin_utils.marlin_make_workspace_new(codes.device, _BLOCKS_PER_SM),
     )
 
 
@@ -64,7 +64,7 @@ def _clamp(limit: float | None, alpha: float, beta: float) -> dict[str, Any]:
     return {"clamp_limit": limit, "gemm1_alpha": alpha, "gemm1_beta": beta}
 
 
-# Blocks share out K by a slot's place in its expert's rows, and vLLM sorts the slots with atomics.
+# Its split of K depends on a slot's row within its expert, and vLLM sorts the slots with atomics.
 @in_vllm(
     atomics=True,
     dtype=HALVES,

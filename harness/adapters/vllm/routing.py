@@ -33,7 +33,7 @@ def route(
         "vLLM routes by sqrtsoftplus only with a bias and without groups",
     )
     router = _router(logits.shape[1], top_k, renormalize, scoring_func, groups, kept_groups, bias, scale)
-    if groups is None and bias is None:  # one CUDA kernel, so the eager time has no more than it must
+    if groups is None and bias is None:  # one CUDA kernel, so the eager time includes nothing extra
         return router.select_experts(hidden_states, logits)  # type: ignore[no-any-return]
     # grouped_topk is compiled for its first few settings only, so its bits would depend on earlier cases.
     with (

@@ -1,4 +1,4 @@
-"""A dump as the judge's problem: the way back from `targets.arguments`."""
+"""A dump as the judge's problem: the inverse of `ops.layer.arguments`."""
 
 import torch
 from torch import Tensor
@@ -16,10 +16,10 @@ def problem_of(case: Case, tensors: Tensors, device: str) -> Problem:
     tensors = {
         name: each.to(reference_device(case, device)) for name, each in tensors.items() if name != "output"
     }
-    places = tensors["expert_map"].tolist() if "expert_map" in tensors else range(case.experts)
+    local_index = tensors["expert_map"].tolist() if "expert_map" in tensors else range(case.experts)
 
     def expert(index: int) -> Mlp:
-        local = max(0, places[index])  # another rank's expert is never used, so any may stand for it
+        local = max(0, local_index[index])  # another rank's expert is never used, so any may stand for it
         return _mlp(case, case.scheme, *(_parts(case, tensors, which, local) for which in (1, 2)))
 
     def cast(name: str, dtype: torch.dtype) -> Tensor | None:

@@ -33,7 +33,7 @@ _AXES = {
 class Dump:
     case: Case  # its sizes and options. Of `expert_map` and the selection bias, only that they are there
     tensors: Tensors
-    device: str  # which gave `output`
+    device: str  # on which `output` was computed
 
 
 def read_dump(path: Path) -> Dump:
@@ -134,7 +134,7 @@ def _quantization(tensors: Tensors, options: dict[str, Any], hidden: int) -> dic
             f"{kind} weights need either a1_scale and a2_scale, or per_act_token, and not both"
         )
     per_tensor = max(scale.numel(), tensors["w2_scale"].numel()) == len(w1)
-    for name in ("w1_scale", "w2_scale"):  # engines leave out the axes of one
+    for name in ("w1_scale", "w2_scale"):  # engines leave out axes of size 1
         tensors[name] = tensors[name][(..., *[None] * (3 - tensors[name].dim()))]
     return values | {
         "weight_scales": "tensor" if per_tensor else "channel",
@@ -177,7 +177,7 @@ def _parts(case: Case, local: int) -> dict[str, Part]:
 
 
 def _with_values(case: Case, tensors: Tensors) -> Case:
-    """Refuses values on which no answer is right."""
+    """Rejects values for which no answer is right, and notes empty slots and repeated ids in the case."""
     for name, tensor in tensors.items():
         pieces = tensor if tensor.dim() == 3 else [tensor]  # an expert at a time, as FP8 must be widened
         if (
@@ -189,8 +189,8 @@ def _with_values(case: Case, tensors: Tensors) -> Case:
         if name.endswith("_zp") and int(tensor.max()) >= 2 ** (case.weight_bits or 8):
             raise InvalidInput(f"tensor {name} must hold one zero point of {case.weight_bits} bits a byte")
     local = len(tensors["w1"])
-    places = tensors.get("expert_map", torch.arange(local))
-    if not local or sorted(places[places != -1].tolist()) != list(range(local)):
+    local_index = tensors.get("expert_map", torch.arange(local))
+    if not local or sorted(local_index[local_index != -1].tolist()) != list(range(local)):
         raise InvalidInput(f"expert_map must name each of w1's {local} experts once, and else hold -1")
     if (ids := tensors.get("topk_ids")) is None:
         return case

@@ -1,4 +1,4 @@
-"""Holding the reference itself to outputs that a model's own library recorded."""
+"""Checking the reference itself against outputs that a model's own library recorded."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reference.layer import USUAL, WEIGHTS_ONLY
 from moehunt.reports.records.findings import Failure
 
-# Of the largest value. Libraries route in fp32 even in a float64 run, which leaves about 1e-7.
+# Relative to the largest value. Libraries route in fp32 even in a float64 run, which leaves about 1e-7.
 TOLERANCE = 1e-6
 _RECORDS = {"output": WEIGHTS_ONLY, "output_act_quant": USUAL}
 

@@ -13,8 +13,8 @@ from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Failure
 from moehunt.reports.render.text import contract_text
 
-# One profile clearly beats another that misses twice as many bits and 5% of all more: the measured gap
-# between the true profile and the runner-up is 16% and more up to hidden 512.
+# A profile clearly beats another whose mismatch rate is at least twice its own plus 5%. The measured gap
+# between the true profile and the runner-up is at least 16%, up to hidden 512.
 CLEAR_RATIO, CLEAR_GAP = 2, 0.05
 # A rounding explains an error if emulating it leaves a quarter of the RMS. A wrong guess adds to it.
 _EXPLAINED = 1 / 16
@@ -116,7 +116,7 @@ def _against_pin(search: RoundingSearch, pinned: Rounding, best: Rounding) -> Ro
 
 
 def narrow_cast(search: RoundingSearch) -> tuple[str, str] | None:
-    """The first rounding to a narrower format than the layer's, if such roundings make the output's error."""
+    """The first rounding to a narrower format than the layer's, if that explains the output's error."""
     if search.outputs < _FEWEST_EXPLAINED:
         return None
     bits = NUMBER_FORMATS[search.problem.dtype].mantissa_bits
@@ -131,13 +131,13 @@ def narrow_cast(search: RoundingSearch) -> tuple[str, str] | None:
 
         found = search.first_to_last(ways)
         noise = search.fit(found).noise
-        # A guess can lower the noise a little by chance. One that counts at least doubles it when taken back.
+        # A guess can lower the noise a little by chance. Removing a real rounding at least doubles it.
         needed = [
             step
             for step in found
             if search.fit({key: found[key] for key in found if key != step}).noise > noise + math.log(2)
         ]
-        # tf32 has fp16's mantissa, and differs from a cast in taking both of a product's operands.
+        # tf32 has fp16's mantissa, and differs from a cast in taking both operands of a GEMM.
         if len(needed) > (name == "tf32") and search.fit(found).square < search.fit({}).square * _EXPLAINED:
             return needed[0], found[needed[0]]
     return None

@@ -146,7 +146,7 @@ class RoundingSearch:
         yield lambda best: self._descend(self.first_to_last(any_way), any_way)
 
     def _moved(self, rounding: Rounding, ways: Callable[[str], Iterable[str]]) -> Rounding:
-        """A rounding one step off lowers the misses too, and no single change then improves on it."""
+        """Tries each rounding at a nearby step: one that is a step off is a local optimum of the search."""
         free = [step for step in self.steps if step not in rounding and ways(step)]
         moves = (
             _with(rounding, step, None) | {other: how}
@@ -163,7 +163,7 @@ class RoundingSearch:
         return [block for block in _BLOCKS if block < k]
 
     def first_to_last(self, ways: Callable[[str], Iterable[str]]) -> Rounding:
-        """Bits agree only once every step is right, but each right step in its turn lowers the noise."""
+        """A greedy search by error size: bits match only once all steps are right, but each lowers it."""
         rounding: Rounding = {}
         for step in self.steps:
             rounding = min(
