@@ -188,9 +188,11 @@ class Case(
 
 FIELD_TYPES = get_type_hints(Case, include_extras=True)
 SIZES = ("tokens", "experts", "top_k", "hidden", "intermediate")
-# The default of each option: every field but the sizes, the seed and the knobs.
+# The default of each option: every field but the sizes, the seed, the knobs and the op.
 DEFAULTS: dict[str, Any] = {
-    each.name: each.default for each in structs.fields(Case) if each.name not in (*SIZES, "seed", "knobs")
+    each.name: each.default
+    for each in structs.fields(Case)
+    if each.name not in (*SIZES, "seed", "knobs", "op")
 }
 
 Stage = Literal["routing", "gate and up", "activation", "down", "combine", "quantizing", "loading"]
@@ -408,5 +410,5 @@ FIELD_TABLE = (
     Field("row_padding", None, drawn=(8, 3), always_drawn=True, recompiles=True, failure_kind="layout"),
     Field("claim", None, draw_weight=1, loader_opt_in=True, own_path=False),
     Field("knobs", None, "other"),
-    Field("op", None, "other", drawn=("layer",)),  # never varied: a target's signature decides it
+    Field("op", None, "other"),  # never varied: a target's signature decides it
 )

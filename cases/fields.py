@@ -58,22 +58,27 @@ def failure_kind(names: Collection[str]) -> FailureKind | None:
     return next((kind for kind in reversed(get_args(FailureKind)) if kind in kinds), None)
 
 
+_FLAT = {*SIZES, "seed", *DEFAULTS}
+
+
 def flatten(case: Case) -> Values:
-    """The fields and the knobs of `case` in one mapping."""
+    """The fields and the knobs of `case` in one mapping. Not the op: a knob may have that name."""
     values = msgspec.structs.asdict(case)
+    del values["op"]
     return values.pop("knobs") | values  # type: ignore[no-any-return]
 
 
-def unflatten(values: Mapping[str, Any]) -> Case:
+def unflatten(values: Mapping[str, Any], op: str = "layer") -> Case:
     """The inverse of `flatten`: a key of `values` that is not a field becomes a knob."""
-    knobs = {name: value for name, value in values.items() if name not in FIELD_TYPES and value is not None}
+    knobs = {name: value for name, value in values.items() if name not in _FLAT and value is not None}
     # msgspec leaves a default out of a file only if it is that very object.
     fields = {
         name: value
         for name, value in values.items()
-        if name in FIELD_TYPES and (name not in DEFAULTS or value != DEFAULTS[name])
+        if name in _FLAT and (name not in DEFAULTS or value != DEFAULTS[name])
     }
-    return Case(**fields, knobs=knobs)
+    case = Case(**fields, knobs=knobs)
+    return case if op == case.op else case.replace(op=op)
 
 
 def parse_value(name: str, value: object) -> Any:
@@ -91,6 +96,8 @@ def parse_value(name: str, value: object) -> Any:
             value.strip() if isinstance(value, str) else value, FIELD_TYPES[name], strict=False
         )
     except (msgspec.ValidationError, UnicodeError) as error:
+        if name == "op":
+            raise InvalidInput(unknown(name, value, OPS)) from error
         if not is_number:
             raise InvalidInput(unknown(name, value, OPTIONS[name])) from error
         raise InvalidInput(f"{name} cannot be {value!r}: {str(error).replace('`', '').lower()}") from error
@@ -112,9 +119,7 @@ def describe(case: Case) -> str:
     """`case` in one line: the sizes and the dtype that its op has, then its active options."""
     op = OPS[case.op]
     sizes = [_describe_size(name, getattr(case, name)) for name in op.sizes]
-    options = [
-        setting(name, value) for name, value in active_options(case).items() if name not in (op.dtype, "op")
-    ]
+    options = [setting(name, value) for name, value in active_options(case).items() if name != op.dtype]
     return ", ".join([*sizes, getattr(case, op.dtype), *options])
 
 

@@ -60,9 +60,11 @@ class Space:
         limits: The values that each field may have; a field without a limit may have any. A name that
             is not a field of `Case` is a knob, which the target gets as a parameter of its own.
         rules: Constraints of this target, beyond `constraints.RULES`.
+        op: What the target computes.
     """
 
-    def __init__(self, limits: Mapping[str, Limit], rules: Sequence[Rule] = ()) -> None:
+    def __init__(self, limits: Mapping[str, Limit], rules: Sequence[Rule] = (), op: str = "layer") -> None:
+        self.op = op
         self.limits: dict[str, Limit] = {**SIZE_RANGES, **limits}
         self.extra_rules = tuple(rules)
         self.options = OPTIONS | {
@@ -80,7 +82,7 @@ class Space:
             name: tuple(value for value in values if self.allows(name, value))
             for name, values in only.items()
         }
-        return Space(self.limits | kept, self.extra_rules) if all(kept.values()) else None
+        return Space(self.limits | kept, self.extra_rules, self.op) if all(kept.values()) else None
 
     def allows(self, name: str, value: object) -> bool:
         """Whether the limits let field or knob `name` have `value`. The rules are not checked."""
@@ -98,6 +100,8 @@ class Space:
 
     def why_unsupported(self, case: Case) -> str | None:
         """Why `case` is not in this space, or None if it is. Another target's knobs are ignored."""
+        if case.op != self.op:
+            return f"it is a {self.op}, and the case is for a {case.op}"
         values = flatten(case)
         for name, limit in self.limits.items():
             if name in values and values[name] not in limit:
@@ -125,7 +129,7 @@ class Space:
         fixed = {name for name, limit in self.limits.items() if isinstance(limit, tuple) and len(limit) == 1}
         self._fit_format(values, fixed.union(keep))
         repaired = self._repair(values, frozenset(fixed.union(keep)), count())
-        return None if repaired is None else unflatten(repaired)
+        return None if repaired is None else unflatten(repaired, self.op)
 
     def _fit_format(self, values: Values, locked: Collection[str]) -> None:
         """Gives the format's options values that it can hold. The search would spend all its steps on it."""

@@ -123,7 +123,7 @@ def function_limits(op: str, named: Collection[str], optional: Collection[str]) 
     """The values of each case field that a function gets. What it does not name stays at its default."""
     free = [name for name in drawn_for(named) if has_field(op, name)]
     limits: Limits = {name: (default,) for name, default in DEFAULTS.items() if name not in free}
-    limits |= {name: (1,) for name in SIZES if name not in OPS[op].sizes} | {"op": (op,)}
+    limits |= {name: (1,) for name in SIZES if name not in OPS[op].sizes}
     limits["routing"] = routings(named)
     if "scoring_func" in named:
         limits["scoring_func"] = ("softmax", "sigmoid")
@@ -197,9 +197,7 @@ def function_rules(named: Collection[str]) -> Iterator[Rule]:
 def loader_limits(named: Collection[str]) -> Limits:
     """A loader gets every family and format, and other ways to route only if its `supports` asks."""
     unnamed = [name for name in ("tp_size", "ep_size") if name not in named]
-    fixed = {
-        name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, "op", "expert_map", "group_score", *unnamed)
-    }
+    fixed = {name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, "expert_map", "group_score", *unnamed)}
     return fixed | {"family": OPTIONS["family"][1:], "routing": ("router",)}
 
 

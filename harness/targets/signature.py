@@ -26,6 +26,7 @@ class Signature:
     parameters: tuple[str, ...]  # those that the harness passes, knobs included
     limits: dict[str, Limit]
     atomics: bool  # its sums have no fixed order, so two calls may differ within the budget
+    op: str = "layer"
 
     @property
     def is_loader(self) -> bool:
@@ -33,7 +34,7 @@ class Signature:
 
     def space(self) -> Space:
         rules = parameters.loader_rules if self.is_loader else parameters.function_rules
-        return Space(self.limits, list(rules(self.parameters)))
+        return Space(self.limits, list(rules(self.parameters)), self.op)
 
 
 def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
@@ -79,7 +80,7 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
         limits["row_padding"] = (0,)
     limits |= knobs | _claims(supports.get("claims", ()), is_loader=is_loader, gpu=gpu)
     return Signature(
-        getattr(inner, "__name__", type(inner).__name__), named, limits, bool(supports.get("atomics"))
+        getattr(inner, "__name__", type(inner).__name__), named, limits, bool(supports.get("atomics")), op
     )
 
 

@@ -62,8 +62,10 @@ def valid_case(case: object) -> Case:
     if not isinstance(case, Case):
         raise InvalidInput(f"a case is a Case, not {type(case).__name__}; draw one with @given(cases(...))")
     fields = msgspec.structs.asdict(case)
-    knobs = fields.pop("knobs")
-    return checked_case(unflatten(knobs | {name: parse_value(name, value) for name, value in fields.items()}))
+    knobs, op = fields.pop("knobs"), parse_value("op", fields.pop("op"))
+    return checked_case(
+        unflatten(knobs | {name: parse_value(name, value) for name, value in fields.items()}, op)
+    )
 
 
 @contextmanager

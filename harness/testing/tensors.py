@@ -58,4 +58,4 @@ def _taking(functions: list[targets.Target], case: Case) -> targets.Target:
 def _why_no_function_takes(case: Case) -> str | None:
     weight_only = case.format == "int" and case.input_quant is None
     rules = function_rules(["weight_bits"] if weight_only else [])
-    return Space({}, list(rules)).why_unsupported(case)
+    return Space({}, list(rules), case.op).why_unsupported(case)

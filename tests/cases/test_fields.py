@@ -26,7 +26,7 @@ def test_every_field_has_one_row_in_order():
     assert tuple(field.name for field in FIELD_TABLE) == Case.__struct_fields__
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "op"])
+@pytest.mark.parametrize("name", OPTIONS)
 def test_every_option_has_values_that_a_valid_case_can_have(name):
     assert len(OPTIONS[name]) > 1
     for value in OPTIONS[name]:

@@ -174,3 +174,15 @@ def test_the_op_follows_from_the_names_unless_supports_says_otherwise():
             read_signature(gate, gpu=False)
     with pytest.raises(InvalidInput, match="unknown router parameter 'activation'"):
         read_signature(lambda router_logits, top_k, activation: None, gpu=False)
+
+
+def test_a_layers_own_knob_may_still_be_called_op():
+    minimal, seen = function("minimal"), set()
+
+    def layer(hidden_states, w1, w2, topk_weights, topk_ids, op):
+        seen.add(op)
+        return minimal(hidden_states, w1, w2, topk_weights, topk_ids)
+
+    layer.supports = {"knobs": {"op": ["fused", "router"]}}
+    judge = Judge(layer)
+    assert ({judge(case).failure for case in judge.cases(8)}, seen) == ({None}, {"fused", "router"})

@@ -48,7 +48,7 @@ class Steering:
         if suspect == "format":
             self._tried["format", refused.format] += 1
         if not unproven:  # it refuses a combination
-            replaced = [name for name in values if name not in ("seed", "op") and rng.random() < 0.5]
+            replaced = [name for name in values if name != "seed" and rng.random() < 0.5]
         elif refusals < 3 and likeliest and rng.random() < 0.8:
             replaced = likeliest
         elif refusals < 3:  # one unproven value stays, to learn about it
