@@ -16,7 +16,7 @@ from moehunt.harness.cli.running import running
 from moehunt.harness.config.options import RunOptions
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.hunt.session import search
+from moehunt.harness.hunt.session import explore
 
 ALLOWED_GROWTH = 0.2
 STEPS = 10
@@ -53,7 +53,8 @@ def main() -> int:
                     print(f"{judged:>8,}", *(f"{each:9.1f}" for each in rows[-1]), flush=True)
 
             print(f"{'cases':>8} {'hunt':>9} {'workers':>9} {'together':>9}  (MiB)")
-            search(engine, engine.spaces, Limits(examples=options.examples), options.seed, (), measure)
+            for _ in explore(engine, engine.spaces, Limits(examples=options.examples), options.seed):
+                measure()
     if len(rows) < STEPS:
         sys.exit("the hunt ended early")
     growth = [last / first - 1 for first, last in zip(rows[0], rows[-1], strict=True)]

@@ -15,15 +15,6 @@ from moehunt.reports.records.findings import Failure, Source
 
 # A correct kernel fails these now and then by chance, so a failure must repeat on other seeds.
 STATISTICAL_CHECKS = ("rms", "mean", "rounding", "contract")
-# A target could ignore these and still return a tensor, so a case covers one only if that would have failed.
-IGNORABLE_OPTIONS = frozenset(
-    (
-        "scoring_func renormalize num_expert_group topk_group group_score e_score_correction_bias "
-        "routed_scaling_factor router_jitter_noise apply_router_weight_on_input activation "
-        "swiglu_limit swiglu_alpha swiglu_beta w1_bias w2_bias shared_experts shared_gate expert_map "
-        "zero_points act_order input_quant"
-    ).split()
-)
 # A run records the version of each of these that the target has imported.
 LIBRARIES = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel")
 INCONCLUSIVE_REASON = "the error budget exceeds the output"

@@ -11,7 +11,7 @@ from moehunt.cases.fields import describe
 from moehunt.harness.bisect.history import Checkouts
 from moehunt.harness.bisect.search import Predicate, ResultPair, RevisionResult
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
-from moehunt.harness.hunt.replay import entries_for
+from moehunt.harness.hunt.replay import functions_for
 from moehunt.harness.hunt.tasks import supporting_functions
 from moehunt.harness.hunt.triage.attempts import VALUES, symptom_of
 from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
@@ -99,7 +99,7 @@ class FindingPredicate(Predicate):
         after = [
             CheckJob(case, index) for case in saved.after for index in supporting_functions(spaces, case)[:1]
         ]
-        indices = entries_for(saved, info, spaces)
+        indices = functions_for(saved, info, spaces)
         lost = [each for each, _ in self._baseline.losses(info) if self._failure and self._matches(each)]
         refusal = Verdict("refused", refusal=str(spaces[-1].why_unsupported(saved.case)))
         while lost:  # a pinned parameter or function is gone, which no call can show

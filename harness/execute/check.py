@@ -26,7 +26,7 @@ from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.ops.registry import generate_op
 from moehunt.harness.targets.target import Bound, Checkpoint, Target
 from moehunt.reference.arithmetic.emulation import Emulation
-from moehunt.reports.records.findings import Failure, Source
+from moehunt.reports.records.findings import LOADING_STAGE, Failure, Source
 
 _CONFIRMATIONS = 2  # fresh seeds on which a statistical check must fail too
 _CORRUPTIONS = {
@@ -116,7 +116,7 @@ class CaseRunner:
         except Refused as refusal:
             return Verdict("passed") if job.case.damage else Verdict("refused", refusal=str(refusal))
         except Failed as failed:
-            rejected = (failed.failure.check, failed.failure.stage) == ("exception", "loading")
+            rejected = (failed.failure.check, failed.failure.stage) == ("exception", LOADING_STAGE)
             return Verdict("passed") if job.case.damage and rejected else Verdict("failed", failed.failure)
 
     def _judge(self, job: CheckJob) -> Verdict:
@@ -206,5 +206,5 @@ def _tokens(captured: Captured) -> slice:
 def _accepted_corruption(damage: str) -> Failure:
     summary = f"it loads a checkpoint that {_CORRUPTIONS[damage]}"
     return Failure(
-        check="damage", kind="wrongly accepted input", stage="loading", summary=summary, site=damage
+        check="damage", kind="wrongly accepted input", stage=LOADING_STAGE, summary=summary, site=damage
     )

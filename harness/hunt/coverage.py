@@ -7,7 +7,6 @@ from moehunt.cases.case import DEFAULTS, Case
 from moehunt.cases.fields import NEEDS_PROOF, flatten
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
-from moehunt.harness.hunt.tasks import op_of
 from moehunt.harness.jobs import Verdict
 from moehunt.reports.records.run import OptionResult, PathResult, Run
 
@@ -26,8 +25,7 @@ class Coverage:
             for name in dict.fromkeys(name for space in spaces for name in space.options)
             for space in spaces
             for value in space.options.get(name, ())
-            if (name == OPS[op_of(space)].dtype or value != DEFAULTS.get(name))
-            and name != "op"
+            if (name == OPS[space.op].dtype or value != DEFAULTS.get(name))
             and (name, value) != _ONE_GROUP
             and space.reaches(name, value)
         }

@@ -30,7 +30,7 @@ from moehunt.reports.records.findings import CaseFile, Failure
 _WORST_FIRST = ("failed", "passed", "inconclusive", "refused")
 
 
-def entries_for(saved: CaseFile, info: TargetInfo, spaces: Sequence[Space | None]) -> list[int]:
+def functions_for(saved: CaseFile, info: TargetInfo, spaces: Sequence[Space | None]) -> list[int]:
     """The indices of the target's functions that can run the saved case."""
     if saved.source and saved.case.family:  # a real checkpoint may have values that no hunt draws
         return [index for index, signature in enumerate(info.signatures) if signature.is_loader]
@@ -69,7 +69,7 @@ def worst_verdict(engine: Engine, saved: CaseFile, *, confirm: bool) -> tuple[Ve
         return Verdict("failed", failure), None
     if reason := lack_of_memory(saved, engine.info):
         return Verdict("refused", refusal=reason), None
-    functions = entries_for(saved, engine.info, engine.spaces)
+    functions = functions_for(saved, engine.info, engine.spaces)
     results = [_run(engine, saved, index, confirm) for index in functions]
     worst = min(results, key=lambda each: _WORST_FIRST.index(each.verdict.outcome), default=None)
     if worst and worst.verdict.outcome != "refused":

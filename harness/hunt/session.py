@@ -1,6 +1,6 @@
 """The library's entry points: open an engine for a target, then hunt or fingerprint with it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from itertools import chain
@@ -94,14 +94,6 @@ def explore(
                     schedule.judged(event.task)
                 engine.run.sweep_finished = schedule.sweep_finished
             yield event
-
-
-def search(
-    engine: Engine, spaces: list[Space], limits: Limits, seed: int, saved: tuple[()], step: Callable[[], None]
-) -> None:
-    """`explore` to its end, calling `step` after each event."""
-    for _ in explore(engine, spaces, limits, seed, saved):
-        step()
 
 
 def fingerprint(engine: Engine, only: Sequence[str]) -> Events:

@@ -34,16 +34,8 @@ class Task:
     follows: int | None = None  # how many failed or refused cases led to this one; None: derive none from it
 
 
-def op_of(space: Space) -> str:
-    return str(space.simplest("op"))
-
-
 def supporting_functions(spaces: Sequence[Space | None], case: Case) -> list[int]:
-    return [
-        index
-        for index, space in enumerate(spaces)
-        if space and op_of(space) == case.op and space.why_unsupported(case) is None
-    ]
+    return [index for index, space in enumerate(spaces) if space and space.why_unsupported(case) is None]
 
 
 def earlier_calls(spaces: Sequence[Space], cases: Sequence[Case]) -> list[CheckJob]:
@@ -57,7 +49,7 @@ def adapted(spaces: Sequence[Space | None], shipped: CaseFile) -> CaseFile:
     if shipped.after or supporting_functions(spaces, case):
         return shipped
     kept = [*SIZES, *active_options(case).keys() - {"routing", "family"}]
-    nearest = (each.nearest_valid(flatten(case), kept) for each in spaces if each and op_of(each) == case.op)
+    nearest = (each.nearest_valid(flatten(case), kept) for each in spaces if each and each.op == case.op)
     return structs.replace(shipped, case=next(filter(None, nearest), case))
 
 

@@ -17,7 +17,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.config.options import RunOptions, parse_duration, parse_only
 from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.events import Event, FindingFound, FindingSeenAgain, ProbeFinished
-from moehunt.harness.hunt.replay import entries_for, lack_of_memory, still_missing, tries
+from moehunt.harness.hunt.replay import functions_for, lack_of_memory, still_missing, tries
 from moehunt.harness.hunt.session import explore
 from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
 from moehunt.harness.jobs import INCONCLUSIVE_REASON, InternalError, Verdict
@@ -127,7 +127,7 @@ class TargetSession:
         engine = self._engine
         if failure := still_missing(engine, saved):
             engine.add_broken_contract(failure, saved.case)
-        tasks = [self._task(saved, index) for index in entries_for(saved, engine.info, self._spaces)]
+        tasks = [self._task(saved, index) for index in functions_for(saved, engine.info, self._spaces)]
         if tasks and (reason := lack_of_memory(saved, engine.info)):
             return self._consume(engine.events())[0], [Verdict("refused", refusal=reason)]
         return self._consume(engine.work(tasks * tries(saved), Limits()))

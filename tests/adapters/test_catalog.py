@@ -15,7 +15,7 @@ PYPROJECT = """
 name = "little-moe"
 version = "1.2.3"
 
-[project.function_index-points."moehunt.targets"]
+[project.entry-points."moehunt.targets"]
 little = "little_moe.kernel:in_fp32"
 torch = "little_moe.kernel:in_fp32"
 """

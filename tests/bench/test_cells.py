@@ -9,7 +9,7 @@ from support import DEVICE, Judge
 from moehunt.cases.benchmarks import FORMATS, cells, parse_cell
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import REAL_SHAPES
-from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.rng import HashRng
 from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.adapters.builtin.layer import ENTRIES
 from moehunt.harness.execute.loop import load_functions
@@ -70,7 +70,7 @@ def test_a_bad_cell_names_its_cause(text, cause):
 def test_a_loader_and_a_function_get_the_same_weights(format):
     cell, decode = parse_cell(f"2x1x256x128:{format}:1:even"), Decoder(torch.device("cpu"))
     cases = cell.case, next(cell.forms(loader=False))
-    loaded, plain = (generate_layer(case, Noise("0")).experts[1].projections for case in cases)
+    loaded, plain = (generate_layer(case, HashRng("0")).experts[1].projections for case in cases)
     assert all(torch.equal(decode(loaded[role]).weight, decode(plain[role]).weight) for role in loaded)
 
 

@@ -21,6 +21,7 @@ from moehunt.harness.judge.guards import outputs_of
 from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.targets.target import Target, Watch
+from moehunt.reports.records.findings import NONDETERMINISM
 
 _HOST = '"cpu"'  # where the right answers lie
 _REPEATS = 50  # for a race, or a finding that did not show every time
@@ -129,7 +130,7 @@ def _check_for(
         }
     if failure.check == "inputs":
         return "check_inputs_unchanged", {}
-    if failure.kind == "nondeterminism":
+    if failure.kind == NONDETERMINISM:
         return "check_repeats", {"calls": _REPEATS}
     if failure.check in ("repeat", "bounds", "crash", "hang"):
         return "check_memory", {"atomics": atomics}

@@ -16,7 +16,7 @@ from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.tensors.problem import Problem
-from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.rng import HashRng
 from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.execute import triton_usage
@@ -114,7 +114,7 @@ class LayerWeights:
         return loaded
 
     def _generate(self, case: Case) -> StoredLayer:
-        return generate_layer(case, Noise(str(case.seed), self.device))
+        return generate_layer(case, HashRng(str(case.seed), self.device))
 
     def _load(self, target: TimedTarget, function: Target, case: Case) -> _Loaded:
         problem = self.problem(case.replace(tokens=1))

@@ -11,7 +11,6 @@ from time import monotonic
 
 from moehunt.cases.case import SIZES
 from moehunt.cases.fields import VARIANTS, active_options, flatten
-from moehunt.harness.hunt.tasks import op_of
 from moehunt.harness.hunt.triage.attempts import Attempt, AttemptRunner
 
 _SECONDS = 45  # after that, the smallest case so far is the answer
@@ -74,7 +73,7 @@ class Shrinker:
         self._try(
             self._runner.varied(self.best.with_case(self.best.case, function_index=each), {}, ())
             for each, space in enumerate(self._runner.spaces[: self.best.job.function_index])
-            if each not in avoided and op_of(space) == self.best.case.op
+            if each not in avoided and space.op == self.best.case.op
         )
 
     def _without(self, names: list[str]) -> Attempt | None:
