@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.versioned import load, store
 from moehunt.reports.records.findings import Finding
@@ -18,6 +19,7 @@ StopReason = Literal["done", "examples", "time", "refusals", "interrupt", "error
 class Counts(Struct, kw_only=True):
     judged: int = 0  # passed or failed
     failed: int = 0
+    passed_with_tokens: int | None = None  # None: the run is from before this was recorded
     refused: int = 0
     inconclusive: int = field(default=0, name="without_signal")  # the budget was larger than the output
     probes: int = 0  # saved cases, and those run to shrink, explain or fingerprint
@@ -63,6 +65,16 @@ class FaultResult(Struct, kw_only=True):
         return self.planted and not caught
 
 
+class Recheck(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What became of a saved or a known finding's case when a run tried it again."""
+
+    finding: str
+    case: Case
+    after: tuple[Case, ...] = ()
+    outcome: Literal["passed", "failed", "failed_otherwise", "refused", "inconclusive"]
+    detail: str = ""  # the other failure, or the reason for the refusal
+
+
 class Shard(Struct, frozen=True):
     """One of `count` runs that split the cases of a seed between them."""
 
@@ -79,6 +91,9 @@ class Run(Struct, kw_only=True):
     started: datetime
     seed: int | None = None
     shard: Shard | None = None
+    directory: str = ""  # where it was started, and where its commands are to be run
+    flags: list[str] = field(default_factory=list)  # of the command line: those that a verdict depends on
+    only: list[str] = field(default_factory=list)  # the KEY=VALUE filters that narrowed it
     seconds: float = 0.0
     stopped_by: StopReason = "done"
     sweep_finished: bool | None = None  # every pair of options was tried; None: the run has no sweep
@@ -91,6 +106,7 @@ class Run(Struct, kw_only=True):
     roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)  # known findings that no longer fail
+    rechecks: list[Recheck] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what was left out, and why
     faults: list[FaultResult] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
