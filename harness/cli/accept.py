@@ -8,8 +8,7 @@ from typer import Argument, Option, Typer
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli import arguments as args
 from moehunt.harness.config.editing import add_known
-from moehunt.harness.config.known import known_from
-from moehunt.harness.config.table import find_settings
+from moehunt.harness.config.table import find_settings, known_from
 from moehunt.harness.hunt.baseline import known_in_json, own_file
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports.records.findings import load_case

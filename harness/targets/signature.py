@@ -27,6 +27,8 @@ class Signature:
     limits: dict[str, Limit]
     atomics: bool  # its sums have no fixed order, so two calls may differ within the budget
     op: str = "layer"
+    ignored: tuple[str, ...] = ()  # parameters that moehunt does not know, which keep their defaults
+    untested_claims: tuple[str, ...] = ()  # those that need a GPU, where there is none
 
     @property
     def is_loader(self) -> bool:
@@ -78,9 +80,16 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
             raise InvalidInput(unknown("key in supports", name, [*_SWITCHES, *SIZES, *OPTIONS]))
     if supports.get("contiguous"):
         limits["row_padding"] = (0,)
-    limits |= knobs | _claims(supports.get("claims", ()), is_loader=is_loader, gpu=gpu)
+    claims = supports.get("claims", ())
+    limits |= knobs | _claims(claims, is_loader=is_loader, gpu=gpu)
     return Signature(
-        getattr(inner, "__name__", type(inner).__name__), named, limits, bool(supports.get("atomics")), op
+        getattr(inner, "__name__", type(inner).__name__),
+        named,
+        limits,
+        bool(supports.get("atomics")),
+        op,
+        ignored=tuple(name for name in optional if name not in named),
+        untested_claims=tuple(each for each in _GPU_CLAIMS if not gpu and each in listed(claims)),
     )
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.config.places import upwards
-from moehunt.harness.config.table import OPTIONS, Settings, find_settings, overridden
+from moehunt.harness.config.table import OPTIONS, Settings, find_settings, overridden, upwards
 from moehunt.harness.config.values import setting
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.session import SAVED_CASES

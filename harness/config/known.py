@@ -1,1 +1,0 @@
-from moehunt.harness.config.table import known_from as known_from

@@ -1,1 +1,0 @@
-from moehunt.harness.config.table import upwards as upwards
