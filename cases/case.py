@@ -118,7 +118,13 @@ class Case(
 
     claim: (
         Literal[
-            "independent_tokens", "token_order", "expert_order", "cuda_graph", "compile", "bounded_compiles"
+            "independent_tokens",
+            "token_order",
+            "expert_order",
+            "cuda_graph",
+            "compile",
+            "bounded_compiles",
+            "weight_updates",
         ]
         | None
     ) = None

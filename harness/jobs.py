@@ -17,6 +17,11 @@ from moehunt.reports.records.findings import Failure, Source
 STATISTICAL_CHECKS = ("rms", "mean", "rounding", "contract")
 # A run records the version of each of these that the target has imported.
 LIBRARIES = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel")
+FEWEST_ROUNDING_TOKENS = 4  # to identify a rounding from, since errors cluster by token
+
+# The stages of a failure that the first call did not show.
+SECOND_CALL, REPEATED_CALLS = "second call", "repeated calls"
+
 INCONCLUSIVE_REASON = "the error budget exceeds the output"
 
 R = TypeVar("R")
@@ -134,6 +139,7 @@ class RoundingQuery:
     # The (step, how) pairs that are allowed beyond the default policy. None allows all.
     accepted: frozenset[tuple[str, str]] | None = frozenset()
     pinned: Rounding | None = None  # replaces the default policy
+    repeat_small: bool = True  # a batch too small to show a rounding is run several times, on new values
 
 
 @dataclass(frozen=True)
@@ -177,6 +183,7 @@ class CheckJob(CaseJob[Verdict]):
     options_to_prove: frozenset[str] = frozenset()  # options for which to see if ignoring them would fail
     rounding: RoundingQuery | None = None
     captured: Captured | None = None
+    second_call: bool = True  # also call it again with the same shapes and new values
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,49 @@
 """The handlers for jobs that call the target on one case."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from msgspec import structs
 
 from moehunt.cases.checkpoints.read import locate, read_layer
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.execute.dumps.problem import problem_of
 from moehunt.harness.execute.dumps.reading import read_dump
-from moehunt.harness.jobs import STATISTICAL_CHECKS, AllcloseJob, Captured, CheckJob, ScriptJob, Verdict
+from moehunt.harness.jobs import (
+    REPEATED_CALLS,
+    SECOND_CALL,
+    STATISTICAL_CHECKS,
+    AllcloseJob,
+    Captured,
+    CheckJob,
+    RoundingQuery,
+    ScriptJob,
+    Verdict,
+)
 from moehunt.harness.judge.claims import CLAIMS, ClaimTest, broken_claim
-from moehunt.harness.judge.diagnose import diagnosed, proven_options
-from moehunt.harness.judge.guards import GuardedCalls
-from moehunt.harness.judge.op import Op
-from moehunt.harness.judge.outputs import Outputs, by_name
+from moehunt.harness.judge.diagnose import blamed_on_masked_load, blamed_on_stride, diagnosed, proven_options
+from moehunt.harness.judge.guards import GuardedCalls, outputs_of
+from moehunt.harness.judge.op import STALE, Op, RoundingReport, reseeded, small_batches
+from moehunt.harness.judge.outputs import Outputs, by_name, in_batches
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.judge.watch import Watcher
 from moehunt.harness.ops.layer.edits import with_options_of
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.ops.registry import generate_op
-from moehunt.harness.targets.target import Bound, Checkpoint, Target
+from moehunt.harness.targets.target import PADDED_INPUTS, Bound, Checkpoint, Target
+from moehunt.kernels.interpreter.masked_loads import poisoning
 from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reports.records.findings import LOADING_STAGE, Failure, Source
 
 _CONFIRMATIONS = 2  # fresh seeds on which a statistical check must fail too
+_ALWAYS_EXPLAINED = ("exception", "bounds")
+_EXPLAINED = (*_ALWAYS_EXPLAINED, "repeat", "finite", "budget")
 _CORRUPTIONS = {
     "missing_expert": "lacks an expert",
     "missing_scale": "lacks a scale",
@@ -64,7 +79,13 @@ class CaseRunner:
     @torch.no_grad()
     def run(self, job: CheckJob) -> Verdict:
         self.watch.longest = 0.0
-        return replace(self._confirmed(job), seconds=self.watch.longest)
+        verdict = self._confirmed(job)
+        # Wrong values are common while shrinking, so their cause is sought only on request.
+        if (failure := verdict.failure) and failure.check in (
+            _EXPLAINED if job.explain else _ALWAYS_EXPLAINED
+        ):
+            verdict = replace(verdict, failure=self._with_cause(job, failure))
+        return replace(verdict, seconds=self.watch.longest)
 
     @torch.no_grad()
     def write_script(self, job: ScriptJob) -> Path:
@@ -109,17 +130,40 @@ class CaseRunner:
                     )
         return verdict
 
-    def _verdict(self, job: CheckJob) -> Verdict:
+    def _with_cause(self, job: CheckJob, failure: Failure) -> Failure:
+        """Reruns the case without padded rows, then without the interpreter's poison, to find the cause."""
+
+        def fails(padded: Sequence[str] = PADDED_INPUTS) -> bool:
+            return self._verdict(replace(job, explain=False, rounding=None), padded).failure is not None
+
+        blamed = failure
+        if job.case.row_padding and self.watch.device_works():
+            given = self.op_for(job).call_arguments()
+            blamed = blamed_on_stride(
+                failure, [name for name in PADDED_INPUTS if given.get(name) is not None], fails
+            )
+        zeroed = self.targets[job.function_index].signature.zero_masked_loads
+        interpreted = self._device == "cpu" and "triton" in sys.modules
+        if blamed is failure and failure.check != "exception" and interpreted and not zeroed:
+            blamed = blamed_on_masked_load(failure, fails)
+        return blamed
+
+    def _verdict(self, job: CheckJob, padded: Sequence[str] = PADDED_INPUTS) -> Verdict:
         """A loader passes a corrupted checkpoint by raising."""
         try:
-            return self._judge(job)
+            with (
+                poisoning(False)
+                if self.targets[job.function_index].signature.zero_masked_loads
+                else nullcontext()
+            ):
+                return self._judge(job, padded)
         except Refused as refusal:
             return Verdict("passed") if job.case.damage else Verdict("refused", refusal=str(refusal))
         except Failed as failed:
             rejected = (failed.failure.check, failed.failure.stage) == ("exception", LOADING_STAGE)
             return Verdict("passed") if job.case.damage and rejected else Verdict("failed", failed.failure)
 
-    def _judge(self, job: CheckJob) -> Verdict:
+    def _judge(self, job: CheckJob, padded: Sequence[str]) -> Verdict:
         op, target = self.op_for(job), self.targets[job.function_index]
         atomics = target.signature.atomics
         if job.captured and job.captured.output:
@@ -128,28 +172,53 @@ class CaseRunner:
         with target.bind(op, self.watch) as bound:
             if job.case.damage:
                 return Verdict("failed", _accepted_corruption(job.case.damage))
-            for outputs in GuardedCalls(bound, op, self.watch).repeated(atomics=atomics):
+            calls = GuardedCalls(bound, op, self.watch, padded)
+            for outputs in calls.repeated(atomics=atomics):
                 verdict = _values(job, op, outputs)
-                if verdict.failure:
-                    return verdict
-            failure = self._check_claim(op, bound, atomics)
-        if job.rounding and not (failure or atomics) and (report := op.read_rounding(outputs, job.rounding)):
-            failure = report.failure
+            latest = op
+            if job.second_call and job.case.tokens and not job.captured:
+                latest = op.next_call()
+                with _reported_as(
+                    SECOND_CALL, "the first call passes; a second has the same shapes and new values"
+                ):
+                    _values(job, latest, calls.with_values(latest.call_arguments()))
+            if job.case.claim == "weight_updates":
+                _check_weight_updates(latest, calls, target)
+            elif job.case.claim:
+                self._check_claim(job.case.claim, op, bound, atomics)
+            report = (
+                self._rounding(job, job.rounding, op, outputs, bound)
+                if job.rounding and not atomics
+                else None
+            )
+        if report:
             verdict = replace(
                 verdict, rounding=report.rounding, hint=report.hint, unread=report.rounding is None
             )
-        if failure:
-            verdict = replace(verdict, outcome="failed", failure=failure)
+        if report and report.failure:
+            verdict = replace(verdict, outcome="failed", failure=report.failure)
         return replace(verdict, proven_options=proven_options(job.options_to_prove, op, outputs))
 
-    def _check_claim(self, op: Op, bound: Bound, atomics: bool) -> Failure | None:
-        if (claim := op.case.claim) is None:
-            return None
+    def _rounding(
+        self, job: CheckJob, query: RoundingQuery, op: Op, outputs: list[Outputs], bound: Bound
+    ) -> RoundingReport | None:
+        if query.repeat_small and not job.captured and (whole := small_batches(op)):
+            ranks = [in_batches(rank, job.case.tokens, op.per_token()) for rank in bound.ranks]
+            with _reported_as(
+                REPEATED_CALLS, "the first call passes; this is over several calls of its size"
+            ):
+                with self.watch(REPEATED_CALLS):
+                    results = [rank(bound.arguments | whole.call_arguments()) for rank in ranks]
+                op, outputs = whole, [outputs_of(whole, each) for each in results]
+                _values(job, op, outputs)
+        return op.read_rounding(outputs, query)
+
+    def _check_claim(self, claim: str, op: Op, bound: Bound, atomics: bool) -> None:
         names = list(op.output_specs())
         test = ClaimTest(
             ranks=bound.ranks,
             arguments=bound.arguments,
-            per_token=[name for name, value in op.call_arguments().items() if isinstance(value, Tensor)],
+            per_token=op.per_token(),
             experts=op.case.experts,
             atomics=atomics,
             watch=self.watch,
@@ -157,11 +226,7 @@ class CaseRunner:
             is_right=lambda outputs: op.compare(outputs).error_ratio <= 1,
         )
         if summary := broken_claim(claim, test):
-            evidence = f"it claims {claim}"
-            return Failure(
-                check="claim", kind=CLAIMS[claim][0], summary=summary, site=claim, evidence=evidence
-            )
-        return None
+            raise _broken(claim, CLAIMS[claim][0], summary)
 
     @torch.no_grad()
     def allclose(self, job: AllcloseJob) -> bool:
@@ -178,16 +243,44 @@ class CaseRunner:
 
 
 def _values(job: CheckJob, op: Op, outputs: Sequence[Outputs]) -> Verdict:
+    """Raises `Failed` for wrong ones."""
     comparison = op.compare(outputs)
-    failure = comparison.failure
-    if failure and job.explain:
-        failure = diagnosed(failure, op, outputs, job.suspect)
+    if failure := comparison.failure:
+        raise Failed(diagnosed(failure, op, outputs, job.suspect) if job.explain else failure)
     return Verdict(
-        "failed" if failure else "passed" if comparison.conclusive else "inconclusive",
-        failure,
+        "passed" if comparison.conclusive else "inconclusive",
         error_ratio=comparison.error_ratio,
         excused_overflow=comparison.excused_overflow,
         excused_ties=comparison.excused_ties,
+    )
+
+
+@contextmanager
+def _reported_as(stage: str, remark: str) -> Iterator[None]:
+    try:
+        yield
+    except Failed as failed:
+        evidence = f"{failed.failure.evidence}\n{remark}".strip()
+        raise Failed(structs.replace(failed.failure, stage=stage, evidence=evidence)) from failed
+
+
+def _check_weight_updates(op: Op, calls: GuardedCalls, target: Target) -> None:
+    updated = op.next_call(new_weights=True)
+    outputs = calls.with_values(updated.fixed_arguments(target.signature.parameters), silently=True)
+    if updated.compare(outputs).error_ratio > 1:
+        what = (
+            "the old weights"
+            if op.compare(outputs).error_ratio <= 1
+            else "neither the old nor the new weights"
+        )
+        raise _broken(
+            "weight_updates", STALE, f"after the weights change in place, the output is that of {what}"
+        )
+
+
+def _broken(claim: str, kind: str, summary: str) -> Failed:
+    return Failed(
+        Failure(check="claim", kind=kind, summary=summary, site=claim, evidence=f"it claims {claim}")
     )
 
 
@@ -195,8 +288,7 @@ def _on_other_values(job: CheckJob, step: int) -> CheckJob:
     """A fresh seed. A dump has no other values, so there each half of the tokens must fail by itself."""
     if job.captured:
         return replace(job, captured=replace(job.captured, half=step % 2), explain=False)
-    fresh = job.case.replace(seed=(job.case.seed + step * 1_000_003) % 2**63)
-    return replace(job, case=fresh, explain=False)
+    return replace(job, case=reseeded(job.case, step), explain=False)
 
 
 def _tokens(captured: Captured) -> slice:

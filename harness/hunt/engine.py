@@ -21,7 +21,7 @@ from moehunt.harness.hunt.schedule.steering import Steering
 from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.dedupe import is_as_recorded
 from moehunt.harness.hunt.triage.triage import Triage
-from moehunt.harness.jobs import CheckJob, RoundingQuery, Verdict
+from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.folder import finding_path
 from moehunt.reports.records.findings import Failure, Finding, save_finding
@@ -199,7 +199,8 @@ class Engine:
             hints = (task.known.failure.rounds,)
         if hints is not None:
             pinned = task.pinned.rounds if task.pinned else None
-            job = replace(job, rounding=RoundingQuery(hints, self._accepted[index], pinned))
+            repeat_small = bool(task.path or task.known) and task.case.tokens < FEWEST_ROUNDING_TOKENS
+            job = replace(job, rounding=RoundingQuery(hints, self._accepted[index], pinned, repeat_small))
         if task.known and task.known.failure.mistake_code:
             job = replace(job, explain=True, suspect=task.known.failure.mistake_code)
         return self.pool.submit(job, after=earlier_calls(self.spaces, task.after) or None)

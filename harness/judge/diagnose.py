@@ -1,12 +1,15 @@
-"""Which simple mistake a wrong output matches, and which options a right output proves."""
+"""Why a case fails (a simple mistake, a stride, a masked load), and which options a pass proves."""
 
-from collections.abc import Collection, Sequence
+import linecache
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from moehunt.harness.judge.elementwise import times
 from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.outputs import Outputs
+from moehunt.kernels.interpreter.masked_loads import Site, poisoning
 from moehunt.reports.records.findings import Failure
 
 
@@ -28,6 +31,49 @@ def diagnosed(failure: Failure, op: Op, outputs: Sequence[Outputs], suspect: str
             )
             break
     return op.explain(failure, outputs)
+
+
+def blamed_on_stride(
+    failure: Failure, padded: Sequence[str], fails: Callable[[Sequence[str]], bool]
+) -> Failure:
+    """Names the inputs whose padded rows cause the failure. `fails` reruns the case with only some padded."""
+    if fails([]):
+        return failure
+    names = [name for name in padded if len(padded) == 1 or fails([name])] or padded
+    summary = f"it fails only when the rows of {' or '.join(names)} are not contiguous"
+    return _with_cause(
+        failure,
+        f"stride:{'+'.join(names)}",
+        "layout",
+        summary,
+        'use its stride, or declare "contiguous": True',
+    )
+
+
+def blamed_on_masked_load(failure: Failure, fails: Callable[[], bool]) -> Failure:
+    """Names the masked load whose undefined lanes reach the output. `fails` reruns the case."""
+    seen: dict[Site, bool] = {}
+    with poisoning(lambda site: seen.setdefault(site, False)):
+        if fails():
+            return failure
+    for site in seen:
+        with poisoning(site.__eq__):
+            if fails():
+                source, place = linecache.getline(*site).strip(), f"{Path(site.file).name}:{site.line}"
+                summary = f"the load at {place} has no `other`, and its masked lanes are used"
+                advice = (
+                    f'{site.file}:{site.line}: {source}\npass other=0, or declare "zero_masked_loads": True'
+                )
+                return _with_cause(failure, f"masked_load:{source}", "memory", summary, advice)
+    return failure
+
+
+def _with_cause(failure: Failure, code: str, kind: str, summary: str, advice: str) -> Failure:
+    """An exception keeps its own message, by which it is recognized."""
+    if failure.check in ("exception", "bounds"):
+        return replace(failure, evidence=f"{failure.evidence}\n{summary}\n{advice} in `supports`")
+    evidence = f"{failure.evidence}\n{advice} in `supports`"
+    return replace(failure, code=code, kind=kind, summary=summary, mistake=summary, evidence=evidence)
 
 
 def proven_options(options: Collection[str], op: Op, outputs: Sequence[Outputs]) -> frozenset[str]:

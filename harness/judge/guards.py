@@ -1,14 +1,16 @@
 """Calling the target under memory guards: it must return the right kind of tensors and touch nothing else."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
 
+from moehunt.harness.jobs import SECOND_CALL
 from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.outputs import Outputs, WrongOutput, checked_outputs, first_difference, same_bits
 from moehunt.harness.judge.poison import LARGE, NAN, Guarded, poisoned_allocations
 from moehunt.harness.judge.raised import Failed
-from moehunt.harness.targets.target import PADDED_INPUTS, Bound, Watch
+from moehunt.harness.targets.target import Arguments, Bound, Watch
 from moehunt.reports.records.findings import Check, Failure
 
 
@@ -26,17 +28,22 @@ def outputs_of(op: Op, result: Any) -> Outputs:
 
 
 class GuardedCalls:
-    """Calls a bound target on copies of its inputs, with poison around them and in all that it allocates."""
+    """Calls a bound target on copies of its inputs, with poison around them and in all that it allocates.
 
-    def __init__(self, bound: Bound, op: Op, watch: Watch) -> None:
-        self._bound, self._op, self._watch = bound, op, watch
+    Every call gets the same tensor objects, as an engine's buffers are, so that a cache keyed on them is hit.
+    The rows of the inputs in `padded` have the case's `row_padding`.
+    """
+
+    def __init__(self, bound: Bound, op: Op, watch: Watch, padded: Collection[str]) -> None:
+        self._ranks, self._values, self._op, self._watch = bound.ranks, dict(bound.arguments), op, watch
         self._inputs = {
-            name: Guarded(value, NAN, op.case.row_padding if name in PADDED_INPUTS else 0)
+            name: Guarded(value, NAN, op.case.row_padding if name in padded else 0)
             for name, value in bound.arguments.items()
             if isinstance(value, Tensor)
         }
-        for name, guarded in self._inputs.items():
-            guarded.tensor.copy_(bound.arguments[name])
+        self._passed = {
+            name: each.tensor.copy_(self._values[name]).data for name, each in self._inputs.items()
+        }
 
     def repeated(self, *, atomics: bool) -> list[list[Outputs]]:
         """The distinct results of two calls under different poisons. Only atomics may give two."""
@@ -51,24 +58,35 @@ class GuardedCalls:
         summary = "the output depends on memory that is uninitialized or outside the tensors"
         raise _failed("repeat", "memory", summary, difference)
 
-    def _call(self, poison: int) -> list[Outputs]:
+    def with_values(self, changed: Arguments, *, silently: bool = False) -> list[Outputs]:
+        """One more call, after these inputs have been overwritten in place.
+
+        `silently` leaves their version counters alone, as a weight loader's `param.data.copy_` does.
+        """
+        for name in changed.keys() & self._inputs.keys():
+            self._values[name] = changed[name]
+            (self._inputs[name].tensor if silently else self._passed[name]).copy_(changed[name])
+        return self._call(NAN, SECOND_CALL)
+
+    def _call(self, poison: int, stage: str = "forward") -> list[Outputs]:
         outputs = []
         for guarded in self._inputs.values():
             guarded.poison(poison)
-        for rank in self._bound.ranks:
-            # A new view for each call, so that an in-place reshape does not outlive it.
-            views = {name: each.tensor.detach() for name, each in self._inputs.items()}
-            with self._watch("forward"), poisoned_allocations(poison) as allocated:
-                result = rank(self._bound.arguments | views)
+        for rank in self._ranks:
+            with self._watch(stage), poisoned_allocations(poison) as allocated:
+                result = rank(self._values | self._passed)
             outputs.append(outputs_of(self._op, result))
             self._check_memory(allocated)
+            for name, guarded in self._inputs.items():
+                if not self._passed[name].is_set_to(guarded.tensor):  # reshaped in place
+                    self._passed[name] = guarded.tensor.data
         return outputs
 
     def _check_memory(self, allocated: list[Guarded]) -> None:
         for name, guarded in self._inputs.items():
             if not guarded.intact:
                 raise _failed("bounds", "memory", f"it wrote outside {name}", site=name)
-            if not same_bits(guarded.tensor, self._bound.arguments[name]):
+            if not same_bits(guarded.tensor, self._values[name]):
                 raise _failed("inputs", "changed input", f"it changed {name}", site=name)
         for each in allocated:
             if not each.intact:

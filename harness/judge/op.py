@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from moehunt.cases.case import Case
-from moehunt.harness.jobs import RoundingQuery
+from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, SECOND_CALL, RoundingQuery
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Failure
 
-DROPPED = "dropped option"
+DROPPED, STALE = "dropped option", "stale state"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,11 @@ class Mistake:
     def ignoring(cls, option: str, stage: str, op: "Op") -> "Mistake":
         return cls(f"ignored:{option}", f"{option} is ignored", DROPPED, stage, op, option)
 
+    @classmethod
+    def reusing(cls, names: Sequence[str], op: "Op") -> "Mistake":
+        summary = f"it reuses the previous call's {' and '.join(names)}"
+        return cls(f"reused:{'+'.join(names)}", summary, STALE, SECOND_CALL, op)
+
 
 class RoundingReport(NamedTuple):
     rounding: Rounding | None  # None: no rounding profile reproduces the output
@@ -61,6 +66,11 @@ class AcceptedRows(NamedTuple):
     rows: Tensor
     values: Outputs
     allowed: Outputs
+
+
+def reseeded(case: Case, step: int) -> Case:
+    """The same case on other values."""
+    return case.replace(seed=(case.seed + step * 1_000_003) % 2**63)
 
 
 def as_returned(outputs: Outputs) -> Outputs:
@@ -83,6 +93,10 @@ class Op(ABC):
     @abstractmethod
     def generate(cls, case: Case, device: str) -> Self:
         """With the case's own tensors, for a target on `device`."""
+
+    @abstractmethod
+    def next_call(self, *, new_weights: bool = False) -> "Op":
+        """The same shapes with new per-token inputs, or else with new weights. Its mistakes include reuse."""
 
     @abstractmethod
     def call_arguments(self) -> Arguments:
@@ -111,6 +125,9 @@ class Op(ABC):
     def accepted_rows(self) -> AcceptedRows:
         """For a script, which has no reference of its own."""
 
+    def per_token(self) -> list[str]:
+        return [name for name, value in self.call_arguments().items() if isinstance(value, Tensor)]
+
     def checkpoint(self) -> AbstractContextManager[Checkpoint]:
         """The weights as files, for a loader."""
         raise NotImplementedError(f"{self.case.op} has no checkpoint")
@@ -118,6 +135,10 @@ class Op(ABC):
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """The failure with whatever else this op can tell of it, after the mistakes have been tried."""
         return failure
+
+    def repeated(self, calls: int) -> "Op | None":
+        """So many batches of this size as one, to read a rounding from. None if they would show none."""
+        return None
 
     def read_rounding(self, outputs: Sequence[Outputs], query: RoundingQuery) -> RoundingReport | None:
         """Where the target rounds, from outputs that passed. None if they cannot show it."""
@@ -128,3 +149,8 @@ class Op(ABC):
     ) -> tuple[str, dict[str, Any]]:
         """For a failure that no single element shows: a check of the scripts' runtime, and its arguments."""
         raise NotImplementedError(f"{self.case.op} has no {failure.check} check")
+
+
+def small_batches(op: Op) -> Op | None:
+    """For a batch too small to show a rounding, as in decoding: several batches of its size, as one op."""
+    return op.repeated(2 * FEWEST_ROUNDING_TOKENS) if 0 < op.case.tokens < FEWEST_ROUNDING_TOKENS else None

@@ -1,6 +1,6 @@
 """What a call must return. Scripts embed this file, so it imports only torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,19 @@ def checked_outputs(result: Any, specs: Mapping[str, OutputSpec]) -> Outputs:
                 right = " or ".join(map(str, allowed))
                 raise WrongOutput(aspect, f"{subject} has {aspect} {actual}, not {right}")
     return {name: tensor.detach().clone() for name, tensor in outputs.items()}
+
+
+def in_batches(rank: Callable[[Any], Any], size: int, per_token: Sequence[str]) -> Callable[[Any], Tensor]:
+    """The call for one output, made on `size` tokens at a time."""
+
+    def call(arguments: dict[str, Any]) -> Tensor:
+        batches = zip(*(arguments[name].split(size) for name in per_token), strict=True)
+        inputs = (
+            {name: rows.clone() for name, rows in zip(per_token, each, strict=True)} for each in batches
+        )
+        return torch.cat([rank(arguments | each).clone() for each in inputs])
+
+    return call
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -64,6 +64,14 @@ class Watcher:
             self.longest = max(self.longest, monotonic() - started)
             self._on_stage(None)
 
+    def device_works(self) -> bool:
+        """False after an illegal memory access, which breaks every later call of the process."""
+        try:
+            self._synchronize()
+        except RuntimeError:
+            return False
+        return True
+
     def _synchronize(self) -> None:
         if self._device != "cpu":
             torch.zeros(1, device=self._device)  # a launch that failed is reported by the next one

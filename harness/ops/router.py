@@ -16,7 +16,7 @@ from moehunt.cases.spec import DType, Routing
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.tensors.problem import TORCH_DTYPES
 from moehunt.harness.judge.elementwise import element_failure, index_ranges, measure
-from moehunt.harness.judge.op import DROPPED, AcceptedRows, Comparison, Mistake, Op
+from moehunt.harness.judge.op import DROPPED, AcceptedRows, Comparison, Mistake, Op, reseeded
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
 from moehunt.harness.targets.target import Arguments
 from moehunt.reference.arithmetic.estimate import Estimate
@@ -53,9 +53,9 @@ class RouterOp(Op):
 
     canonical = staticmethod(sorted_by_expert)
 
-    def __init__(self, case: Case, device: str, router: Router) -> None:
+    def __init__(self, case: Case, device: str, router: Router, previous: Router | None = None) -> None:
         super().__init__(case, device)
-        self._router = router
+        self._router, self._previous = router, previous
 
     @classmethod
     def generate(cls, case: Case, device: str) -> Self:
@@ -65,6 +65,12 @@ class RouterOp(Op):
             problem.router_logits, case.spec.routing, problem.layer.selection_bias, case.logits_dtype
         )
         return cls(case, device, router)
+
+    def next_call(self, *, new_weights: bool = False) -> Op:
+        router, drawn = self._router, self.generate(reseeded(self.case, -1), self.device)._router
+        if new_weights:
+            return self._with(replace(router, bias=drawn.bias))
+        return RouterOp(self.case, self.device, replace(router, logits=drawn.logits), router)
 
     def call_arguments(self) -> Arguments:
         return {"router_logits": self._router.logits.to(self.device)}
@@ -163,6 +169,8 @@ class RouterOp(Op):
 
     def mistakes(self, ignoring: Collection[str] | None = None) -> Iterator[Mistake]:
         router = self._router
+        if self._previous is not None and ignoring is None:
+            yield Mistake.reusing(["router_logits"], self._with(self._previous))
         for name in active_options(self.case):
             if name in NEEDS_PROOF and (ignoring is None or name in ignoring):
                 spec = self.case.replace(**{name: FIELDS[name].default}).spec.routing

@@ -13,7 +13,7 @@ from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
 from moehunt.harness.targets import parameters
 from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 
-_SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op")
+_SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads")
 _GPU_CLAIMS = ("cuda_graph",)
 _DAMAGE_CLAIM = "refuses_damage"
 
@@ -27,6 +27,7 @@ class Signature:
     limits: dict[str, Limit]
     atomics: bool  # its sums have no fixed order, so two calls may differ within the budget
     op: str = "layer"
+    zero_masked_loads: bool = False  # its kernels count on zeros from a masked load without `other`
     ignored: tuple[str, ...] = ()  # parameters that moehunt does not know, which keep their defaults
     untested_claims: tuple[str, ...] = ()  # those that need a GPU, where there is none
 
@@ -88,6 +89,7 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
         limits,
         bool(supports.get("atomics")),
         op,
+        zero_masked_loads=bool(supports.get("zero_masked_loads")),
         ignored=tuple(name for name in optional if name not in named),
         untested_claims=tuple(each for each in _GPU_CLAIMS if not gpu and each in listed(claims)),
     )
@@ -160,6 +162,8 @@ def _knobs(knobs: object) -> dict[str, Limit]:
 
 def _claims(claims: object, *, is_loader: bool, gpu: bool) -> dict[str, Limit]:
     known = [*OPTIONS["claim"][1:], *([_DAMAGE_CLAIM] if is_loader else [])]
+    if is_loader and "weight_updates" in listed(claims):
+        raise InvalidInput("it claims weight_updates, but a loader owns its weights; only a function can")
     for claim in listed(claims):
         if claim not in known:
             raise InvalidInput(unknown("claim", claim, known))

@@ -7,20 +7,26 @@ import os
 import sys
 from functools import cache
 
+from moehunt.kernels.interpreter import masked_loads
 from moehunt.kernels.interpreter.errors import InterpreterUnsound, OutOfBounds
 
 __all__ = ["InterpreterUnsound", "OutOfBounds", "enable"]
 
 
-def enable() -> None:
+def enable(*, zero_masked_loads: bool = False) -> None:
     """Run every Triton kernel of this process on the CPU, with GPU numerics and checked addresses.
 
     Idempotent, and starts no threads. Raises `InterpreterUnsound` if Triton was already imported
     for compiling, or if the repaired interpreter fails its self-test.
+
+    Args:
+        zero_masked_loads: A masked load without `other` returns zeros in the masked-out lanes, as GPUs
+            do in practice. By default it returns NaN or a huge integer, since Triton leaves them undefined.
     """
     if failure := _set_up():
         version = getattr(sys.modules.get("triton"), "__version__", "(not importable)")
         raise InterpreterUnsound(f"cannot trust the interpreter of Triton {version}: {failure}")
+    masked_loads.poison = not zero_masked_loads
 
 
 @cache

@@ -35,6 +35,7 @@ GPTQ = SMALL.replace(
 ).replace(dtype="fp16", tp_size=2, files=3)
 RESULT = "return results.float().sum(1).to(dtype)"
 CAST = ("* topk_weights[tokens", "* topk_weights.to(dtype)[tokens")
+DECODE_CAST = (CAST[0], "* (topk_weights.to(dtype) if len(topk_ids) == 1 else topk_weights)[tokens")
 SECOND_BEST = ("ranks.topk(top_k).indices", "ranks.topk(top_k + 1).indices[:, 1:]")
 LAST_WINS = (
     "ids = ranks.topk(top_k).indices",
@@ -45,6 +46,13 @@ WRONG = Failure(check="budget", kind="wrong result", summary='it says """ and \\
 
 def before_result(statement):
     return RESULT, f"{statement}\n    {RESULT}"
+
+
+def kept(name):
+    """Its first value is used in every later call."""
+    first = f"{name} = minimal.__dict__.setdefault('kept', {name}.clone())"
+    signature = "def minimal(hidden_states, w1, w2, topk_weights, topk_ids):"
+    return signature, f"{signature}\n    {first}"
 
 
 class Bench:
@@ -128,6 +136,9 @@ def imported(source):
         ),
         ("minimal", before_result("w2[1, 2, 3] = 7"), TINY, "inputs", "changed w2: at [1, 2, 3] it is 7.0"),
         ("minimal", CAST, BF16, "rounding", "rounds as the first list says"),
+        ("minimal", DECODE_CAST, BF16.replace(tokens=1), "rounding", "rounds as the first list says"),
+        ("minimal", kept("topk_ids"), GIVEN, "budget", "rows are wrong"),
+        ("minimal", kept("w2"), GIVEN.replace(claim="weight_updates"), "claim", "rows are wrong"),
         (
             "minimal",
             before_result("results = results * 0.99"),

@@ -50,13 +50,15 @@ def _adapter_files(folder: Path) -> str:
     return "{\n" + "".join(entries) + "}"
 
 
-def call_source(target: Target, op: Op, literals: Literals, function: str, suffix: str = "") -> str:
-    """Defines `inputs()` and `ranks()`, with the suffix on both names."""
+def call_source(
+    target: Target, op: Op, literals: Literals, function: str, suffix: str = "", *, ranks: bool = True
+) -> str:
+    """Defines `inputs()` and, if asked, `ranks()`, with the suffix on both names."""
     case, arguments = op.case, op.call_arguments()
     is_custom = case.routing == "custom"
     inputs = {name: value for name, value in arguments.items() if value is not None}
     if isinstance(target, LoaderTarget):
-        body = _loading(target, op, literals, function, suffix)
+        body = _loading(target, op, literals, function, suffix) if ranks else ""
     else:
         fixed = op.fixed_arguments(target.signature.parameters)
         named = target.named(case, arguments | fixed)
@@ -69,7 +71,8 @@ def call_source(target: Target, op: Op, literals: Literals, function: str, suffi
         literal = literals.of(name + suffix, value)
         is_padded = case.row_padding and name in PADDED_INPUTS and value is not None
         lines.append(f"{name}=padded({literal}, {case.row_padding})," if is_padded else f"{name}={literal},")
-    return table(f"inputs{suffix}", lines) + f"\n\n\ndef ranks{suffix}():\n{indent(body, '    ')}"
+    source = table(f"inputs{suffix}", lines)
+    return source if not ranks else source + f"\n\n\ndef ranks{suffix}():\n{indent(body, '    ')}"
 
 
 def _called(target: Target, function: str, keywords: dict[str, str]) -> str:

@@ -111,6 +111,14 @@ class Test:
         for _ in range(2):  # the second call may meet what the first one kept
             self.checked(self.call(self.inputs()))
 
+    def check_after_update(self, arguments: Arguments, silently: bool) -> None:
+        """A call, then one on the same tensors with new values. `silently`: as `param.data.copy_` does."""
+        self.call(arguments)
+        for name, value in self.inputs().items():
+            if isinstance(value, Tensor):
+                (arguments[name].data if silently else arguments[name]).copy_(value)
+        self.checked(self.call(arguments))
+
     def check_inputs_unchanged(self) -> None:
         outputs = self.call(after := self.inputs())
         for name, old in self.inputs().items():

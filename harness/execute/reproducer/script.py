@@ -15,12 +15,13 @@ from moehunt.cases.files import write_atomically
 from moehunt.harness.execute.reproducer import runtime
 from moehunt.harness.execute.reproducer.calls import call_source, import_source
 from moehunt.harness.execute.reproducer.literals import Literals, table
-from moehunt.harness.jobs import LIBRARIES, STATISTICAL_CHECKS, CheckJob, Script
+from moehunt.harness.jobs import LIBRARIES, REPEATED_CALLS, SECOND_CALL, STATISTICAL_CHECKS, CheckJob, Script
 from moehunt.harness.judge import claims, outputs, poison
 from moehunt.harness.judge.guards import outputs_of
-from moehunt.harness.judge.op import Op
+from moehunt.harness.judge.op import Op, small_batches
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.targets.target import Target, Watch
+from moehunt.kernels.interpreter.masked_loads import poisoning
 from moehunt.reports.records.findings import NONDETERMINISM
 
 _HOST = '"cpu"'  # where the right answers lie
@@ -46,7 +47,7 @@ import torch'''
 _INTERPRETER = """# This was seen without a GPU, on Triton's interpreter as moehunt repairs it.
 from moehunt.kernels import interpreter
 
-interpreter.enable()"""
+interpreter.enable({})"""
 
 
 def write_script(
@@ -58,10 +59,17 @@ def write_script(
     names = {index: "target" if index == job.function_index else f"target_{index + 1}" for index in used}
     parts = [_START, f'# ---- The case ----\nDEVICE = "{op.device}"']
     steps = [f'torch.cuda.set_device("{op.device}")'] if ":" in op.device else []
+    first, batch = "", 0
     for number, each in enumerate(script.after, 1):
         suffix, index = f"_before_{number}", each.function_index
         parts.append(call_source(targets[index], op_for(each), literals, names[index], suffix))
         steps.append(f"call_earlier(ranks{suffix}, inputs{suffix}())")
+    if script.failure.stage == SECOND_CALL or script.failure.site == "weight_updates":
+        parts.append(call_source(target, op, literals, "target", "_first", ranks=False))
+        op, first = op.next_call(new_weights=check == "claim"), "inputs_first"
+    is_rounding = check in ("rounding", "contract")
+    if (is_rounding or script.failure.stage == REPEATED_CALLS) and (whole := small_batches(op)):
+        op, batch = whole, op.case.tokens
     parts.append(call_source(target, op, literals, "target"))
 
     def host_table(name: str, values: dict[str, Any], docstring: str) -> str:
@@ -72,15 +80,22 @@ def write_script(
         steps.append("check_refusal(ranks)")
     else:
         right = {"specs": op.output_specs(), **op.accepted_rows()._asdict()}
-        method, arguments = _check_for(job, script, op, target, watch, right)
+        method, arguments = (
+            ("check_after_update", {"silently": check == "claim"})
+            if first
+            else _check_for(job, script, op, target, watch, right, batch)
+        )
         parts += [
             host_table(
                 "right", right, "From float64. `allowed` is what correct roundings can add on these inputs."
             ),
             host_table("settings", arguments, f"For `Test.{method}`."),
         ]
-        call = f"test.{method}(**settings())"
-        steps.append(f"test = Test(ranks, inputs, {op.canonical.__name__}, **right())")
+        call = f"test.{method}({first and f'{first}(), '}**settings())"
+        ranks = (
+            f"lambda: [in_batches(each, {batch}, {op.per_token()}) for each in ranks()]" if batch else "ranks"
+        )
+        steps.append(f"test = Test({ranks}, inputs, {op.canonical.__name__}, **right())")
         steps += (
             [f"for _ in range({_REPEATS}):  # it does not show every time", f"    {call}"]
             if script.flaky
@@ -101,7 +116,9 @@ def write_script(
         inspect.getsource(op.canonical).strip(),
         literals.archive(script.path.with_suffix(".zip")),
         "# ---- The target ----" + ("\ncontinue_in_child()" if check in ("crash", "bounds") else ""),
-        _INTERPRETER if script.interpreted else "",
+        _INTERPRETER.format("zero_masked_loads=True" if target.signature.zero_masked_loads else "")
+        if script.interpreted
+        else "",
         import_source(script.target, {name: (index, targets[index]) for index, name in names.items()}),
         f'if __name__ == "__main__":\n    run(main, {libraries})\n',
     ]
@@ -116,15 +133,14 @@ def _embedded(module: ModuleType) -> str:
 
 
 def _check_for(
-    job: CheckJob, script: Script, op: Op, target: Target, watch: Watch, right: dict[str, Any]
+    job: CheckJob, script: Script, op: Op, target: Target, watch: Watch, right: dict[str, Any], batch: int
 ) -> tuple[str, dict[str, Any]]:
     """The method of `runtime.Test` that shows the failure, and its arguments."""
     failure, atomics = script.failure, target.signature.atomics
     if failure.check == "claim":
-        per_token = [name for name, value in op.call_arguments().items() if isinstance(value, Tensor)]
         return "check_claim", {
             "claim": op.case.claim,
-            "per_token": per_token,
+            "per_token": op.per_token(),
             "experts": op.case.experts,
             "atomics": atomics,
         }
@@ -134,7 +150,7 @@ def _check_for(
         return "check_repeats", {"calls": _REPEATS}
     if failure.check in ("repeat", "bounds", "crash", "hang"):
         return "check_memory", {"atomics": atomics}
-    got = None if script.after else _on_zeroed_memory(target, op, watch)
+    got = None if script.after else _on_zeroed_memory(target, op, watch, batch)
     if failure.check in STATISTICAL_CHECKS:
         if got is None:
             raise Refused("the target gives no output to study")
@@ -152,11 +168,16 @@ def _on_host(value: Any) -> Any:
     return value.cpu() if isinstance(value, Tensor) else value
 
 
-def _on_zeroed_memory(target: Target, op: Op, watch: Watch) -> list[outputs.Outputs] | None:
+def _on_zeroed_memory(target: Target, op: Op, watch: Watch, batch: int) -> list[outputs.Outputs] | None:
     """None if it raises, or returns the wrong kind of result."""
     with suppress(Failed, Refused), target.bind(op, watch) as bound:
-        with watch("forward"), poison.poisoned_allocations(0):
-            results = [rank(bound.arguments) for rank in bound.ranks]
+        ranks = [outputs.in_batches(each, batch, op.per_token()) if batch else each for each in bound.ranks]
+        with (
+            watch("forward"),
+            poison.poisoned_allocations(0),
+            poisoning(not target.signature.zero_masked_loads),
+        ):
+            results = [rank(bound.arguments) for rank in ranks]
         return [outputs_of(op, each) for each in results]
     return None
 

@@ -1,5 +1,6 @@
 """The layer as an op."""
 
+import dataclasses
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,15 +16,15 @@ from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.harness.jobs import RoundingQuery
-from moehunt.harness.judge.op import AcceptedRows, Mistake, Op, RoundingReport
+from moehunt.harness.judge.op import AcceptedRows, Mistake, Op, RoundingReport, reseeded
 from moehunt.harness.judge.outputs import Outputs, OutputSpec, same_bits
 from moehunt.harness.ops.layer import script_tables
-from moehunt.harness.ops.layer.arguments import call_arguments, layer_arguments
-from moehunt.harness.ops.layer.compare import LayerComparison, LayerOracle
+from moehunt.harness.ops.layer.arguments import PER_TOKEN, call_arguments, layer_arguments
+from moehunt.harness.ops.layer.compare import LayerComparison, LayerOracle, shares_a_scale
 from moehunt.harness.ops.layer.error_map import error_map
 from moehunt.harness.ops.layer.mistakes import layer_mistakes
 from moehunt.harness.ops.layer.rounding_policy import judge_rounding, narrow_cast, stage_of
-from moehunt.harness.ops.layer.rounding_search import RoundingSearch
+from moehunt.harness.ops.layer.rounding_search import RoundingSearch, shows_rounding
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reference.decode import Decoder
@@ -55,11 +56,32 @@ class LayerOp(Op):
         super().__init__(case, problem.target_device)
         self.problem, self._checkpoint = problem, checkpoint
         self._oracle = LayerOracle(problem, conventions, decoder, keep=keep_reference)
+        self._previous: Problem | None = None
         self._latest: tuple[list[Tensor], LayerComparison] | None = None
 
     @classmethod
     def generate(cls, case: Case, device: str) -> Self:
         return cls(case, generate(case, device))
+
+    def next_call(self, *, new_weights: bool = False) -> Op:
+        case = reseeded(self.case, -1)
+        if new_weights:
+            return LayerOp(
+                self.case, dataclasses.replace(self.problem, layer=generate(case, self.device).layer)
+            )
+        following = self._with_inputs_of(case)
+        following._previous = self.problem
+        return following
+
+    def repeated(self, calls: int) -> Op | None:
+        if shares_a_scale(self.problem) or not shows_rounding(self.problem):
+            return None
+        return self._with_inputs_of(self.case.replace(tokens=self.case.tokens * calls))
+
+    def _with_inputs_of(self, case: Case) -> "LayerOp":
+        drawn = generate(case, self.device, layer=self.problem.layer)
+        problem = dataclasses.replace(drawn, expert_map=self.problem.expert_map)
+        return LayerOp(case, problem, self._checkpoint, decoder=self._oracle.decoder)
 
     def call_arguments(self) -> Arguments:
         return call_arguments(self.case, self.problem)
@@ -95,7 +117,15 @@ class LayerOp(Op):
         def variant(problem: Problem, conventions: Conventions) -> Op:
             return LayerOp(self.case, problem, conventions=conventions, decoder=self._oracle.decoder)
 
-        return layer_mistakes(self.case, self.problem, variant, ignoring)
+        if self._previous is not None and ignoring is None:
+            given = [name for name in PER_TOKEN if getattr(self.problem, name) is not None]
+            routing = [name for name in given if name != "hidden_states"]
+            for names in dict.fromkeys(map(tuple, [*([name] for name in given), routing or given, given])):
+                stale = dataclasses.replace(
+                    self.problem, **{name: getattr(self._previous, name) for name in names}
+                )
+                yield Mistake.reusing(names, variant(stale, USUAL))
+        yield from layer_mistakes(self.case, self.problem, variant, ignoring)
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """Names a cast to a narrower format than the layer's, and maps where the output is wrong."""

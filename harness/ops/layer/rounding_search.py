@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.tensors.problem import Problem, dtype_of
+from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS
 from moehunt.harness.ops.layer.compare import LayerComparison, shares_a_scale
 from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS, Emulation
 from moehunt.reference.arithmetic.floats import FP32
@@ -28,7 +29,7 @@ OUTPUT = "output"
 FITS = 0.9
 _WIDEST = 512
 _SURELY_FITS = 0.98  # it ends the search; at hidden 64 the true profile gives 99.6% and more
-_FEWEST_TOKENS, _FEWEST_OUTPUTS = 4, 64  # errors cluster by token, and the search tries a hundred profiles
+_FEWEST_OUTPUTS = 64  # the search tries a hundred profiles, and one would fit fewer by chance
 _MOST_TOKENS, _MOST_SLOTS = 16, 48  # limits on the search's time
 _BLOCKS = (16, 32, 64, 128, 256)  # usual values of BLOCK_K
 _PASSES, _FARTHEST_MOVE = 3, 4
@@ -65,7 +66,7 @@ class RoundingSearch:
         tokens = (comparison.rows.regular & among & _has_plain_scores(problem, comparison.ids)).nonzero()[
             :, 0
         ]
-        most = max(_FEWEST_TOKENS, min(_MOST_TOKENS, _MOST_SLOTS // comparison.ids.shape[1]))
+        most = max(FEWEST_ROUNDING_TOKENS, min(_MOST_TOKENS, _MOST_SLOTS // comparison.ids.shape[1]))
         if len(tokens) > most:
             tokens = tokens[torch.linspace(0, len(tokens) - 1, most, device=tokens.device).long()]
         self._got = output.to(problem.hidden_states.device)[tokens].double()
@@ -84,12 +85,10 @@ class RoundingSearch:
 
     @property
     def is_readable(self) -> bool:
-        spec, problem = self.problem.layer.spec, self.problem
         return (
-            problem.dtype == problem.out_dtype != "fp32"
-            and len(self._got) >= _FEWEST_TOKENS
+            shows_rounding(self.problem)
+            and len(self._got) >= FEWEST_ROUNDING_TOKENS
             and self.outputs >= _FEWEST_OUTPUTS
-            and max(spec.hidden, spec.intermediate) <= _WIDEST
             and self._ids.numel() <= 4 * _MOST_SLOTS
         )
 
@@ -219,6 +218,12 @@ class RoundingSearch:
         ):
             ways.append(other)
         return ways
+
+
+def shows_rounding(problem: Problem) -> bool:
+    """Whether outputs of this dtype and width keep enough of a rounding's trace in their bits."""
+    spec = problem.layer.spec
+    return problem.dtype == problem.out_dtype != "fp32" and max(spec.hidden, spec.intermediate) <= _WIDEST
 
 
 def _has_plain_scores(problem: Problem, ids: Tensor) -> Tensor | bool:

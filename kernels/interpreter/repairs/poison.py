@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle
 
+from moehunt.kernels.interpreter import masked_loads
 from moehunt.kernels.interpreter.formats import encode, storage
 from moehunt.kernels.interpreter.patching import DType, Tensor, wrap
 
@@ -22,7 +23,7 @@ def install() -> None:
 def _load(
     original: Callable[..., Tensor], semantic: Any, pointer: Tensor, mask: Tensor, other: Tensor, *args: Any
 ) -> Tensor:
-    if mask is not None and other is None and pointer.dtype.is_ptr():
+    if mask is not None and other is None and pointer.dtype.is_ptr() and masked_loads.is_poisoned():
         other = _poison(pointer.dtype.element_ty.scalar)
     return original(semantic, pointer, mask, other, *args)
 
