@@ -108,12 +108,21 @@ class Case(
     ) = None
 
     hidden_values: Literal[
-        "normal", "large", "outliers", "uneven_rows", "zero_rows", "tiny_rows", "positive"
+        "normal",
+        "large",
+        "outliers",
+        "uneven_rows",
+        "zero_rows",
+        "tiny_rows",
+        "positive",
+        "underflowing",
+        "underflowing_rows",
+        "subnormal",
     ] = "normal"
     logit_values: Literal[
         "normal", "skewed", "last_win", "huge", "negative", "very_negative", "tied", "near_tied"
     ] = "normal"
-    weight_values: Literal["normal", "uneven", "small"] = "normal"
+    weight_values: Literal["normal", "uneven", "small", "larger_gate", "larger_up"] = "normal"
     row_padding: Annotated[int, Meta(ge=0, le=MAX_WIDTH)] = 0
 
     claim: (

@@ -266,28 +266,21 @@ def logged(**arguments):
 """
 
 
-def calls_of_a_hunt(folder):
+def calls_of_a_hunt(folder, seed=1):
     """The sizes and a digest of the arguments of each distinct call, in order."""
     write_target(folder)
     (folder / "logging_target.py").write_text(LOGGING_TARGET)
-    ran = moehunt(folder, "hunt", "logging_target.py:logged", "--seed", 1, "--examples", 25, *ONE_WORKER)
+    ran = moehunt(folder, "hunt", "logging_target.py:logged", "--seed", seed, "--examples", 25, *ONE_WORKER)
     assert ran.code == 0, ran
     return list(dict.fromkeys((folder / "calls.log").read_text().splitlines()))
 
 
 @pytest.fixture
-def recorded_hypothesis(monkeypatch):
-    """Hypothesis as it drew when the cases were recorded. `.ci/run` installs that version for these tests.
-
-    It also draws integer constants from any loaded source outside site-packages. That is turned off here,
-    so that a checkout draws what an installed moehunt does.
-    """
+def recorded_hypothesis():
+    """Needs the Hypothesis with which the cases were recorded. `.ci/run` installs it for these tests."""
     if hypothesis.__version__ != RELEASED["hypothesis"]:
         reason = f"a seed's cases were recorded with hypothesis=={RELEASED['hypothesis']}"
         (pytest.fail if os.environ.get("MOEHUNT_REQUIRE_RECORDED_HYPOTHESIS") else pytest.skip)(reason)
-    providers = import_module("hypothesis.internal.conjecture.providers")
-    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
-    monkeypatch.setattr(providers, "CONSTANTS_CACHE", {})
 
 
 @pytest.mark.usefixtures("recorded_hypothesis")
@@ -300,7 +293,7 @@ def test_a_seed_draws_the_same_cases(tmp_path):
 def finding_ids(folder, bug):
     function, edit, only = bug["function"], bug["edit"], bug["only"]
     write_target(folder, edit)
-    ran = moehunt(folder, "hunt", f"kernel.py:{function}", "--seed", 1, "--examples", 3, *only, *ONE_WORKER)
+    ran = moehunt(folder, "hunt", f"kernel.py:{function}", "--seed", 1, "--examples", 12, *only, *ONE_WORKER)
     assert ran.code == 1, ran
     files = {path.name for path in folder.glob(".moehunt/runs/*/*")}
     assert {"run.json", "report.html", "junit.xml", "findings"} <= files

@@ -16,6 +16,12 @@ from moehunt.cases.search.space import Space
 
 # After ten examples Hypothesis mostly mutates earlier ones, which here gives the same case again.
 _BATCH = 10
+# Hypothesis mixes the integer literals of imported modules into any draw of an integer or an index,
+# but only those of 100 or more. So that a seed alone decides the cases, no draw here reaches 100.
+_MOST_CHOICES = 100
+_SEED_DIGITS = 3
+# These leave most outputs too small to judge, so they are drawn a third as often as the other values.
+_RARE = {"hidden_values": ("underflowing", "subnormal")}
 
 
 def _around(*edges: int) -> tuple[int, ...]:
@@ -73,14 +79,24 @@ _LARGEST_EQUAL_SIZE = 65
 _MOST_GROUPED = {"experts": 17, "tokens": 65}  # a larger case stays narrow
 
 
-def _weighted_values(space: Space, name: str) -> list[Any]:
-    """The values of option or knob `name`, repeated so that a uniform choice follows its draw weight."""
+def _one_of(values: Sequence[Any]) -> st.SearchStrategy[Any]:
+    """`st.sampled_from(values)`, in several draws if there are more than `_MOST_CHOICES` values."""
+    if len(values) <= _MOST_CHOICES:
+        return st.sampled_from(values)
+    return st.booleans().flatmap(lambda odd: _one_of(values[odd::2]))
+
+
+def _option(space: Space, name: str) -> st.SearchStrategy[Any]:
+    """A value of option or knob `name`: the default or another, as often as its draw weight says."""
     default = space.simplest(name)
     others = [value for value in space.options[name] if value != default]
-    weight = FIELDS[name].draw_weight if name in FIELDS else Field.draw_weight
     if name == "family" and default is not None:
-        return [default, *others]
-    return [default] * (len(others) * (8 - weight)) + others * weight or [default]
+        return _one_of([default, *others])
+    if name in _RARE:
+        others += 2 * [value for value in others if value not in _RARE[name]]
+    weight = FIELDS[name].draw_weight if name in FIELDS else Field.draw_weight
+    choices = [st.just(default)] * (8 - weight) + [_one_of(others or [default])] * weight
+    return st.sampled_from(choices).flatmap(lambda strategy: strategy)
 
 
 def fit_to_format(
@@ -124,18 +140,14 @@ def partial_cases(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Value
 
     `Space.nearest_valid` turns a result into a valid case.
     """
-    options = {
-        name: st.sampled_from(_weighted_values(space, name))
-        for name, values in space.options.items()
-        if len(values) > 1
-    }
+    options = {name: _option(space, name) for name, values in space.options.items() if len(values) > 1}
+    digit = st.sampled_from(range(_MOST_CHOICES))
     shapes = st.sampled_from([_USUAL] * 8 + [*_ONE_LARGE.values(), *(_ON_GPU.values() if gpu else ())])
 
     @st.composite
     def partial_case(draw: st.DrawFn) -> Values:
-        values = {"seed": draw(st.integers(0, 2**20))} | {
-            name: draw(strategy) for name, strategy in options.items()
-        }
+        seed = sum(draw(digit) * _MOST_CHOICES**place for place in range(_SEED_DIGITS))
+        values: Values = {"seed": seed} | {name: draw(strategy) for name, strategy in options.items()}
         if not values.get("num_expert_group"):
             values["topk_group"] = None
         values |= {name: draw(st.sampled_from(sizes)) for name, sizes in draw(shapes).items()}
@@ -159,8 +171,7 @@ def partial_cases(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Value
 def draw_partial_cases(space: Space, seed: int, *, gpu: bool = False) -> Iterator[Values]:
     """An endless stream of `partial_cases(space, gpu=gpu)`, the same under any Hypothesis profile.
 
-    It depends on `seed`, on Hypothesis's version, and on the integer literals of imported modules outside
-    site-packages, which Hypothesis mixes into its draws.
+    It depends only on `seed` and on Hypothesis's version.
     """
     strategy = partial_cases(space, gpu=gpu)
     settings = hypothesis.settings(

@@ -1,5 +1,6 @@
 """Generates a case's tensors. Saved cases are replayed through this, so its values must never change."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,7 @@ from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.cases.tensors.weights import generate_layer
 
 # A smaller case stays on the CPU: there its many small steps do not wait for other workers' turns on the GPU.
-_CPU_WEIGHTS, _CPU_PRODUCTS = 2**23, 2**27
+_CPU_WEIGHTS, _CPU_PRODUCTS, _CPU_ACTIVATIONS = 2**23, 2**27, 2**21
 
 Distribution = Callable[[Tensor, HashRng], Tensor]  # from standard normal [rows, columns]
 
@@ -39,11 +40,36 @@ LOGIT_DISTRIBUTIONS: dict[str, Distribution] = {
 }
 
 
+def _near_underflow(dtype: torch.dtype) -> dict[str, Distribution]:
+    """The distributions of hidden states that depend on the smallest values of `dtype`."""
+    info = torch.finfo(dtype)
+    normal, smallest = int(math.log2(info.smallest_normal)), int(math.log2(info.smallest_normal * info.eps))
+    # Exponents of rows. From normal / 2 down, gate * up is subnormal: that is 1e-19 in bf16 and fp32.
+    exponents = [normal // 2, 0, normal - 2, normal // 4, normal // 2 - 3, smallest]
+    exponents += [normal // 2 + 3, normal * 3 // 4, normal + 3, normal * 3 // 8, smallest // 2]
+
+    def scaled(x: Tensor, factor: Tensor | float) -> Tensor:
+        return x.double() * factor  # exact, so the only rounding is the cast to `dtype`
+
+    def by_row(x: Tensor, rng: HashRng) -> Tensor:
+        factors = torch.tensor([2.0**each for each in exponents], dtype=torch.float64, device=x.device)
+        rows = torch.arange(rng.first, rng.first + len(x), device=x.device)
+        return scaled(x, factors[rows % len(factors), None])
+
+    return {
+        "underflowing": lambda x, rng: scaled(x, 2.0 ** (normal // 2)),
+        "underflowing_rows": by_row,
+        "subnormal": lambda x, rng: scaled(x, 2.0 ** (normal - 2)),
+    }
+
+
 def reference_device(case: Case, device: str) -> str:
     """The device for the tensors and the reference of `case`, when the target runs on `device`."""
     weights_size = 3 * case.experts * case.hidden * case.intermediate
     work = case.tokens * case.top_k * case.hidden * case.intermediate
-    return "cpu" if weights_size <= _CPU_WEIGHTS and work <= _CPU_PRODUCTS else device
+    activations = case.tokens * (case.experts + case.top_k * (case.hidden + case.intermediate))
+    is_small = weights_size <= _CPU_WEIGHTS and work <= _CPU_PRODUCTS and activations <= _CPU_ACTIVATIONS
+    return "cpu" if is_small else device
 
 
 def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = None) -> Problem:
@@ -56,7 +82,7 @@ def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = Non
         )
         if case.routing != "logits":
             weights, ids = _given_routing(case, rng / "given", logits)
-    distribution = HIDDEN_DISTRIBUTIONS[case.hidden_values]
+    distribution = (HIDDEN_DISTRIBUTIONS | _near_underflow(TORCH_DTYPES[case.dtype]))[case.hidden_values]
     return Problem(
         layer=layer or generate_layer(case, rng),
         hidden_states=_rows(rng / "hidden", case.tokens, case.hidden, distribution, TORCH_DTYPES[case.dtype]),

@@ -20,7 +20,13 @@ from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
 # The mean and the standard deviation of each kind of selection bias.
 _SELECTION_BIAS = {"small": (0.0, 0.125), "negative": (-2.0, 0.125), "large": (8.0, 2.0**-5)}
-_SMALL_GAINS = {"up": 2.0**-5, "down": 2.0**-4}
+# Factors on each projection, by `weight_values`. Drawn scales are within 4x of each other, so a factor
+# of 16 between gate and up leaves their scales at least 4x apart in every expert.
+_GAINS = {
+    "small": {"up": 2.0**-5, "down": 2.0**-4},
+    "larger_gate": {"gate": 2.0, "up": 2.0**-3},
+    "larger_up": {"gate": 2.0**-2, "up": 4.0},
+}
 _STATIC_AMAX = {"fitted": 8.0, "tight": 0.5}  # the input magnitude that a static scale is made for
 _LARGEST_CODE = {"fp8_static": 512, "int8_static": 128, "nvfp4": 2048}  # to the nearest power of two
 
@@ -120,7 +126,7 @@ def _mlp_stacks(
     gate, up = stack("gate", inner, outer, case.w1_bias), stacks["up"]
     # The tensors that gate and up have in common, as they do in real checkpoints.
     tied = {"input_scale", "input_global_scale"}
-    if case.weight_values != "uneven":
+    if case.weight_values in ("normal", "small"):
         tied |= {"weight_global_scale", "weight_scale_2"}
     if case.joint_order:
         tied |= {"g_idx", "weight_g_idx"}
@@ -135,7 +141,7 @@ def _stack(
 ) -> Stack:
     rng /= role
     dtype = TORCH_DTYPES[case.dtype]
-    gain = _gain(columns) * (_SMALL_GAINS.get(role, 1) if case.weight_values == "small" else 1)
+    gain = _gain(columns) * _GAINS.get(case.weight_values, {}).get(role, 1)
 
     def write(rng: HashRng, count: int) -> dict[str, Tensor]:
         draw = Draw(

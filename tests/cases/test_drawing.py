@@ -115,3 +115,18 @@ def test_drawing_leaves_nothing_in_the_users_folder(tmp_path):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == "True\n"
     assert list(tmp_path.iterdir()) == [script]
+
+
+def test_the_literals_of_imported_modules_do_not_change_what_a_seed_draws(tmp_path):
+    (tmp_path / "literals.py").write_text(f"SIZES = {list(range(1, 3000, 7))}\n")
+    draw = (
+        "from itertools import islice\n"
+        "from moehunt.cases.search.space import Space\n"
+        "from moehunt.cases.search.strategies import draw_partial_cases\n"
+        "print(list(islice(draw_partial_cases(Space({'tile': tuple(range(300))}), 0), 40)))\n"
+    )
+    without, with_literals = (
+        subprocess.check_output([sys.executable, "-c", first + draw], cwd=tmp_path)
+        for first in ("", "import literals\n")
+    )
+    assert without == with_literals

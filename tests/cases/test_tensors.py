@@ -4,10 +4,11 @@ import hashlib
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, SMALL
 
 from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.tensors.generate import generate
+from moehunt.cases.tensors.problem import TORCH_DTYPES
 from moehunt.cases.tensors.rng import HashRng
 
 SPACE = Space({})
@@ -61,6 +62,21 @@ def test_a_case_keeps_its_tensors(field):
     assert digest({field: value} for value in values.split()) == expected
 
 
+ADDED_LATER = {
+    ("hidden_values", "underflowing"): "1a44036eec055229",
+    ("hidden_values", "underflowing_rows"): "5c85a9eb6ffda6c3",
+    ("hidden_values", "subnormal"): "cbe69dde2f9edcff",
+    ("weight_values", "larger_gate"): "50bfef21c12e3d7c",
+    ("weight_values", "larger_up"): "bb18925f970ed4f1",
+}
+
+
+@pytest.mark.parametrize(("field", "value"), ADDED_LATER)
+def test_a_later_distribution_keeps_its_tensors(field, value):
+    variants = [{"dtype": "fp16"}, {"dtype": "fp32"}, {"format": "fp8"}, {"format": "nvfp4"}]
+    assert digest({field: value, "tokens": 12} | each for each in variants) == ADDED_LATER[field, value]
+
+
 def test_a_smaller_tensor_is_a_corner_of_a_larger_one_on_any_device():
     assert torch.equal(HashRng("x", DEVICE).normal(9, 8, 70).cpu()[:3, :2, :5], HashRng("x").normal(3, 2, 5))
 
@@ -70,3 +86,28 @@ def test_random_values_are_standard_and_uncorrelated():
     assert abs(values.mean()) < 0.01
     assert abs(values.std() - 1) < 0.01
     assert (torch.corrcoef(values) - torch.eye(512)).abs().max() < 0.3
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_hidden_states_reach_the_smallest_values_of_their_dtype(dtype):
+    def amax_by_row(values):
+        states = generate(SMALL.replace(dtype=dtype, hidden_values=values)).hidden_states
+        return states.double().abs().amax(1)
+
+    info = torch.finfo(TORCH_DTYPES[dtype])
+    normal, smallest = info.smallest_normal, info.smallest_normal * info.eps
+    assert 0 < amax_by_row("subnormal").min() <= amax_by_row("subnormal").max() < normal
+    assert normal < amax_by_row("underflowing").max() ** 2 < 16 * normal
+    rows = amax_by_row("underflowing_rows")
+    assert smallest <= rows.min() < 4 * smallest
+    assert rows.max() > 1
+
+
+@pytest.mark.parametrize(("values", "order"), [("larger_gate", 1), ("larger_up", -1)])
+def test_gate_and_up_have_clearly_different_scales(values, order):
+    partial = {"family": "qwen3_moe", "format": "fp8", "weight_scales": "tensor", "weight_values": values}
+    for expert in generate(
+        SPACE.nearest_valid(PLAIN_SIZES | partial | {"experts": 64}, partial)
+    ).layer.experts:
+        larger, smaller = [each.parts["weight_scale"] for each in (expert.gate, expert.up)][::order]
+        assert larger >= 4 * smaller
