@@ -3,7 +3,6 @@
 import sys
 import tempfile
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -17,11 +16,11 @@ from moehunt.harness.bench.benchmark import Benchmark, Settings
 from moehunt.harness.bench.results import Results
 from moehunt.harness.cli.arguments import Device, Formats, Out, Python, Shapes, Tokens, Tp, listed
 from moehunt.harness.cli.running import exit_code
-from moehunt.harness.config.options import parse_duration
+from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.jobs import InternalError, TargetInfo, check_device_name
 from moehunt.harness.provenance import provenance
 from moehunt.harness.targets.resolve import split_name
-from moehunt.reports.folder import run_folder, write_run
+from moehunt.reports.folder import claim_folder, write_run, write_unfinished
 from moehunt.reports.records.run import Run, load_run
 from moehunt.reports.render import text
 from moehunt.reports.render.timing_text import timing_lines
@@ -52,8 +51,11 @@ def bench(
         split_name(target)
     results, started = Results(list(dict.fromkeys(targets)), configs), monotonic()
     earlier = None if against is None else _comparable_run(against, results)
-    run = Run(command="bench", target=" ".join(results.targets), started=datetime.now(UTC))
-    folder = run_folder(out, run.started)
+    timeout = None if settings.timeout == _TIMEOUT_SECONDS else settings.timeout
+    run = RunOptions(
+        target=" ".join(results.targets), device=settings.device, timeout=timeout, python=settings.python
+    ).new_run("bench")
+    run.environment = provenance(targets[0], on_gpu=False)
 
     def on_progress(line: str) -> None:
         print(f"{monotonic() - started:6.1f} s  {line}\n", end="", file=sys.stderr, flush=True)
@@ -64,8 +66,9 @@ def bench(
             raise InvalidInput(
                 f"--against: that run is from {_hardware(earlier)}, and this is {_hardware(run)}"
             )
+        write_unfinished(run, folder)  # now with the device
 
-    with tempfile.TemporaryDirectory(prefix="moehunt-") as scratch:
+    with claim_folder(run, out) as folder, tempfile.TemporaryDirectory(prefix="moehunt-") as scratch:
         benchmark = Benchmark(results, settings, Path(scratch), on_progress, on_start)
         try:
             benchmark.run()
@@ -80,10 +83,10 @@ def bench(
                 run.stopped_by = "error"
             if run.stopped_by != "error" or any(each.outcome == "timed" for each in run.timings):
                 _finish(run, benchmark, earlier, folder)
-    if benchmark.unimportable:
-        raise InvalidInput(next(iter(benchmark.unimportable.values())))
-    if benchmark.faults:
-        raise InternalError(benchmark.faults[0])
+        if benchmark.unimportable:
+            raise InvalidInput(next(iter(benchmark.unimportable.values())))
+        if benchmark.faults:
+            raise InternalError(benchmark.faults[0])
     return exit_code(run)
 
 
@@ -113,6 +116,7 @@ def _finish(run: Run, benchmark: Benchmark, earlier: Run | None, folder: Path) -
         hold_against(run.timings, earlier.timings)
     run.counts.judged = sum(each.outcome != "refused" for each in run.timings)
     run.counts.failed = sum(each.outcome == "failed" for each in run.timings)
+    run.counts.passed_with_tokens = sum(each.outcome == "timed" and each.tokens > 0 for each in run.timings)
     run.counts.refused = len(run.timings) - run.counts.judged
     print(*timing_lines(run.timings), *text.summary(run), sep="\n", flush=True)
     write_run(run, folder)

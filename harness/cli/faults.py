@@ -12,6 +12,7 @@ from moehunt.harness.config.options import RunOptions, choose_seed, parse_shard
 from moehunt.harness.faults.planting import faults_named, unplantable
 from moehunt.harness.faults.scoring import score_faults
 from moehunt.harness.hunt.baseline import Baseline
+from moehunt.reports.folder import write_unfinished
 from moehunt.reports.records.findings import save_finding
 from moehunt.reports.render.text import fault_text
 
@@ -29,6 +30,7 @@ def faults(
             if result.finding is not None:
                 file = (save or engine.folder / "findings") / f"{result.name}.json"
                 save_finding(result.finding, file, note=result.bug)
+            write_unfinished(engine.run, engine.folder)
         for name, reason in () if names else unplantable().items():
             print(f"{name}: cannot be planted. {reason}")
     return exit_code(engine.run)

@@ -64,6 +64,7 @@ def command(
         contract=contract,
         known=known,
         python=python,
+        only=only or (),
     )
     file = contract or own_file(target, "contract")
     # A user's own file replaces the one shipped with an adapter, so it starts as a copy of that one.
@@ -71,7 +72,7 @@ def command(
     baseline = Baseline.for_pinning(target, known) if pin else Baseline.of(target, contract, known)
     with running("fingerprint", options, baseline) as engine:
         probes = []
-        for event in with_progress(session.fingerprint(engine, only or ()), Limits()):
+        for event in with_progress(session.fingerprint(engine, options.only), Limits()):
             show([event])
             if isinstance(event, ProbeFinished) and event.task.path is not None:
                 probes.append(event)

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,15 @@ from moehunt.harness.cli.running import exit_code, running, show
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.hunt.baseline import Baseline
-from moehunt.harness.hunt.replay import dump_jobs, fails_as_saved, worst_verdict, write_script
+from moehunt.harness.hunt.replay import (
+    dump_jobs,
+    fails_as_saved,
+    hang_timeout,
+    recheck,
+    worst_verdict,
+    write_script,
+)
+from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import INCONCLUSIVE_REASON, Captured, CheckJob, Verdict
 from moehunt.reports.records.findings import CaseFile, Finding, case_file_of, case_files
 from moehunt.reports.records.known import KNOWN_FORMAT, load_known
@@ -40,12 +49,19 @@ def replay(options: RunOptions, paths: Sequence[Path], *, script: bool = False) 
             raise InvalidInput(f"{paths[0]} holds no case files; name a case, or a run's folder")
         print("that run has no findings to replay")
         return 0
-    unjudged = 0  # a finding whose case is refused or inconclusive is not fixed
+    # Without --timeout, a saved hang is held to the timeout under which it was found.
+    timeouts = {} if options.timeout else {name: hang_timeout(saved) for _, name, saved in chosen}
+    if timeouts and all(timeouts.values()):
+        options = replace(options, timeout=max(filter(None, timeouts.values())))
     with running("replay", options, replace(baseline, known=())) as engine:
         for label, name, saved in chosen:
             # A script runs in a process of its own, and so confirms the failure itself.
             verdict, job = worst_verdict(engine, saved, confirm=not script)
+            if verdict.outcome == "passed" and verdict.seconds > (timeouts.get(name) or inf):
+                verdict = Verdict("failed", saved.failure)
             engine.count(saved.case, verdict)
+            if saved.failure:
+                engine.run.rechecks.append(recheck(name, saved, verdict))
             is_same = fails_as_saved(saved, verdict)
             failed = "still fails" if is_same else "fails in another way" if saved.failure else "fails"
             print(engine.pool.printed(), end="", file=sys.stderr)
@@ -55,10 +71,9 @@ def replay(options: RunOptions, paths: Sequence[Path], *, script: bool = False) 
             if verdict.failure:
                 engine.add_finding(saved.as_finding(name, verdict.failure, saved.needs if is_same else ()))
                 show(engine.events())
-            unjudged += saved.failure is not None and not verdict.is_judged
-        if unjudged:
+        if unjudged := sum(each.outcome in ("refused", "inconclusive") for each in engine.run.rechecks):
             engine.note(f"{counted(unjudged, 'finding')} could not be judged")
-    return exit_code(engine.run) or int(unjudged > 0)
+    return exit_code(engine.run)
 
 
 def _chosen(target: str, baseline: Baseline, paths: Sequence[Path]) -> list[tuple[str, str, CaseFile]]:
@@ -114,15 +129,16 @@ def _replay_tensors(options: RunOptions, path: Path, *, script: bool) -> int:
     with running("replay", options, replace(baseline, known=())) as engine:
         calls = list(dump_jobs(engine, dump.case, Captured(path.resolve())))
         jobs = [each for each in calls if isinstance(each, CheckJob)]
-        if not jobs:
-            print(*calls, sep="\n")
+        for reason in () if jobs else map(str, calls):
+            print(reason)
+            engine.count(dump.case, Verdict("refused", refusal=reason))
         recorded = CheckJob(dump.case, 0, captured=Captured(path.resolve(), output=True), explain=True)
         target_judged = False
         for job in [recorded, *jobs] if "output" in dump.tensors else jobs:
             name = "output" if job is recorded else engine.info.signatures[job.function_index].name
             verdict = engine.pool.submit(job).result().verdict
             engine.count(job.case, verdict)
-            outcome = _outcome(verdict, "fails", f"passes, with {verdict.error_ratio:.0%} of the budget")
+            outcome = _outcome(verdict, "fails", "passes")
             print(engine.pool.printed(), end="", file=sys.stderr)
             print(f"{'the captured output' if job is recorded else name}: {outcome}")
             if failure := verdict.failure:
@@ -131,10 +147,12 @@ def _replay_tensors(options: RunOptions, path: Path, *, script: bool) -> int:
                     print(write_script(engine, finding.id, CaseFile(case=job.case), verdict, job))
                 engine.add_finding(finding, save=False)
                 show(engine.events())
-            target_judged |= verdict.is_judged and job is not recorded
+            if job is not recorded:
+                engine.functions.add(Task(job.function_index, job.case), verdict)
+                target_judged |= verdict.is_judged
         if not target_judged:
             engine.note("the target was not judged on these tensors")
-    return exit_code(engine.run) or int(not target_judged)
+    return exit_code(engine.run)
 
 
 @app.command("replay")

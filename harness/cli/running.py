@@ -40,7 +40,7 @@ def running(
 
 
 def exit_code(run: Run) -> int:
-    return 1 if run.failed else 130 if run.stopped_by == "interrupt" else 0
+    return 130 if run.stopped_by == "interrupt" and not run.found_a_problem else int(run.failed)
 
 
 def show(events: Iterable[Event]) -> None:
@@ -49,7 +49,7 @@ def show(events: Iterable[Event]) -> None:
         match event:
             case FindingFound(finding):
                 print(text.finding_text(finding), end="\n\n", flush=True)
-            case RunFinished(run, folder) if run.stopped_by != "error" or run.counts.judged or run.findings:
+            case RunFinished(run, folder) if run.stopped_by != "error" or run.has_results:
                 write_run(run, folder)
                 print(*text.summary(run), f"report: {folder / 'report.html'}", sep="\n", flush=True)
 

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from moehunt.cases.case import SIZES
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import OPTIONS, parse_value
 from moehunt.cases.search.space import Space
-from moehunt.reports.records.run import Shard
+from moehunt.reports.records.run import Run, Shard
 
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
@@ -31,13 +32,32 @@ class RunOptions:
     python: Path | None = None  # the target's own environment
     ray: str | None = None  # a cluster's address
     shard: Shard | None = None
+    only: Sequence[str] = ()
 
     @property
     def replay_options(self) -> list[str]:
-        """The flags that a finding's replay command must repeat."""
-        device = None if self.device == "auto" else self.device
-        named = {"--device": device, "--contract": self.contract, "--python": self.python}
+        """The flags that a verdict depends on, which a finding's replay command must repeat."""
+        named = {
+            "--device": None if self.device == "auto" else self.device,
+            "--contract": self.contract,
+            "--known": self.known,
+            "--timeout": self.timeout and f"{self.timeout:.15g}s",
+            "--python": self.python,
+        }
         return [str(word) for flag, value in named.items() if value for word in (flag, value)]
+
+    def new_run(self, command: str, seed: int | None = None) -> Run:
+        """The record of a run of `command` that starts now, with these options."""
+        return Run(
+            command=command,
+            target=self.target,
+            started=datetime.now(UTC),
+            seed=seed,
+            shard=self.shard,
+            directory=str(Path.cwd()),
+            flags=self.replay_options,
+            only=list(self.only),
+        )
 
 
 def parse_duration(option: str, text: str | None) -> float | None:

@@ -1,42 +1,49 @@
-"""Counting verdicts into a run's record: by outcome, by code path and by option."""
+"""Counting verdicts into a run's record: by outcome, by code path, by option and by function."""
 
 import re
 from collections.abc import Sequence
 
 from moehunt.cases.case import DEFAULTS, Case
-from moehunt.cases.fields import NEEDS_PROOF, flatten
+from moehunt.cases.fields import NEEDS_PROOF, Values, flatten
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
-from moehunt.harness.jobs import Verdict
-from moehunt.reports.records.run import OptionResult, PathResult, Run
+from moehunt.harness.hunt.baseline import Baseline
+from moehunt.harness.hunt.tasks import Task
+from moehunt.harness.jobs import TargetInfo, Verdict
+from moehunt.reports.records.run import FunctionResult, OptionResult, PathResult, Run
 
 _MAX_REASONS = 200
+_TENSOR_FIELDS = ("e_score_correction_bias", "w1_bias", "w2_bias", "shared_gate", "expert_map")
 _ONE_GROUP = ("num_expert_group", 1)  # it is drawn, but a correct kernel may ignore it
 
 
 class Coverage:
-    """Fills in the totals of `run`, and which of the option values in `spaces` its cases have covered."""
+    """Fills in the totals of `run`, and which of the option values in `spaces` its cases have covered.
 
-    def __init__(self, run: Run, spaces: Sequence[Space]) -> None:
+    `searched` is what --only leaves of each of `spaces`.
+    """
+
+    def __init__(self, run: Run, spaces: Sequence[Space] = (), searched: Sequence[Space | None] = ()) -> None:
         self._run = run
         self._paths: dict[tuple[object, ...], PathResult] = {}
+        values = _reachable(spaces)
+        wanted = _reachable(list(filter(None, searched))) if run.only else values
+        varied = {name for name, value in values + wanted if value != DEFAULTS.get(name)}
+        varied |= {OPS[space.op].dtype for space in spaces}
         self._options = {
-            (name, value): OptionResult(option=name, value=str(value))
-            for name in dict.fromkeys(name for space in spaces for name in space.options)
-            for space in spaces
-            for value in space.options.get(name, ())
-            if (name == OPS[space.op].dtype or value != DEFAULTS.get(name))
-            and (name, value) != _ONE_GROUP
-            and space.reaches(name, value)
+            (name, value): OptionResult(
+                option=name, value=str(value), failed=0, excluded=(name, value) not in wanted
+            )
+            for name, value in values + wanted
+            if name in varied
         }
         run.options = list(self._options.values())
+        run.counts.passed_with_tokens = run.counts.passed_with_tokens or 0
 
     def unproven(self, case: Case) -> frozenset[str]:
         """The case's options that no case has yet shown to have an effect."""
-        results = (self._options.get(each) for each in flatten(case).items())
-        return frozenset(
-            each.option for each in results if each and not each.covered and each.option in NEEDS_PROOF
-        )
+        results = (self._options.get(each) for each in flatten(case).items() if _needs_proof(*each))
+        return frozenset(each.option for each in results if each and not each.covered)
 
     def add(self, case: Case, verdict: Verdict) -> None:
         counts, path = self._run.counts, self._path(case)
@@ -52,6 +59,8 @@ class Coverage:
         for each in (counts, path):
             each.judged += 1
             each.failed += failed
+        compared = not failed and _has_output(case)
+        counts.passed_with_tokens = (counts.passed_with_tokens or 0) + compared
         counts.tokens += case.tokens
         counts.excused_overflow += verdict.excused_overflow
         counts.excused_ties += verdict.excused_ties
@@ -62,8 +71,9 @@ class Coverage:
         for name, value in flatten(case).items():
             if result := self._options.get((name, value)):
                 result.judged += 1
-                exercised = not failed and ((case.tokens > 0 and not case.damage) or name == "damage")
-                result.covered |= name in verdict.proven_options if name in NEEDS_PROOF else exercised
+                result.failed = (result.failed or 0) + failed
+                exercised = compared or (not failed and name == "damage")
+                result.covered |= name in verdict.proven_options if _needs_proof(name, value) else exercised
 
     def _count_refusal(self, reason: str) -> None:
         """Reasons that differ only in their numbers are counted together."""
@@ -79,3 +89,93 @@ class Coverage:
             self._paths[key] = PathResult(format=key[0], input_quant=key[1], dtype=key[2], out_dtype=key[3])
             self._run.paths.append(self._paths[key])
         return self._paths[key]
+
+
+def _reachable(spaces: Sequence[Space]) -> list[tuple[str, object]]:
+    """Each (option, value) that some valid case has, option by option."""
+    return [
+        (name, value)
+        for name in dict.fromkeys(name for space in spaces for name in space.options)
+        for space in spaces
+        for value in space.options.get(name, ())
+        if (name, value) != _ONE_GROUP and space.reaches(name, value)
+    ]
+
+
+def _needs_proof(name: str, value: object) -> bool:
+    """A default cannot be ignored: it is what ignoring an option gives."""
+    return name in NEEDS_PROOF and value != DEFAULTS.get(name)
+
+
+def _has_output(case: Case) -> bool:
+    return case.tokens > 0 and not case.damage
+
+
+class FunctionCoverage:
+    """Fills in `run.functions`. A pin counts as unchecked until a probe has been compared with it."""
+
+    def __init__(self, run: Run, info: TargetInfo, baseline: Baseline) -> None:
+        run.functions = []
+        self._signatures, self._results = info.signatures, run.functions
+        self._defaults: list[Values] = []  # for the knobs that a saved case lacks
+        for index, signature in enumerate(info.signatures):
+            space, paths = signature.space(), baseline.paths(info, index)
+            result = FunctionResult(
+                name=signature.name,
+                ignored=signature.ignored,
+                untested_claims=signature.untested_claims,
+                # A path that is no longer supported becomes a finding.
+                unchecked_pins={
+                    name: "not_reached"
+                    for name, path in paths.items()
+                    if not space.why_unsupported(path.case)
+                },
+            )
+            if baseline.contract and not paths:
+                pinned = baseline.pinned(info, index)
+                result.pinned_elsewhere = tuple(filter(pinned.paths.get, pinned.paths)) if pinned else ()
+            self._results.append(result)
+            self._defaults.append({name: space.simplest(name) for name in space.options})
+
+    def add(self, task: Task, verdict: Verdict) -> None:
+        index, case = task.function_index, task.case
+        result, signature = self._results[index], self._signatures[index]
+        result.tried += _has_output(case)
+        result.passed += _has_output(case) and verdict.outcome == "passed"
+        if verdict.is_judged and _has_output(case):
+            values = _arguments(self._defaults[index] | flatten(case), case)
+            same = {name: str(values[name]) for name in signature.parameters if name in values}
+            before = result.constant if result.largest else same
+            result.constant = {name: value for name, value in before.items() if same.get(name) == value}
+            for name in OPS[case.op].sizes:
+                result.largest[name] = max(result.largest.get(name, 0), getattr(case, name))
+        if task.path and task.pinned:
+            result.unchecked_pins.pop(task.path, None)
+            if verdict.failure and verdict.failure.check != "contract" and verdict.rounding is None:
+                result.unchecked_pins[task.path] = "failed"
+            elif verdict.outcome in ("passed", "inconclusive") and verdict.rounding is None:
+                if signature.atomics:
+                    result.unchecked_pins[task.path] = "atomics"
+                elif task.pinned.rounds is not None or verdict.unread:
+                    result.unchecked_pins[task.path] = "unreadable"
+
+
+def _arguments(fields: Values, case: Case) -> Values:
+    """What each parameter gets for `case`. A tensor differs from case to case, so it is only here as None."""
+    values = fields | {
+        "block_shape": case.block_shape,
+        "per_act_token": str(case.input_quant).endswith("_token"),
+        "group_size": case.group_size if case.weight_scales == "group" else None,
+    }
+    tensors = {name: bool(fields[name]) for name in _TENSOR_FIELDS}
+    for names, is_given in (
+        (["router_logits"], case.routing != "given"),
+        (["topk_weights", "topk_ids"], case.routing == "given"),
+        (["routing_function"], case.routing == "custom"),
+        (["shared_w1", "shared_w2"], case.shared_experts > 0),
+        (["w1_scale", "w2_scale"], case.weight_scales is not None),
+        (["a1_scale", "a2_scale"], str(case.input_quant).endswith("_static")),
+        (["w1_zp", "w2_zp"], case.zero_points),
+    ):
+        tensors |= dict.fromkeys(names, is_given)
+    return {name: value for name, value in (values | dict.fromkeys(tensors)).items() if not tensors.get(name)}

@@ -13,7 +13,7 @@ from msgspec import structs
 from moehunt.cases.case import Case
 from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
-from moehunt.harness.hunt.coverage import Coverage
+from moehunt.harness.hunt.coverage import Coverage, FunctionCoverage
 from moehunt.harness.hunt.events import CaseFinished, Event, Note, ProbeFinished, RunFinished
 from moehunt.harness.hunt.hints import RoundingHints
 from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
@@ -64,8 +64,10 @@ class Engine:
         self.pool, self.run, self.folder, self.baseline, self.info = pool, run, folder, baseline, pool.info
         self.spaces = [signature.space() for signature in self.info.signatures]
         self._replay_options, self._started = replay_options, monotonic()
+        self.functions = FunctionCoverage(run, self.info, baseline)
+        self.on_save: Callable[[Iterable[Finding]], None] = lambda findings: None  # gets all so far
         self._events: deque[Event] = deque()
-        self._coverage, self._hints = Coverage(run, ()), RoundingHints()
+        self._coverage, self._hints = Coverage(run), RoundingHints()
         self._triage = Triage(pool, self.spaces, run.counts, self._save, self._events.append, should_triage)
         self._accepted = [baseline.accepted(self.info, index) for index in range(len(self.spaces))]
         self._follow_ups: deque[Task] = deque()
@@ -74,7 +76,7 @@ class Engine:
 
     def search_within(self, spaces: Sequence[Space | None]) -> None:
         """Count coverage, shrink and steer within `spaces`: what --only leaves of each function's space."""
-        self._coverage = Coverage(self.run, list(filter(None, spaces)))
+        self._coverage = Coverage(self.run, self.spaces, spaces)
         self._triage.search_spaces = [part or whole for part, whole in zip(spaces, self.spaces, strict=True)]
         self._steering = {index: Steering(space) for index, space in enumerate(spaces) if space}
 
@@ -103,7 +105,7 @@ class Engine:
                 elif space and not space.why_unsupported(path.case):
                     yield Task(index, path.case, path=name, pinned=path)
                 elif not reason:
-                    self.note("the pinned paths outside --only were not checked")
+                    self.run.functions[index].unchecked_pins[name] = "outside_only"
             if space and (every_path or not pinned):
                 plain = plain_layer(self.pool, index, space) if every_path else None
                 paths = code_paths(space, plain, only_dtypes=not every_path)
@@ -206,6 +208,7 @@ class Engine:
         return self.pool.submit(job, after=earlier_calls(self.spaces, task.after) or None)
 
     def _record(self, task: Task, verdict: Verdict) -> None:
+        self.functions.add(task, verdict)
         if task.path is None and task.counted:
             self.count(task.case, verdict)
             self._events.append(CaseFinished(task, verdict, structs.replace(self.run.counts)))
@@ -252,4 +255,6 @@ class Engine:
         path = finding_path(self.folder, finding.id)
         save_finding(finding, path)
         command = ["moehunt", "replay", str(path), "--target", self.pool.target, *self._replay_options]
-        return structs.replace(finding, replay=shlex.join(command))
+        saved = structs.replace(finding, replay=shlex.join(command))
+        self.on_save((self._triage.findings | {saved.id: saved}).values())
+        return saved

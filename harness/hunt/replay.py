@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from moehunt.cases.case import Case
@@ -11,7 +12,7 @@ from moehunt.cases.search.space import Space
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.hunt.baseline import MISSING_SITE, refusal_of_pinned_path
 from moehunt.harness.hunt.engine import Engine
-from moehunt.harness.hunt.tasks import earlier_calls, supporting_functions
+from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.dedupe import is_as_recorded
 from moehunt.harness.hunt.triage.investigation import FLAKY_TRIES
 from moehunt.harness.jobs import (
@@ -26,6 +27,7 @@ from moehunt.harness.jobs import (
 )
 from moehunt.harness.workers.pool import Result
 from moehunt.reports.records.findings import CaseFile, Failure
+from moehunt.reports.records.run import Recheck
 
 _WORST_FIRST = ("failed", "passed", "inconclusive", "refused")
 
@@ -59,6 +61,21 @@ def fails_as_saved(saved: CaseFile, verdict: Verdict) -> bool:
     return bool(saved.failure and verdict.failure and is_as_recorded(saved.failure, verdict.failure))
 
 
+def recheck(name: str, saved: CaseFile, verdict: Verdict) -> Recheck:
+    """The record of `verdict` on the case of the finding `name`."""
+    result = partial(Recheck, finding=name, case=saved.case, after=saved.after)
+    if verdict.failure and not fails_as_saved(saved, verdict):
+        return result(outcome="failed_otherwise", detail=verdict.failure.summary)
+    return result(outcome=verdict.outcome, detail=verdict.refusal)
+
+
+def hang_timeout(saved: CaseFile) -> float | None:
+    """For a saved hang, the seconds that its call exceeded. A case file has them only in this sentence."""
+    summary = saved.failure.summary if saved.failure and saved.failure.check == "hang" else ""
+    match = re.search(r"no answer in (\d+(\.\d+)?(e[-+]\d+)?) s", summary)
+    return float(match[1]) if match else None
+
+
 def worst_verdict(engine: Engine, saved: CaseFile, *, confirm: bool) -> tuple[Verdict, CheckJob | None]:
     """The worst verdict among the functions that support the case, and its job if the target was called.
 
@@ -71,6 +88,8 @@ def worst_verdict(engine: Engine, saved: CaseFile, *, confirm: bool) -> tuple[Ve
         return Verdict("refused", refusal=reason), None
     functions = functions_for(saved, engine.info, engine.spaces)
     results = [_run(engine, saved, index, confirm) for index in functions]
+    for each in results:
+        engine.functions.add(Task(each.job.function_index, saved.case), each.verdict)
     worst = min(results, key=lambda each: _WORST_FIRST.index(each.verdict.outcome), default=None)
     if worst and worst.verdict.outcome != "refused":
         return worst.verdict, worst.job

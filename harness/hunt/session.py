@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from time import monotonic
@@ -20,11 +20,10 @@ from moehunt.harness.hunt.schedule import quick
 from moehunt.harness.hunt.schedule.order import Schedule
 from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of, sharded
 from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
-from moehunt.harness.provenance import provenance
+from moehunt.harness.provenance import machine, provenance
 from moehunt.harness.workers.pool import Pool
-from moehunt.reports.folder import run_folder
+from moehunt.reports.folder import claim_folder, write_unfinished
 from moehunt.reports.records.findings import CaseFile, case_files, load_case
-from moehunt.reports.records.run import Run
 
 SAVED_CASES = Path(cases.__file__).parent / "saved"  # the shipped cases: one for each planted fault
 DEFAULT_LIMITS = Limits(seconds=55, quick=True)  # a minute, with start-up and the report
@@ -33,19 +32,24 @@ DEFAULT_LIMITS = Limits(seconds=55, quick=True)  # a minute, with start-up and t
 @contextmanager
 def open_engine(command: str, options: RunOptions, baseline: Baseline, seed: int | None) -> Iterator[Engine]:
     """Start workers for `options.target`, and stop them on exit. The record gets `command` and `seed`."""
-    now = datetime.now(UTC)
-    run = Run(command=command, target=options.target, started=now, seed=seed, shard=options.shard)
-    folder, started = run_folder(options.out, now), monotonic()
-    with Pool(
-        options.target,
-        device=options.device,
-        workers=options.workers,
-        timeout=options.timeout,
-        python=options.python,
-        ray=options.ray,
-    ) as pool:
-        run.environment, run.seconds = provenance(options.target, on_gpu=pool.on_gpu), monotonic() - started
-        yield Engine(pool, run, folder, baseline, options.replay_options)
+    run, started = options.new_run(command, seed), monotonic()
+    run.environment = provenance(options.target, on_gpu=False)
+    with (
+        claim_folder(run, options.out) as folder,
+        Pool(
+            options.target,
+            device=options.device,
+            workers=options.workers,
+            timeout=options.timeout,
+            python=options.python,
+            ray=options.ray,
+        ) as pool,
+    ):
+        run.environment, run.seconds = run.environment | machine(on_gpu=pool.on_gpu), monotonic() - started
+        engine = Engine(pool, run, folder, baseline, run.flags)
+        engine.on_save = partial(write_unfinished, run, folder)
+        write_unfinished(run, folder)  # now with the device
+        yield engine
 
 
 def hunt(

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +26,10 @@ from moehunt.harness.workers.pool import Pool
 from moehunt.reports.folder import write_run
 from moehunt.reports.records.findings import CaseFile, Finding
 from moehunt.reports.records.known import KnownFinding
-from moehunt.reports.records.run import Run
 from moehunt.reports.render import text
 
 _FOLDER = Path(".moehunt", "pytest")  # not among the runs, which are the nightly's history
-_REPLAY_OPTIONS = ("target", "device", "contract", "python")
+_RECORDED_OPTIONS = ("target", "device", "contract", "known", "python", "only")
 _DEFAULT_LIMITS = Limits(examples=100)  # as in Hypothesis
 
 
@@ -53,11 +51,13 @@ class TargetSession:
             self._hunt()
 
     def _new_engine(self) -> None:
-        options, started = self.config.options, datetime.now(UTC)
-        run = Run(command="hunt", target=options["target"], started=started)
-        folder = _FOLDER / f"{started:%Y%m%d-%H%M%S}-{os.getpid()}-{secrets.token_hex(2)}"
-        replay = RunOptions(**{name: options[name] for name in _REPLAY_OPTIONS if name in options})
-        self._engine = Engine(self._pool, run, folder, self.config.baseline, replay.replay_options)
+        options = self.config.options
+        recorded = {name: options[name] for name in _RECORDED_OPTIONS if name in options}
+        run = RunOptions(**recorded, timeout=parse_duration("timeout", options.get("timeout"))).new_run(
+            "hunt"
+        )
+        folder = _FOLDER / f"{run.started:%Y%m%d-%H%M%S}-{os.getpid()}-{secrets.token_hex(2)}"
+        self._engine = Engine(self._pool, run, folder, self.config.baseline, run.flags)
         self._found: set[str] = set()  # the ids of all findings so far
         self._has_run_known = False
 
@@ -87,7 +87,7 @@ class TargetSession:
             raise
         self._consume(engine.finish())
         self._has_run_known, summary = True, "\n".join(text.summary(run))
-        if run.new_findings or not run.counts.judged:
+        if run.failed:
             write_run(run, engine.folder)
             _fail(run.new_findings, f"{summary}\nreport: {engine.folder / 'report.html'}")
         print(summary)

@@ -13,12 +13,16 @@ from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.timings import Timing
 
 RUN_FORMAT = "moehunt-run"
-StopReason = Literal["done", "examples", "time", "refusals", "interrupt", "error"]
+# "running" is what a run writes until it ends, so it is also what a killed run leaves.
+StopReason = Literal["done", "examples", "time", "refusals", "interrupt", "error", "running"]
+# Why a run did not compare a code path's rounding with its pin.
+PinGap = Literal["not_reached", "outside_only", "atomics", "unreadable", "failed"]
 
 
 class Counts(Struct, kw_only=True):
     judged: int = 0  # passed or failed
     failed: int = 0
+    # Passed, and had an output to compare: not an empty batch, nor a corrupted checkpoint that was refused.
     passed_with_tokens: int | None = None  # None: the run is from before this was recorded
     refused: int = 0
     inconclusive: int = field(default=0, name="without_signal")  # the budget was larger than the output
@@ -47,7 +51,24 @@ class OptionResult(Struct, kw_only=True):
     option: str
     value: str
     judged: int = 0
+    failed: int | None = None  # None: the run is from before this, and default values, were recorded
     covered: bool = False  # in some judged case, ignoring it would have failed
+    excluded: bool = False  # by --only
+
+
+class FunctionResult(Struct, kw_only=True, omit_defaults=True):
+    """How far a run got with one of the target's functions. Saved cases and rounding probes count too."""
+
+    name: str
+    tried: int = 0  # cases with tokens, whatever their verdict
+    passed: int = 0  # of those
+    largest: dict[str, int] = field(default_factory=dict)  # each size's maximum over the judged cases
+    constant: dict[str, str] = field(default_factory=dict)  # parameters with one value in all judged cases
+    ignored: tuple[str, ...] = ()  # parameters that moehunt does not know
+    untested_claims: tuple[str, ...] = ()  # they need a GPU
+    # The architectures for which the contract pins it, if this machine's is not among them.
+    pinned_elsewhere: tuple[str, ...] | None = None  # empty: the contract lacks the function
+    unchecked_pins: dict[str, PinGap] = field(default_factory=dict)  # by code path
 
 
 class FaultResult(Struct, kw_only=True):
@@ -101,6 +122,7 @@ class Run(Struct, kw_only=True):
     counts: Counts = field(default_factory=Counts)
     paths: list[PathResult] = field(default_factory=list)
     options: list[OptionResult] = field(default_factory=list)
+    functions: list[FunctionResult] = field(default_factory=list)
     refusals: dict[str, int] = field(default_factory=dict)
     # By code path. None: the rounding was not identified.
     roundings: dict[str, dict[str, str] | None] = field(default_factory=dict)
@@ -122,10 +144,76 @@ class Run(Struct, kw_only=True):
         return not judged and self.stopped_by != "interrupt"
 
     @property
-    def failed(self) -> bool:
+    def has_results(self) -> bool:
+        return bool(self.counts.judged or self.findings or self.faults)
+
+    @property
+    def found_a_problem(self) -> bool:
+        """Whether it has a new finding, a missed fault, or a benchmark config that is wrong or slower."""
         missed = any(fault.missed for fault in self.faults)
         wrong_or_slow = any(timing.outcome == "failed" or timing.slower for timing in self.timings)
-        return bool(self.new_findings) or self.judged_nothing or missed or wrong_or_slow
+        return bool(self.new_findings) or missed or wrong_or_slow
+
+    @property
+    def why_unproven(self) -> str | None:
+        """Why this run cannot vouch for its target, apart from any problem that it found. None if it can."""
+        if self.stopped_by == "running":
+            return "the run did not finish: it was killed, or is still running"
+        if self.stopped_by == "error":
+            return "the run ended with an error"
+        if self.found_a_problem:
+            return None
+        if self.faults:
+            return None if any(fault.planted for fault in self.faults) else "no fault could be planted"
+        timed = {timing.target for timing in self.timings if timing.outcome == "timed"}
+        if timed:  # `target` lists the one under test, and then its peers
+            is_timed = any(f"{self.target} ".startswith(f"{name} ") for name in timed)
+            return None if is_timed else "only the peers could be timed"
+        if not self.counts.judged:
+            interrupted = self.stopped_by == "interrupt"
+            return "interrupted before any case was judged" if interrupted else "no case could be judged"
+        return self._why_replay_unproven() if self.command == "replay" else self._why_search_unproven()
+
+    def _why_replay_unproven(self) -> str | None:
+        """The user chose these cases, so an empty batch is enough if none of the others was left unjudged."""
+        if unjudged := [
+            each.finding for each in self.rechecks if each.outcome in ("refused", "inconclusive")
+        ]:
+            more = f" and {len(unjudged) - 1} more" if len(unjudged) > 1 else ""
+            return f"finding {unjudged[0]}{more} could not be judged"
+        left_unjudged = self.counts.refused or self.counts.inconclusive
+        if self.functions and left_unjudged and not any(each.passed for each in self.functions):
+            return "the target passed no case with tokens"
+        return None
+
+    def _why_search_unproven(self) -> str | None:
+        counts = self.counts
+        if counts.passed_with_tokens is None or self.asks_for_no_output:
+            return None if counts.judged > counts.failed else "no case passed"
+        if not counts.passed_with_tokens and not any(each.passed for each in self.functions):
+            return "no case with tokens passed"
+        never_passed = [each.name for each in self.functions if each.tried and not each.passed]
+        return f"no case with tokens passed for {', '.join(never_passed)}" if never_passed else None
+
+    @property
+    def only_values(self) -> dict[str, list[str]]:
+        """The values that `only` allows for each key, as they were typed."""
+        values: dict[str, list[str]] = {}
+        for name, _, listed in (each.partition("=") for each in self.only):
+            values.setdefault(name.strip(), []).extend(value.strip() for value in listed.split(","))
+        return values
+
+    @property
+    def asks_for_no_output(self) -> bool:
+        """Whether `only` leaves nothing but empty batches, or nothing but corrupted checkpoints."""
+        only = self.only_values
+        empty = all(not value.strip("0") for value in only.get("tokens", ["any"]))
+        return empty or all(value.lower() not in ("none", "null") for value in only.get("damage", ["none"]))
+
+    @property
+    def failed(self) -> bool:
+        """Whether the run is red."""
+        return self.found_a_problem or self.why_unproven is not None
 
 
 def save_run(run: Run, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 
 import jinja2
@@ -30,6 +31,11 @@ def render(template: str, **values: object) -> str:
         template: The name of a file in `reports/templates`.
         values: Its variables.
     """
+    return _templates().get_template(template).render(values)
+
+
+@cache  # a run rewrites its page with each finding, and compiling the templates is most of that work
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("moehunt.reports"),
         autoescape=True,
@@ -53,7 +59,7 @@ def render(template: str, **values: object) -> str:
         "breakable": _breakable,
     }
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    return templates.get_template(template).render(values)
+    return templates
 
 
 def _summary(run: Run) -> list[str]:

@@ -40,8 +40,8 @@ def junit_xml(run: Run) -> str:
         )
         message = slowdown_text(timing) if timing.slower else timing_outcome(timing)
         test(f"{timing.cell} {timing.target}", outcome, message)
-    if run.judged_nothing:
-        test("a case is judged", "failure", "no case could be judged", "\n".join(summary(run)))
+    if reason := run.why_unproven:
+        test("a case is judged", "failure", reason, "\n".join(summary(run)))
     counts = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped", "errors": "*/error"}
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()} | {
         "time": f"{run.seconds:.1f}"

@@ -73,8 +73,8 @@ def faults_caught(planted: Sequence[FaultResult]) -> str:
 
 def verdict(run: Run) -> str:
     """The result of `run` in a few words."""
-    if run.judged_nothing:
-        return "no case could be judged"
+    if run.why_unproven and not run.found_a_problem:
+        return run.why_unproven + known_count(run)
     if planted := [fault for fault in run.faults if fault.planted]:
         by_grid = sum(each.caught_by_allclose for each in planted)
         return f"{faults_caught(planted)}, {by_grid} by the allclose grid"
@@ -82,10 +82,13 @@ def verdict(run: Run) -> str:
         outcomes = Counter[str](timing.outcome for timing in run.timings)
         outcomes["slower"] = sum(timing.slower for timing in run.timings)
         return ", ".join(f"{outcomes[each]:,} {each}" for each in _OUTCOMES if outcomes[each])
+    found = counted(len(run.new_findings), "finding") if run.new_findings else "nothing found"
+    return found + known_count(run)
+
+
+def known_count(run: Run) -> str:
     known = len(run.findings) - len(run.new_findings)
-    return (counted(len(run.new_findings), "finding") if run.new_findings else "nothing found") + (
-        f" ({known} known)" if known else ""
-    )
+    return f" ({known} known)" if known else ""
 
 
 def summary(run: Run) -> list[str]:
