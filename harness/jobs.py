@@ -61,7 +61,6 @@ class Revision:
     cwd: Path
     roots: tuple[Path, ...] = ()  # more folders to import from
     moves: dict[Path, Path] = field(default_factory=dict)  # folders of the user's, and their replacements
-    packages: dict[str, Path] = field(default_factory=dict)  # namespace packages that are imported already
     caller: Path | None = None  # the target's own file, if it only calls the revision and is not part of it
 
     @property

@@ -12,11 +12,11 @@ from moehunt.cases.case import DEFAULTS, Case
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.ops import OPS
+from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness import testing
 from moehunt.harness.config.table import OPTIONS
 from moehunt.harness.faults.planting import catalog, unplantable
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 from moehunt.kernels.api.dispatch import INPUTS
 from moehunt.reference.arithmetic.budget import Budget
 from moehunt.reference.expectation import Expectation

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
+from moehunt.cases.captured.problem import problem_of
+from moehunt.cases.captured.reading import read_dump
 from moehunt.cases.checkpoints.read import locate, read_layer
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
-from moehunt.harness.execute.dumps.problem import problem_of
-from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.jobs import (
     REPEATED_CALLS,
     SECOND_CALL,

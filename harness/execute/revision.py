@@ -39,8 +39,6 @@ def redirect(origin: Revision) -> None:
     if origin.caller and origin.moves:
         sys.dont_write_bytecode = True  # it may be in the user's checkout
         sys.path.append(str(origin.caller.parent))
-    for name, folder in origin.packages.items():
-        importlib.import_module(name).__path__ = [str(folder)]
     sys.meta_path.insert(0, _Finder(origin))
 
 

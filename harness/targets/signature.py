@@ -9,9 +9,9 @@ from typing import Any
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
+from moehunt.cases.search import parameters
+from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
-from moehunt.harness.targets import parameters
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 
 _SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads")
 _GPU_CLAIMS = ("cuda_graph",)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, function_rules
 from moehunt.cases.search.space import Space
 from moehunt.harness.judge.poison import NAN, Guarded
 from moehunt.harness.judge.watch import TargetDefaults
 from moehunt.harness.ops.registry import generate_op
 from moehunt.harness.targets import target as targets
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS, function_rules
 from moehunt.harness.targets.target import PADDED_INPUTS, as_passed
 from moehunt.harness.testing.local import defaults_restored, device_named, functions_of, valid_case
 from moehunt.harness.testing.naming import Target

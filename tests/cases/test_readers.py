@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support import SMALL, Judge, function
 
+from moehunt.cases.captured.reading import read_dump
 from moehunt.cases.checkpoints.corruption import check_values
 from moehunt.cases.checkpoints.header import read_header
 from moehunt.cases.checkpoints.read import first_layer, read_layer
@@ -20,7 +21,6 @@ from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.versioned import store
-from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.hunt.schedule.real_layers import case_of
 from moehunt.kernels.tuning.tile_table import read_table
 from moehunt.reference.arithmetic.emulation import Emulation

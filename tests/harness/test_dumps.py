@@ -9,16 +9,16 @@ import torch
 from safetensors.torch import save_file
 from support import DEVICE, SMALL, Judge, function, moehunt, write_target
 
+from moehunt.cases.captured.problem import problem_of
+from moehunt.cases.captured.reading import read_dump
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.search.parameters import FUNCTION_PARAMETERS
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.cli.replay import replay
 from moehunt.harness.config.options import RunOptions
-from moehunt.harness.execute.dumps.problem import problem_of
-from moehunt.harness.execute.dumps.reading import read_dump
 from moehunt.harness.jobs import Captured
 from moehunt.harness.judge.outputs import same_bits
 from moehunt.harness.ops.layer.arguments import call_arguments, layer_arguments
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS
 from moehunt.reference.arithmetic.emulation import Emulation
 
 GIVEN = SMALL.replace(routing="given")

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from moehunt.cases.captured.reading import Tensors
 from moehunt.cases.case import Case
 from moehunt.cases.scheme import DENSE, Scheme
 from moehunt.cases.tensors.generate import reference_device
 from moehunt.cases.tensors.problem import TORCH_DTYPES, LazyExperts, Problem
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
-from moehunt.harness.execute.dumps.reading import Tensors
 
 
 def problem_of(case: Case, tensors: Tensors, device: str) -> Problem:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import PASSED, parse_value
-from moehunt.harness.targets.parameters import FUNCTION_PARAMETERS
+from moehunt.cases.search.parameters import FUNCTION_PARAMETERS
 
 OPTIONS = (*PASSED, "out_dtype", "per_act_token", "block_shape", "group_size", "device")
 TENSORS = (*(name for name in FUNCTION_PARAMETERS if name not in (*OPTIONS, "routing_function")), "output")

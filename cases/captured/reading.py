@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moehunt.cases.captured.file import read_file
 from moehunt.cases.case import DEFAULTS, Case
 from moehunt.cases.dtypes import short_name
 from moehunt.cases.errors import InvalidInput
@@ -14,7 +15,6 @@ from moehunt.cases.fields import parse_value
 from moehunt.cases.formats.parts import E4M3, FLOATS, Part, check_part
 from moehunt.cases.search.constraints import validate
 from moehunt.cases.tensors.problem import TORCH_DTYPES
-from moehunt.harness.execute.dumps.file import read_file
 
 Tensors = dict[str, Tensor]
 _INTEGERS = (torch.int32, torch.int64)
