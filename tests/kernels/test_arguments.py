@@ -1,5 +1,6 @@
 """Bad arguments are refused with their cause."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.fields import PASSED
 from moehunt.kernels.moe import fused_moe, load
 from moehunt.kernels.weights.loader import from_stored
 from moehunt.kernels.weights.sharding import Shard
@@ -115,3 +117,9 @@ fused_moe(one, torch.ones(1, 2, 1), one[None], router_logits=one, top_k=1)
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "InvalidInput: CPU tensors need Triton's interpreter" in result.stderr
+
+
+def test_fused_moe_takes_every_scalar_option():
+    """Otherwise a hunt of the built-in layer would leave a new option at its default, without a word."""
+    only_for_loaders = {"weight_bits"}
+    assert set(PASSED) - inspect.signature(fused_moe).parameters.keys() == only_for_loaders
