@@ -10,7 +10,7 @@ from moehunt.cases.fields import flatten
 from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.run import OptionResult
 
-Status = Literal["default", "covered", "failed", "no effect shown", "not tried"]
+Status = Literal["default", "covered", "failed", "no effect shown", "not tried", "outside --only"]
 
 
 class ValueCoverage(NamedTuple):
@@ -19,15 +19,16 @@ class ValueCoverage(NamedTuple):
     judged: int
     status: Status
     findings: Sequence[str] = ()  # the ids of those that involve this value
+    failed: int | None = None  # of the judged cases; None: the run did not count them
 
 
 def coverage_rows(
     options: Sequence[OptionResult], findings: Sequence[Finding], judged: int
 ) -> list[ValueCoverage]:
-    """A row for each recorded value, after one for the option's default if any case had that.
+    """A row for each value of each option.
 
     Args:
-        options: As a run records them. A run records no default, so that gets the remaining cases.
+        options: As a run records them. Older runs record no default, so that gets the remaining cases.
         findings: Those of the same runs.
         judged: How many cases those runs judged.
     """
@@ -37,29 +38,43 @@ def coverage_rows(
     rows = []
     for option, results in by_option.items():
         default, remaining = str(DEFAULTS.get(option)), judged - sum(each.judged for each in results)
-        if option in DEFAULTS and remaining > 0 and all(each.value != default for each in results):
+        lacks_default = all(each.failed is None and each.value != default for each in results)
+        if option in DEFAULTS and remaining > 0 and lacks_default:
             rows.append(ValueCoverage(option, default, remaining, "default"))
         for each in results:
             ids = [finding.id for finding in findings if _involves(finding, each)]
-            rows.append(
-                ValueCoverage(option, each.value, each.judged, "failed" if ids else _status(each), ids)
-            )
+            status = "failed" if ids else _status(each)
+            rows.append(ValueCoverage(option, each.value, each.judged, status, ids, each.failed))
     return rows
 
 
+def _is_default(result: OptionResult) -> bool:
+    return result.option in DEFAULTS and result.value == str(DEFAULTS[result.option])
+
+
 def _status(result: OptionResult) -> Status:
-    if result.covered:
-        return "covered"
-    return "no effect shown" if result.judged else "not tried"
+    if result.covered:  # no dtype is neutral, although a case file may leave one out
+        return "default" if _is_default(result) and not result.option.endswith("dtype") else "covered"
+    if result.failed:
+        return "failed"
+    if result.judged:
+        return "no effect shown"
+    return "outside --only" if result.excluded else "not tried"
 
 
 def _involves(finding: Finding, result: OptionResult) -> bool:
     """Whether the finding depends on this value, or is all that is known about it."""
     in_case = str(flatten(finding.case).get(result.option)) == result.value
-    if in_case and not result.judged:  # only a probe had it, such as the shrunk case
+    if in_case and not result.judged and not result.excluded:  # only a probe had it, such as the shrunk case
         return True
     kind, _, ignored = finding.failure.mistake_code.partition(":")
-    if kind == "ignored" and result.option in ignored.split("+") and result.judged and not result.covered:
+    may_have_failed = result.judged and not result.covered if result.failed is None else result.failed
+    if (
+        kind == "ignored"
+        and result.option in ignored.split("+")
+        and may_have_failed
+        and not _is_default(result)
+    ):
         return True
     for need in finding.needs:  # as in "swiglu_limit=0.5 or 1.5; passes with None"
         name, *failing = re.split("[ =]", need.partition(";")[0])

@@ -7,7 +7,6 @@ from itertools import groupby
 
 import jinja2
 from markupsafe import Markup, escape
-from msgspec.structs import replace
 
 from moehunt.reports.records.findings import ERROR_LEVELS, ErrorMap
 from moehunt.reports.records.run import Run
@@ -64,7 +63,7 @@ def _templates() -> jinja2.Environment:
 
 def _summary(run: Run) -> list[str]:
     """Without the lines on coverage and refusals, which a page shows in full."""
-    return text.summary(replace(run, options=[], refusals={}))
+    return [text.status_line(run), *text.unchecked_lines(run), *text.remarks(run)]
 
 
 def _whole_numbers(words: str) -> Markup:

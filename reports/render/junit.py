@@ -1,4 +1,4 @@
-"""junit.xml: a test for each path, and one for each finding."""
+"""junit.xml: a test for each path, one for each finding, and the summary as the suite's output."""
 
 import re
 from xml.etree import ElementTree
@@ -42,6 +42,7 @@ def junit_xml(run: Run) -> str:
         test(f"{timing.cell} {timing.target}", outcome, message)
     if reason := run.why_unproven:
         test("a case is judged", "failure", reason, "\n".join(summary(run)))
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(summary(run))  # with what was not checked
     counts = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped", "errors": "*/error"}
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()} | {
         "time": f"{run.seconds:.1f}"

@@ -1,15 +1,26 @@
 """Findings and runs in plain words, for the terminal, JUnit and HTML alike."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from moehunt.cases.case import SIZES
 from moehunt.cases.fields import describe
 from moehunt.reports.records.findings import Finding
-from moehunt.reports.records.run import FaultResult, Run
+from moehunt.reports.records.run import FaultResult, FunctionResult, PinGap, Run
+from moehunt.reports.render.coverage import coverage_rows
+from moehunt.reports.speed import change
 
 _SHOWN = 8  # items of a long list
 _UNIDENTIFIED = "rounding not identified"
 _OUTCOMES = ("timed", "failed", "refused", "slower")
+_SEARCHES = ("hunt", "fingerprint")  # the commands that vary parameters and probe the pinned paths
+_PIN_GAPS: dict[PinGap, str] = {
+    "atomics": "the target declares atomics, so its rounding cannot be identified",
+    "unreadable": "the rounding could not be identified from the output",
+    "failed": "the probe failed before its rounding was compared",
+    "outside_only": "outside --only",
+    "not_reached": "not reached in this run",
+}
 
 
 def details(finding: Finding) -> list[tuple[str, str]]:
@@ -67,66 +78,160 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _shortened(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + more
+
+
 def faults_caught(planted: Sequence[FaultResult]) -> str:
     return f"{sum(not each.missed for each in planted)} of {counted(len(planted), 'planted fault')} caught"
 
 
 def verdict(run: Run) -> str:
     """The result of `run` in a few words."""
+    known = len(run.findings) - len(run.new_findings)
+    known_count = f" ({known} known)" if known else ""
     if run.why_unproven and not run.found_a_problem:
-        return run.why_unproven + known_count(run)
+        return run.why_unproven + known_count
     if planted := [fault for fault in run.faults if fault.planted]:
         by_grid = sum(each.caught_by_allclose for each in planted)
         return f"{faults_caught(planted)}, {by_grid} by the allclose grid"
     if run.timings:
-        outcomes = Counter[str](timing.outcome for timing in run.timings)
-        outcomes["slower"] = sum(timing.slower for timing in run.timings)
-        return ", ".join(f"{outcomes[each]:,} {each}" for each in _OUTCOMES if outcomes[each])
-    found = counted(len(run.new_findings), "finding") if run.new_findings else "nothing found"
-    return found + known_count(run)
+        return _benchmark_verdict(run)
+    return (counted(len(run.new_findings), "finding") if run.new_findings else "nothing found") + known_count
 
 
-def known_count(run: Run) -> str:
-    known = len(run.findings) - len(run.new_findings)
-    return f" ({known} known)" if known else ""
+def _benchmark_verdict(run: Run) -> str:
+    outcomes = Counter[str](timing.outcome for timing in run.timings)
+    slower = [timing for timing in run.timings if timing.slower]
+    outcomes["slower"] = len(slower)
+    totals = ", ".join(f"{outcomes[each]:,} {each}" for each in _OUTCOMES if outcomes[each])
+    if not slower:
+        return totals
+    worst = max(slower, key=lambda timing: change(timing) or 0)
+    who = "" if worst.target == run.target else f"{worst.target} "
+    return f"{totals} ({'at worst ' if len(slower) > 1 else ''}{who}by {change(worst):.1%} on {worst.cell})"
 
 
 def summary(run: Run) -> list[str]:
     """The lines that end a run: its verdict, then what it did not check."""
+    return [status_line(run), *unchecked_lines(run), *_refusal_lines(run), *_uncovered(run), *remarks(run)]
+
+
+def status_line(run: Run) -> str:
+    judged = run.counts.judged + sum(fault.cases for fault in run.faults)
+    duration = "" if run.stopped_by == "running" else f" in {run.seconds:.0f} s"
+    parts = [f"{counted(judged, 'case')} judged{duration}"]
+    if run.seed is not None:
+        parts.append(f"seed {run.seed}")
+    if run.shard:
+        parts.append(f"shard {run.shard}")
+    if run.stopped_by == "interrupt":
+        parts.append("interrupted")
+    elif run.why_unproven and run.found_a_problem:  # otherwise it is the verdict
+        parts.append(run.why_unproven)
+    return f"{run.target}: {verdict(run)}; {', '.join(parts)}"
+
+
+def remarks(run: Run) -> list[str]:
+    return run.notes + [no_longer_fails(name) for name in run.fixed]
+
+
+def _refusal_lines(run: Run) -> Iterator[str]:
+    reasons = sorted(run.refusals.items(), key=lambda item: -item[1])
+    yield from (f"refused {counted(count, 'time')}: {reason}" for reason, count in reasons[:_SHOWN])
+    if len(reasons) > _SHOWN:
+        yield f"refused for {len(reasons) - _SHOWN} more reasons: see report.html"
+
+
+def _uncovered(run: Run) -> Iterator[str]:
+    rows = coverage_rows(run.options, run.findings, run.counts.judged)
+    if missed := [
+        f"{row.option}={row.value}" for row in rows if row.status in ("not tried", "no effect shown")
+    ]:
+        yield f"not covered: {_shortened(missed)}"
+
+
+def unchecked_lines(run: Run) -> list[str]:
+    """The limits of `run`: its largest sizes, its filters, and the pins, parameters and claims left out."""
+    if run.command == "faults":  # its functions are the unpatched kernels, which it does not judge
+        unplanted = [fault.name for fault in run.faults if not fault.planted]
+        return [f"not planted without a GPU: {_shortened(unplanted)}"] if unplanted else []
+    lines = [*_largest_sizes(run), *_narrowing(run)]
+    names: dict[str, list[str]] = {}
+    for function in run.functions:
+        for line in _function_lines(run, function):
+            names.setdefault(line, []).append(function.name)
+    # A line that holds for only some of the target's functions names them.
+    for line, some in names.items():
+        lines.append(line if len(some) == len(run.functions) else f"{_shortened(some)}: {line}")
+    return [*lines, *_undecided(run)]
+
+
+def _undecided(run: Run) -> Iterator[str]:
     counts = run.counts
-    judged = counts.judged + sum(fault.cases for fault in run.faults)
-    stop = {"interrupt": ", interrupted", "error": ", ended by an error"}.get(run.stopped_by, "")
-    seed = "" if run.seed is None else f", seed {run.seed}"
-    seed += f", shard {run.shard}" if run.shard else ""
-    lines = [
-        f"{run.target}: {verdict(run)}; {counted(judged, 'case')} judged in {run.seconds:.0f} s{seed}{stop}"
-    ]
-    if run.paths and counts.judged > counts.failed:
-        worst = max(path.max_error_ratio for path in run.paths)
-        lines.append(f"passing cases used at most {worst:.0%} of the error budget")
     if counts.inconclusive:
-        lines.append(
-            f"{counted(counts.inconclusive, 'case')} inconclusive: the error budget exceeds the output"
-        )
+        yield f"{counted(counts.inconclusive, 'case')} inconclusive: the error budget exceeds the output"
     if counts.excused_overflow or counts.excused_ties:
-        lines.append(
+        yield (
             f"of {counts.tokens:,} tokens, {counts.excused_overflow:,} excused for fp16 overflow"
             f" and {counts.excused_ties:,} for too many routing ties"
         )
-    reasons = sorted(run.refusals.items(), key=lambda item: -item[1])
-    lines += [f"refused {counted(count, 'time')}: {reason}" for reason, count in reasons[:_SHOWN]]
-    if len(reasons) > _SHOWN:
-        lines.append(f"refused for {len(reasons) - _SHOWN} more reasons: see report.html")
-    if missed := [f"{each.option}={each.value}" for each in run.options if not each.covered]:
-        more = f" and {len(missed) - _SHOWN} more" if len(missed) > _SHOWN else ""
-        lines.append(f"not covered: {', '.join(missed[:_SHOWN])}{more}")
     if unidentified := sum(rounding is None for rounding in run.roundings.values()):
-        lines.append(
-            f"rounding not identified on {unidentified} of {counted(len(run.roundings), 'code path')}"
-        )
+        yield f"rounding not identified on {unidentified} of {counted(len(run.roundings), 'code path')}"
     if run.sweep_finished is False:
-        lines.append("not every pair of options was tried; a higher --time or --examples covers more")
-    return lines + run.notes + [no_longer_fails(name) for name in run.fixed]
+        yield "not every pair of options was tried; a higher --time or --examples covers more"
+
+
+def _largest_sizes(run: Run) -> Iterator[str]:
+    judged = [each.largest for each in run.functions]
+    timed = (each.case for each in run.timings if each.outcome != "refused")
+    judged += [{name: getattr(case, name) for name in SIZES} for case in timed]
+    largest = {name: max((each.get(name, 0) for each in judged), default=0) for name in SIZES}
+    if sizes := [f"{name} {size:,}" for name, size in largest.items() if size]:
+        yield f"largest sizes judged, each on its own: {', '.join(sizes)}"
+
+
+def _narrowing(run: Run) -> Iterator[str]:
+    if not run.only:
+        return
+    only, recorded = run.only_values, {each.option for each in run.options}
+    left_out = [f"other values of {name}" for name in only if name not in recorded]
+    # First the filters' own options, then those that they rule out indirectly.
+    excluded = sorted(
+        (each for each in run.options if each.excluded), key=lambda each: each.option not in only
+    )
+    left_out += [f"{each.option}={each.value}" for each in excluded]
+    flags = " ".join(f"--only {name}={','.join(values)}" for name, values in only.items())
+    yield f"narrowed by {flags}" + (f", which leaves out {_shortened(left_out)}" if left_out else "")
+    if run.asks_for_no_output:
+        yield "no output value was compared: --only asks for cases that have none"
+
+
+def _function_lines(run: Run, function: FunctionResult) -> Iterator[str]:
+    if function.pinned_elsewhere:
+        pinned, here = ", ".join(function.pinned_elsewhere), run.environment.get("architecture", "cpu")
+        yield f"pinned rounding not checked: the contract is for {pinned}, and this is {here}"
+    elif function.pinned_elsewhere is not None:
+        yield "pinned rounding not checked: the contract has no path for this function"
+    if run.command in _SEARCHES:
+        yield from _search_lines(run, function)
+    if function.ignored:
+        yield f"parameters that moehunt does not know, left at their defaults: {', '.join(function.ignored)}"
+
+
+def _search_lines(run: Run, function: FunctionResult) -> Iterator[str]:
+    gaps = Counter(function.unchecked_pins.values())
+    for gap, reason in _PIN_GAPS.items():
+        if gaps[gap]:
+            shard = ", which is one shard" if gap == "not_reached" and run.shard else ""
+            yield f"pinned rounding not checked on {counted(gaps[gap], 'code path')}: {reason}{shard}"
+    if not function.tried and any(each.tried for each in run.functions):
+        yield "not called on any case with tokens"
+    if constant := [f"{name}={value}" for name, value in function.constant.items()]:
+        yield f"parameters that no case varied: {', '.join(constant)}"
+    if function.untested_claims:
+        yield f"claims not tested without a GPU: {', '.join(function.untested_claims)}"
 
 
 def contract_text(rounding: Mapping[str, str] | None) -> str:
