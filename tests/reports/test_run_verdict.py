@@ -129,7 +129,9 @@ def test_a_narrowed_run_says_what_it_leaves_out():
 
 
 def test_parameters_and_claims_that_no_case_reached_are_named():
-    run = run_of((CASE, PASSED), (CASE.replace(activation="gelu", knobs={"tile": 64}), PASSED), functions=[rich])
+    run = run_of(
+        (CASE, PASSED), (CASE.replace(activation="gelu", knobs={"tile": 64}), PASSED), functions=[rich]
+    )
     assert "parameters that no case varied: w1_bias=None, tile=64" in summary(run)
     assert_everywhere(run, "left at their defaults: expert_bias")
     assert_everywhere(run, "claims not tested without a GPU: cuda_graph")
@@ -141,7 +143,12 @@ def test_parameters_and_claims_that_no_case_reached_are_named():
         ([plain], "sm_90", None, "the contract is for sm_90, and this is cpu"),
         ([plain], "cpu", None, "on 1 code path: not reached in this run"),
         ([rich], "cpu", PASSED, "on 1 code path: the target declares atomics"),
-        ([plain], "cpu", replace(PASSED, unread=True), "on 1 code path: the rounding could not be identified"),
+        (
+            [plain],
+            "cpu",
+            replace(PASSED, unread=True),
+            "on 1 code path: the rounding could not be identified",
+        ),
         ([plain], "cpu", INCONCLUSIVE, "on 1 code path: the rounding could not be identified"),
         ([plain], "cpu", FAILED, "on 1 code path: the probe failed"),
         ([plain, rich], "cpu", None, "rich: pinned rounding not checked: the contract has no path"),
@@ -200,7 +207,8 @@ def test_bad_input_leaves_the_folder_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("error", "results", "stopped_by"), [(KeyboardInterrupt, [], "interrupt"), (OSError, [(CASE, PASSED)], "error")]
+    ("error", "results", "stopped_by"),
+    [(KeyboardInterrupt, [], "interrupt"), (OSError, [(CASE, PASSED)], "error")],
 )
 def test_an_interrupt_or_a_later_error_leaves_a_red_record(tmp_path, error, results, stopped_by):
     with pytest.raises(error), claim_folder(run_of(*results), tmp_path):
