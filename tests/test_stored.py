@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import msgspec
 import pytest
+from markupsafe import Markup
 from support import SMALL, Judge
 
 from moehunt.cases.errors import InvalidInput
@@ -163,3 +164,13 @@ def test_a_targets_words_stay_text():
     run.findings = [msgspec.structs.replace(run.findings[0], failure=failure)]
     assert "<script>" not in run_html(run)
     assert "<script>\ufffd&" in ElementTree.fromstring(junit_xml(run)).find(".//failure").get("message")
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/run.json")), ids=lambda path: path.parent.name)
+def test_a_stored_run_renders_with_the_counts_that_it_holds(path):
+    run, stored = load_run(path.parent), json.loads(path.read_text())
+    page = Markup(run_html(run)).striptags()
+    assert run.why_unproven is None
+    assert f"{stored['counts']['judged']} case" in page
+    for finding in stored["findings"]:
+        assert f"in {finding.get('occurrences', 1)} case" in page
