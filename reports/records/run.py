@@ -13,6 +13,9 @@ from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.timings import Timing
 
 RUN_FORMAT = "moehunt-run"
+# One of several functions makes a run red if it passes none of so many cases. One that passes half of all
+# cases has such a streak once in a million runs; in a shorter run it is only listed as not checked.
+_FAIR_TRIAL = 20
 # "running" is what a run writes until it ends, so it is also what a killed run leaves.
 StopReason = Literal["done", "examples", "time", "refusals", "interrupt", "error", "running"]
 # Why a run did not compare a code path's rounding with its pin.
@@ -192,7 +195,7 @@ class Run(Struct, kw_only=True):
             return None if counts.judged > counts.failed else "no case passed"
         if not counts.passed_with_tokens and not any(each.passed for each in self.functions):
             return "no case with tokens passed"
-        never_passed = [each.name for each in self.functions if each.tried and not each.passed]
+        never_passed = [each.name for each in self.functions if each.tried >= _FAIR_TRIAL and not each.passed]
         return f"no case with tokens passed for {', '.join(never_passed)}" if never_passed else None
 
     @property

@@ -226,8 +226,13 @@ def _search_lines(run: Run, function: FunctionResult) -> Iterator[str]:
         if gaps[gap]:
             shard = ", which is one shard" if gap == "not_reached" and run.shard else ""
             yield f"pinned rounding not checked on {counted(gaps[gap], 'code path')}: {reason}{shard}"
-    if not function.tried and any(each.tried for each in run.functions):
-        yield "not called on any case with tokens"
+    if not function.passed and any(each.passed for each in run.functions):
+        tried = counted(function.tried, "case")
+        yield (
+            f"passed none of its {tried} with tokens"
+            if function.tried
+            else "not called on any case with tokens"
+        )
     if constant := [f"{name}={value}" for name, value in function.constant.items()]:
         yield f"parameters that no case varied: {', '.join(constant)}"
     if function.untested_claims:

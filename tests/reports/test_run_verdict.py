@@ -85,7 +85,12 @@ def recheck(outcome):
         ([], {"stopped_by": "interrupt"}, "interrupted before any case was judged", 130),
         ([(CASE, PASSED)], {"stopped_by": "running"}, "the run did not finish", 1),
         ([(CASE, PASSED)], {"stopped_by": "error"}, "the run ended with an error", 1),
-        ([(CASE, PASSED), (Task(1, CASE), REFUSED)], {"functions": (plain, rich)}, "passed for rich", 1),
+        (
+            [(CASE, PASSED), *[(Task(1, CASE), REFUSED)] * 20],
+            {"functions": (plain, rich)},
+            "passed for rich",
+            1,
+        ),
         ([(EMPTY, PASSED), (CASE, REFUSED)], {"command": "replay"}, "passed no case with tokens", 1),
         ([(CASE, PASSED)], {"command": "replay", "rechecks": [recheck("refused")]}, "F-1 could not be", 1),
         ([], {"command": "faults", "faults": [FaultResult(name="race", bug="")]}, "no fault could be", 1),
@@ -107,6 +112,11 @@ def test_a_run_that_proved_nothing_is_red(results, fields, reason, code):
         ([(EMPTY, PASSED)], {"only": ["tokens = 0"]}, "no output value was compared"),
         ([(EMPTY, PASSED)], {"command": "replay", "rechecks": [recheck("passed")]}, "nothing found"),
         ([(CASE, PASSED)], {"functions": (plain, rich)}, "rich: not called on any case with tokens"),
+        (
+            [(CASE, PASSED), *[(Task(1, CASE), REFUSED)] * 2],
+            {"functions": (plain, rich)},
+            "rich: passed none of its 2 cases",
+        ),
     ],
 )
 def test_a_run_that_checked_what_it_was_asked_to_is_green(results, fields, words):
