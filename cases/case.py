@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta, Struct, field, structs
 
-from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.families import CORE_FAMILIES
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.scheme import DENSE, Granularity, InputQuant, Scheme
 from moehunt.cases.spec import (
@@ -139,6 +139,7 @@ class Case(
     ) = None
     knobs: dict[str, Knob] = field(default_factory=dict)  # the target's own choices, such as its tile
     op: Literal["layer", "router"] = "layer"  # what is computed; `moehunt.cases.ops` has a row for each
+    scale_fmt: Literal["ue8m0"] | None = None  # fp8_group inputs' scales are rounded up to powers of two
 
     def replace(self, **changes: Any) -> "Case":
         """A copy with the given fields changed."""
@@ -198,6 +199,8 @@ class Case(
             symmetric=not self.zero_points,
             inputs=self.input_quant,
             input_group=group if self.input_quant == "fp8_group" else 1,
+            # The config that goes with e8m0 weight scales always has this `scale_fmt`.
+            ue8m0=self.input_quant == "fp8_group" and (bool(self.scale_fmt) or self.scale_dtype == "e8m0"),
         )
 
 
@@ -321,6 +324,12 @@ def _distribution(name: str, stage: Stage | None, role: Role, **settings: Any) -
 
 
 _GATED = Condition("a gated activation", lambda activation: is_gated(activation))
+_DEEPSEEK_FP8 = Condition(
+    "fp8_group inputs, and in a checkpoint one of DeepSeek's formats",
+    lambda format, input_quant, family: (
+        FORMATS[format].tool == "fp8" if family else input_quant == "fp8_group"
+    ),
+)
 _SILU = Condition("silu", lambda activation: activation == "silu")
 
 # One row for each field of `Case`, in the same order. `moehunt.cases.fields` has the queries.
@@ -403,7 +412,7 @@ FIELD_TABLE = (
     _distribution("static_scales", "quantizing", "magnitude"),
     _quantization("left_unquantized", draw_weight=2),
     # Checkpoints
-    Field("family", "loading", "variant", drawn=tuple(FAMILIES)),
+    Field("family", "loading", "variant", drawn=tuple(CORE_FAMILIES)),
     Field("fused_layout", "loading", failure_kind="layout"),
     Field("files", "loading", drawn=(3,), own_path=False, failure_kind="layout"),
     Field("other_layers", "loading", draw_weight=1, own_path=False, failure_kind="layout"),
@@ -426,4 +435,5 @@ FIELD_TABLE = (
     Field("claim", None, draw_weight=1, loader_opt_in=True, own_path=False),
     Field("knobs", None, "other"),
     Field("op", None, "other"),  # never varied: a target's signature decides it
+    _quantization("scale_fmt", stage="quantizing", requires=_DEEPSEEK_FP8, own_path=False),
 )

@@ -43,6 +43,7 @@ class Scheme(Struct, frozen=True, kw_only=True):
     symmetric: bool = True
     inputs: InputQuant | None = None
     input_group: int = 1  # for "fp8_group"
+    ue8m0: bool = False  # for "fp8_group": each input scale is rounded up to a power of two
 
     def scale_grid(self, rows: int, columns: int) -> tuple[int, int]:
         """How many scales a weight [rows, columns] has along each axis."""

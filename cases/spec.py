@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 DType = Literal["fp32", "fp16", "bf16"]
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus", "topk_softmax", "sparsemixer"]
@@ -30,6 +30,7 @@ class Routing(Struct, frozen=True, kw_only=True):
     score: Score = "softmax"
     renormalize: bool = False
     min_sum: float = 0.0  # renormalizing divides by at least this
+    sum_epsilon: float = 0.0  # the model's own code adds this to that sum, and so a kernel may
     groups: int | None = None
     kept_groups: int | None = None
     group_score: GroupScore = "max"  # a group's best biased score, or the sum of its two best
@@ -66,6 +67,11 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     shared_intermediate: int = 0  # 0: no shared expert
     latent: int | None = None  # the routed experts' input and output width, where it is not `hidden`
     router_norm_eps: float | None = None  # set where the router sees x / rms(x) * scale / sqrt(hidden)
+    clamps_shared: bool = True  # the activation's limit also applies to the shared expert
+
+    @property
+    def shared_activation(self) -> Activation:
+        return self.activation if self.clamps_shared else structs.replace(self.activation, limit=None)
 
     @property
     def expert_width(self) -> int:

@@ -1,6 +1,6 @@
 """The whole layer as a sequence of launches. `api/` has already checked the arguments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -35,6 +35,7 @@ class Layer:
     selection_bias: Tensor | None = None  # fp32 [all experts]
     expert_scale: Tensor | None = None  # fp32 [all experts]
     shared: Experts | None = None
+    shared_activation: Activation | None = None  # None: as the routed experts
     shared_gate: Tensor | None = None  # [1, hidden], in fp32 or the layer's dtype
     latent_in: list[WeightStack] | None = None
     latent_out: list[WeightStack] | None = None
@@ -138,7 +139,8 @@ def run_layer(
 
         shared = shared_logits = None
         if layer.shared is not None:
-            h = _gate_up(Rows(x), x.dtype, layer.shared, None, layer, dense)
+            own = replace(layer, activation=layer.shared_activation) if layer.shared_activation else layer
+            h = _gate_up(Rows(x), x.dtype, layer.shared, None, own, dense)
             shared = project(h, layer.shared.down, None, dense, x.dtype).values
         if layer.shared_gate is not None:
             shared_logits = logits(x, layer.shared_gate, dense)

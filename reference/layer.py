@@ -126,7 +126,7 @@ def _mlp(
     a: Arithmetic[N],
     weight: N | None = None,
 ) -> list[N]:
-    """down(act(gate x) * up x), as one partial result for each tensor-parallel rank."""
+    """down(act(gate x) * up x), as a partial result for each rank. The shared expert has no `weight`."""
     spec = problem.layer.spec
     on_input = weight if spec.routing.weight_on_input else None
 
@@ -137,7 +137,8 @@ def _mlp(
         )
 
     gate = _project(x, grouped("gate"), a, on_input) if spec.activation.gated else None
-    h = a.activated(gate, _project(x, grouped("up"), a, on_input), spec.activation)
+    activation = spec.shared_activation if weight is None else spec.activation
+    h = a.activated(gate, _project(x, grouped("up"), a, on_input), activation)
     if weight is not None and on_input is None:
         h = a.before_down(h, weight)
     if problem.tp_size == 1:

@@ -2,22 +2,28 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from moehunt.cases.checkpoints.families import Family
 from moehunt.cases.checkpoints.header import read_header
+from moehunt.cases.checkpoints.model_config import ModelConfig, text_config
 from moehunt.cases.errors import InvalidCheckpoint
 from moehunt.cases.files import read_object
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
 SIDE_CONFIGS = ("quantize_config.json", "hf_quant_config.json")
+INDEX = "model.safetensors.index.json"
+TOKEN_TABLE = "gate.tid2eid"  # from a token's id to its experts
+SINGLE = "model.safetensors"
+# Parts of a model that number their layers too, but are not its language model.
+_OTHER_TOWERS = re.compile(r"(?:^|\.)(?:mtp|vision|visual|audio)")
 
 
 class Folder:
@@ -33,10 +39,11 @@ class Folder:
                 [SINGLE] if (path / SINGLE).exists() else sorted(f.name for f in path.glob("*.safetensors"))
             )
             if not names:
+                refuse_gguf(path)
                 raise InvalidCheckpoint(f"{path} has no .safetensors file; pickled weights are never read")
             self.files = {tensor: name for name in names for tensor in self._file(name).offset_keys()}
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> "Tensor":
         """A view of the mapped file."""
         file = self._file(self.files[name], f", which holds {name},")
         try:
@@ -78,19 +85,24 @@ def _is_inside(folder: Path, file: str) -> bool:
 
 
 def quantization_settings(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
-    """The quantization settings in `config`, and in the extra files of older GPTQ and ModelOpt releases."""
-    text = _object(config, "text_config", CONFIG)
-    settings = _object(config, "quantization_config", CONFIG) or _object(text, "quantization_config", CONFIG)
+    """The quantization settings in `config`, and in the extra files of GPTQ and ModelOpt in `folder`."""
+    text = text_config(config)
+    settings = (
+        _object(config, "quantization_config", CONFIG)
+        or _object(text, "quantization_config", CONFIG)
+        or _object(text, "compression_config", CONFIG)  # early compressed-tensors
+    )
     gptq, modelopt = (folder / name for name in SIDE_CONFIGS)
     if gptq.exists():
         return {"quant_method": "gptq"} | read_object(gptq) | settings
     if modelopt.exists():
-        return (
-            {"quant_method": "modelopt"}
-            | _object(read_object(modelopt), "quantization", modelopt.name)
-            | settings
+        side = read_object(modelopt)
+        settings = (
+            {"quant_method": "modelopt"} | (_object(side, "quantization", modelopt.name) or side) | settings
         )
-    return settings or None
+    if "quant_algo" in settings:
+        settings = {"quant_method": "modelopt"} | settings
+    return {"expert_dtype": text.get("expert_dtype")} | settings if settings else None
 
 
 def _object(holder: dict[str, Any], key: str, file: str) -> dict[str, Any]:
@@ -100,21 +112,46 @@ def _object(holder: dict[str, Any], key: str, file: str) -> dict[str, Any]:
     return value
 
 
+def refuse_gguf(path: Path) -> None:
+    """Raises if `path` is a GGUF file, or a folder with one."""
+    if path.suffix == ".gguf" or (path.is_dir() and any(path.glob("*.gguf"))):
+        raise InvalidCheckpoint(
+            f"{path} is GGUF, the format of llama.cpp, which is not supported; use the model's safetensors"
+        )
+
+
+def is_hub_id(path: Path) -> bool:
+    """Whether `path`, which does not exist, has the form owner/name."""
+    return not path.is_absolute() and len(path.parts) == 2 and not path.parent.exists()
+
+
 def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:
     """From each MoE layer's number to the prefix of its tensors' `names`.
 
     A layer counts if it has the router of `family`, since not every config says which layers are dense.
     """
-    block = f"(?:{family.block}|mlp)\\." if family.block else ""
-    router = re.compile(rf"((?:.*\.)?layers\.(\d+)\.{block}){re.escape(family.tensors['router'])}")
-    found = {
-        int(match[2]): match[1]
-        for name in names
-        if (match := router.fullmatch(name)) and not name.startswith("mtp.")
-    }
-    if not found:
+    block = f"(?:{family.block}|mlp)\\." if family.block else "(?:mlp\\.)?"
+    router = re.compile(rf"((.*\.)?layers\.(\d+)\.{block}){re.escape(family.tensors['router'])}")
+    matches = [
+        match for name in names if (match := router.fullmatch(name)) and not _OTHER_TOWERS.search(match[1])
+    ]
+    if not matches:
         raise InvalidCheckpoint(f"no layer has a router: every tensor {family.tensors['router']} is missing")
-    return found
+    matches = [match for match in matches if match[1].startswith(family.layers)] or matches
+    if len(towers := {f"{match[2] or ''}layers" for match in matches}) > 1:
+        raise InvalidCheckpoint(f"cannot tell which are the language model's: {' or '.join(sorted(towers))}")
+    return {int(match[3]): match[1] for match in matches}
+
+
+def first_supported(names: Collection[str], model: ModelConfig) -> int:
+    """The first MoE layer that can be read. If none can, the first, so that reading it says why."""
+    layers = block_prefixes(names, model.family)
+    supported = [
+        layer
+        for layer, prefix in layers.items()
+        if layer not in model.unsupported_layers and prefix + TOKEN_TABLE not in names
+    ]
+    return min(supported or layers)
 
 
 def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:

@@ -4,6 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from moehunt.cases.checkpoints.folder import (
     SIDE_CONFIGS,
     SINGLE,
     block_prefix,
-    block_prefixes,
+    first_supported,
     weight_map,
 )
 from moehunt.cases.checkpoints.header import Entry, header_bytes, read_header
@@ -30,8 +31,24 @@ CHUNK_BYTES = 64 * 2**20
 
 def fetch_layer(repo: str, layer: int | None) -> Path:
     """A cached local checkpoint with the config of `repo` and one MoE `layer`, by default the first."""
-    try:
+    with _hub_errors(repo):
         return _fetch(repo, layer)
+
+
+def fetch_config(repo: str) -> Path:
+    """The cached config.json of `repo`, with its quantization tool's extra file beside it, if it has one."""
+    with _hub_errors(repo):
+        config = Path(hub.hf_hub_download(repo, CONFIG))
+        for name in SIDE_CONFIGS:
+            with suppress(errors.RemoteEntryNotFoundError):
+                hub.hf_hub_download(repo, name, revision=config.parent.name)
+        return config
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
         raise InvalidInput(f"{repo} is neither a folder nor a model that the hub lets you read") from error
     except InvalidInput:
@@ -47,7 +64,8 @@ def _fetch(repo: str, layer: int | None) -> Path:
     layers = hub.cached_assets_path("moehunt", namespace=repo, subfolder=revision)
     if (layers / f"layer-{layer}").exists():
         return layers / f"layer-{layer}"
-    family = parse_config(read_object(config)).family
+    model = parse_config(read_object(config))
+    family = model.family
     present = hub.HfApi().list_repo_files(repo, revision=revision)
 
     def read(file: str, start: int, count: int) -> bytes:
@@ -73,11 +91,11 @@ def _fetch(repo: str, layer: int | None) -> Path:
         files = dict.fromkeys(header(SINGLE), SINGLE)
     else:
         raise InvalidCheckpoint(f"{repo} has no {SINGLE}; pickled weights are never read")
-    layer = min(block_prefixes(files, family)) if layer is None else layer
+    layer = first_supported(files, model) if layer is None else layer
     folder, prefix = layers / f"layer-{layer}", block_prefix(files, family, layer)
     if folder.exists():
         return folder
-    wanted = (prefix,) if family.block else (f"{prefix}router.", f"{prefix}experts.")
+    wanted = (prefix,) if family.block else tuple(f"{prefix}{module}." for module in family.modules)
     entries = {name: header(file)[name] for name, file in files.items() if name.startswith(wanted)}
     # Widest elements first, so that every tensor stays aligned.
     entries = dict(

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,16 +11,29 @@ from torch import Tensor
 from moehunt.cases.checkpoints.families import FUSED_NAMES, LATENT_NAMES, PROJ_NAMES, W_NAMES
 from moehunt.cases.checkpoints.folder import (
     CONFIG,
+    TOKEN_TABLE,
     Folder,
     block_prefix,
-    block_prefixes,
+    first_supported,
+    is_hub_id,
     quantization_settings,
+    refuse_gguf,
 )
-from moehunt.cases.checkpoints.model_config import parse_config
+from moehunt.cases.checkpoints.model_config import BY_TOKEN_ID, parse_config
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput
 from moehunt.cases.files import read_object
-from moehunt.cases.formats.parts import FLOATS, Part, check_part, check_parts
-from moehunt.cases.formats.tools import scheme_of
+from moehunt.cases.formats.parts import (
+    FLOATS,
+    Part,
+    check_all_read,
+    check_part,
+    check_parts,
+    scheme_of,
+    standard_parts,
+)
+from moehunt.cases.formats.read_config import Module
+from moehunt.cases.scheme import Scheme
+from moehunt.cases.tensors.problem import dtype_of
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
 # Other tools' names for the parts that `moehunt.cases.formats.parts` lists.
@@ -32,6 +46,11 @@ FUSED_SUFFIXES = {
     "_scales": "weight_scale",
     "_scale": "weight_scale",
     "_scale_inv": "weight_scale",
+    "_weight_scale": "weight_scale",
+    "_scale_2": "weight_scale_2",
+    "_weight_scale_2": "weight_scale_2",
+    "_input_scale": "input_scale",
+    "_activation_scale": "input_scale",
 }
 
 
@@ -43,11 +62,13 @@ def locate(checkpoint: str | os.PathLike[str], layer: int | None) -> Path:
     path = Path(checkpoint)
     if path.is_dir():
         if not (path / CONFIG).exists():
+            refuse_gguf(path)
             raise InvalidCheckpoint(f"{path} has no {CONFIG}; name the folder that holds it and the weights")
         return path
     if path.exists():
+        refuse_gguf(path)
         raise InvalidInput(f"{path} is a file; name the checkpoint's folder")
-    if path.is_absolute() or len(path.parts) != 2 or path.parent.exists():
+    if not is_hub_id(path):
         raise InvalidInput(f"{checkpoint}: no such folder, and it is no hub id (owner/name)")
     from moehunt.cases.checkpoints.hub import fetch_layer  # its HTTP client is slow to import
 
@@ -55,9 +76,9 @@ def locate(checkpoint: str | os.PathLike[str], layer: int | None) -> Path:
 
 
 def first_layer(folder: Path) -> int:
-    """The number of the first MoE layer of the checkpoint in `folder`."""
-    family = parse_config(read_object(folder / CONFIG)).family
-    return min(block_prefixes(Folder(folder).files, family))
+    """The number of the first MoE layer that can be read from the checkpoint in `folder`."""
+    model = parse_config(read_object(folder / CONFIG))
+    return first_supported(Folder(folder).files, model)
 
 
 def read_layer(checkpoint: str | os.PathLike[str], layer: int) -> StoredLayer:
@@ -75,6 +96,9 @@ class _Block:
         self.quantization = quantization_settings(path, config)
         self.folder = Folder(path)
         self.prefix = block_prefix(self.folder.files, self.family, layer)
+        needs = BY_TOKEN_ID if self._has(TOKEN_TABLE) else self.model.unsupported_layers.get(layer)
+        if needs:
+            raise InvalidCheckpoint(f"layer {layer} needs {needs}: that is not supported")
         self.suffixes: dict[str, list[str]] = defaultdict(list)
         for name in self.folder.files:
             if name.startswith(self.prefix):
@@ -83,10 +107,7 @@ class _Block:
 
     def layer(self) -> StoredLayer:
         spec, tensors = self.spec, self.family.tensors
-        if self._has("gate.tid2eid"):
-            raise InvalidCheckpoint(
-                f"{self.prefix}gate.tid2eid routes by token id, which hidden states do not hold"
-            )
+        self._check_router_tensors()
         latent = {}
         if spec.latent:
             latent = {
@@ -94,23 +115,37 @@ class _Block:
                 "latent_out": self._linear(LATENT_NAMES["latent_out"], spec.hidden, spec.latent),
             }
         shared = self.family.shared if spec.shared_intermediate else None
+        experts, dtype = self._experts(), self.model.case.dtype
+        if not self.model.has_dtype and experts[0].up.scheme.storage == "dense":
+            dtype = dtype_of(experts[0].up.parts["weight"])
         return StoredLayer(
             spec=spec,
-            dtype=self.model.case.dtype,
-            experts=self._experts(),
+            dtype=dtype,
+            experts=experts,
             router=self._plain(tensors.get("router"), spec.experts, spec.hidden),
             router_bias=self._plain(tensors.get("router_bias"), spec.experts),
             router_input_scale=self._plain(tensors.get("router_input_scale"), spec.hidden),
             selection_bias=self._plain(tensors.get("selection_bias"), spec.experts),
             expert_scale=self._plain(tensors.get("expert_scale"), spec.experts),
             shared=self._mlp(shared, spec.shared_intermediate, spec.hidden) if shared else None,
-            shared_gate=self._plain(tensors.get("shared_gate"), spec.hidden),
+            shared_gate=self._plain(tensors.get("shared_gate"), spec.hidden) if shared else None,
             latent_in=latent.get("latent_in"),
             latent_out=latent.get("latent_out"),
         )
 
     def _has(self, name: str) -> bool:
         return self.prefix + name in self.folder.files
+
+    def _check_router_tensors(self) -> None:
+        """A tensor beside the router's weight, such as a bias or a scale, would change the routing."""
+        expected = self.family.tensors.values()
+        module = self.family.tensors["router"].rpartition(".")[0]
+        for name in (f"{module}.{suffix}" for suffix in self.suffixes[module]):
+            if name not in expected:
+                raise InvalidCheckpoint(
+                    f"tensor {self.prefix}{name} is not supported: by its config.json, "
+                    f"this {self.model.case.family} model's router has no such tensor"
+                )
 
     def _plain(self, name: str | None, *shape: int) -> Tensor | None:
         if name is None:
@@ -125,9 +160,9 @@ class _Block:
 
     def _experts(self) -> list[Mlp]:
         spec = self.spec
-        for gate_up, down in (self.family.fused_names, FUSED_NAMES):
-            if any(self._has(stem + suffix) for stem in (gate_up, down) for suffix in FUSED_SUFFIXES):
-                return self._fused(gate_up, down)
+        for stems in (self.family.fused_names, FUSED_NAMES):
+            if any(self._has(stem + suffix) for stem in stems for suffix in FUSED_SUFFIXES):
+                return self._fused(stems)
         if self.suffixes.keys() & {f"experts.{spec.experts}.{name}" for name in (*PROJ_NAMES, *W_NAMES)}:
             raise InvalidCheckpoint(
                 f"{self.prefix}experts.{spec.experts} is beyond config.json's {spec.experts} experts"
@@ -135,6 +170,13 @@ class _Block:
         return [self._mlp(f"experts.{e}", spec.intermediate, spec.expert_width) for e in range(spec.experts)]
 
     def _mlp(self, module: str, inner: int, outer: int) -> Mlp:
+        match self.family.shared_names:
+            case (gate_up, down) if f"{module}.{gate_up}" in self.suffixes:
+                name = f"{module}.{gate_up}"
+                return Mlp(
+                    *self._halves(name, inner, outer, self._parts(name)),
+                    self._linear(f"{module}.{down}", outer, inner),
+                )
         gate, up, down = next(
             (
                 names
@@ -149,69 +191,108 @@ class _Block:
             self._linear(f"{module}.{down}", outer, inner),
         )
 
-    def _linear(self, module: str, rows: int, columns: int) -> Projection:
-        parts = {
+    def _parts(self, module: str) -> dict[str, Tensor]:
+        return {
             ALIASES.get(suffix, suffix): self.folder.tensor(f"{self.prefix}{module}.{suffix}")
             for suffix in self.suffixes.get(module, ())
         }
-        return self._projection(module, rows, columns, parts)
+
+    def _linear(self, module: str, rows: int, columns: int) -> Projection:
+        return self._projection(module, rows, columns, self._parts(module))
+
+    def _scheme(self, module: str, parts: dict[str, Tensor]) -> Scheme:
+        routed = module.partition(".")[0] not in (self.family.shared, *LATENT_NAMES.values())
+        return scheme_of(self.quantization, Module(self.prefix + module, routed), parts)
 
     def _projection(self, module: str, rows: int, columns: int, parts: dict[str, Tensor]) -> Projection:
-        name = self.prefix + module
-        scheme = scheme_of(self.quantization, name, parts)
-        if scheme.storage == "mxfp4" and "weight" in parts:
-            parts["weight_packed"] = parts.pop("weight").view(torch.uint8)
-        projection = Projection(name, rows, columns, scheme, parts)
+        scheme = self._scheme(module, parts)
+        projection = Projection(self.prefix + module, rows, columns, scheme, standard_parts(scheme, parts))
         check_parts(projection)
+        check_all_read(projection)
         return projection
 
-    def _fused(self, gate_up_name: str, down_name: str) -> list[Mlp]:
-        inner, outer = self.spec.intermediate, self.spec.expert_width
-        gated = self.spec.activation.gated
-        gate_up = self._stacks(gate_up_name, inner * (1 + gated), outer, self.model.case.w1_bias)
-        down = self._stacks(down_name, outer, inner, self.model.case.w2_bias)
-
-        def half(expert: int, which: int) -> Projection:
-            parts = {
-                part: stack[expert, which::2]
-                if self.family.interleaved
-                else stack[expert].tensor_split(1 + gated)[which]
-                for part, stack in gate_up.items()
-            }
-            return self._projection(gate_up_name, inner, outer, parts)
-
-        return [
-            Mlp(
-                half(e, 0) if gated else None,
-                half(e, gated),
-                self._projection(down_name, outer, inner, {part: stack[e] for part, stack in down.items()}),
+    def _halves(
+        self, module: str, rows: int, columns: int, parts: dict[str, Tensor]
+    ) -> tuple[Projection, Projection]:
+        """Gate and up, of `rows` each, from the `parts` of a projection that holds both."""
+        scheme, interleaved = self._scheme(module, parts), self.family.interleaved
+        cuts_a_block = scheme.group_rows > 1 and (interleaved or rows % scheme.group_rows)
+        if cuts_a_block or scheme.storage in ("gptq", "gptq_v2", "awq") or "weight_g_idx" in parts:
+            raise InvalidCheckpoint(
+                f"{self.prefix}{module}: gate and up in one tensor are not supported "
+                f"as {scheme.storage} with {scheme.granularity} scales"
             )
-            for e in range(self.spec.experts)
-        ]
 
-    def _stacks(self, stem: str, rows: int, columns: int, biased: bool) -> dict[str, Tensor]:
-        """The parts of one projection of all experts, each as [E, output channels, ...]."""
+        def half(which: int) -> Projection:
+            own = {
+                name: part
+                if part.numel() == 1
+                else (part[which::2] if interleaved else part.tensor_split(2)[which])
+                for name, part in parts.items()
+                if name != "weight_shape"
+            }
+            return self._projection(module, rows, columns, own)
+
+        return half(0), half(1)
+
+    def _fused(self, stems: Sequence[str]) -> list[Mlp]:
+        """The experts, from tensors that each hold all: (gate and up, down), or (gate, up, down)."""
+        inner, outer, case = self.spec.intermediate, self.spec.expert_width, self.model.case
+        joined = len(stems) == 2 and self.spec.activation.gated
+        rows, input_major = inner * (2 if joined else 1), self.family.input_major
+        if (
+            case.family == "qwen3_vl_moe_text"
+        ):  # published input-major, but transformers 5 saves the transpose
+            shapes = [self.folder.tensor(self.prefix + stem).shape[1:] for stem in stems if self._has(stem)]
+            input_major = shapes != [(rows, outer), (outer, inner)]
+        firsts = {stem: self._stacks(stem, rows, outer, case.w1_bias, input_major) for stem in stems[:-1]}
+        down = self._stacks(stems[-1], outer, inner, case.w2_bias, input_major)
+
+        def expert(index: int) -> Mlp:
+            def own(stacks: dict[str, Tensor]) -> dict[str, Tensor]:
+                return {part: stack[index] for part, stack in stacks.items()}
+
+            *gate, up = (
+                self._halves(stems[0], inner, outer, own(firsts[stems[0]]))
+                if joined
+                else [self._projection(stem, inner, outer, own(stacks)) for stem, stacks in firsts.items()]
+            )
+            return Mlp(gate[0] if gate else None, up, self._projection(stems[-1], outer, inner, own(down)))
+
+        return [expert(index) for index in range(self.spec.experts)]
+
+    def _stacks(
+        self, stem: str, rows: int, columns: int, biased: bool, input_major: bool
+    ) -> dict[str, Tensor]:
+        """The parts of one projection of all experts, each as [E, output channels, ...] or [E]."""
         experts, stacks = self.spec.experts, {}
         if biased and not self._has(f"{stem}_bias"):
             raise InvalidCheckpoint(f"tensor {self.prefix}{stem}_bias is missing")
         if self._has(f"{stem}_blocks") != self._has(f"{stem}_scales"):
             lost = "scales" if self._has(f"{stem}_blocks") else "blocks"
             raise InvalidCheckpoint(f"tensor {self.prefix}{stem}_{lost} is missing")
-        for suffix, part in FUSED_SUFFIXES.items():
-            if not self._has(stem + suffix):
+        names = {stem + suffix: part for suffix, part in FUSED_SUFFIXES.items()}
+        if (
+            module := stem.removesuffix(".weight")
+        ) != stem:  # a module, whose other tensors are named as usual
+            names = {f"{module}.{each}": ALIASES.get(each, each) for each in self.suffixes[module]} | names
+        for name, part in names.items():
+            if not self._has(name):
                 continue
-            name = self.prefix + stem + suffix
-            stack = self.folder.tensor(name)
+            stack = self.folder.tensor(self.prefix + name)
+            if "scale" in part and stack.numel() == 1:  # one for all experts
+                stack = stack.reshape(1).expand(experts)
+            stored_columns = columns // 2 if stack.dtype == torch.uint8 else columns  # 4-bit pairs
             shape = {
-                "": (experts, columns, rows) if self.family.input_major else (experts, rows, columns),
+                "": (experts, stored_columns, rows) if input_major else (experts, rows, stored_columns),
                 "_bias": (experts, rows),
                 "_blocks": (experts, rows, -(-columns // 32), 16),
                 "_scales": (experts, rows, -(-columns // 32)),
-            }.get(suffix, (experts, *(*stack.shape, 1, 1)[1:3]))
-            check_part(name, stack, Part((stack.dtype,), shape))
+            }.get(suffix := name.removeprefix(stem), (experts, *stack.shape[1:]))
+            check_part(self.prefix + name, stack, Part((stack.dtype,), shape))
             if suffix == "_blocks":
                 stack = stack.flatten(2)
-            elif self.family.input_major and suffix in ("", "_scale", "_scale_inv"):
+            elif input_major and stack.ndim == 3 and suffix != "_scales":
                 stack = stack.mT
             stacks[part] = stack
         return stacks

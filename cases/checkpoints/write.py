@@ -1,6 +1,7 @@
 """Writing a case's layer as the checkpoint that its family's and format's tools would write."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.corruption import damage_files, damage_tensors
-from moehunt.cases.checkpoints.families import FAMILIES, LATENT_NAMES, Family
+from moehunt.cases.checkpoints.families import FAMILIES, LATENT_NAMES, PROJ_NAMES, Family
 from moehunt.cases.checkpoints.folder import CONFIG, INDEX, SINGLE
 from moehunt.cases.checkpoints.model_config import config_of
 from moehunt.cases.files import write_object
 from moehunt.cases.formats.table import FORMATS, UNQUANTIZED
 from moehunt.cases.formats.tools import quantization_config
+from moehunt.cases.scheme import DENSE
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
 
 LAYER = 1  # not 0, so that a loader has to use the number
@@ -35,14 +37,14 @@ def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
         tensors[family.tensors["selection_bias"]] = tensors[family.tensors["selection_bias"]][None]
     linears = {name: each for field, name in LATENT_NAMES.items() if (each := getattr(layer, field))}
     if layer.shared:
-        linears |= _named(str(family.shared), layer.shared, family)
+        linears |= _named(str(family.shared), layer.shared, family.shared_names or family.names)
     if layer.shared_gate is not None:
         tensors[family.tensors["shared_gate"]] = layer.shared_gate[None]
     if case.format == "mxfp4_gpt_oss" or (case.format == UNQUANTIZED and (family.fused or case.fused_layout)):
         tensors |= _fused(layer, family)
     else:
         for index, expert in enumerate(layer.experts):
-            linears |= _named(f"experts.{index}", expert, family)
+            linears |= _named(f"experts.{index}", expert, family.names)
     for module, projection in linears.items():
         tensors |= {f"{module}.{suffix}": part for suffix, part in _as_saved(case, projection).items()}
 
@@ -75,9 +77,14 @@ def _scrambled(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim < 2 else joined(torch.cat, [tensor[:, 1:], tensor[:, :1]], 1)
 
 
-def _named(module: str, mlp: Mlp, family: Family) -> dict[str, Projection]:
-    names = dict(zip(("gate", "up", "down"), family.names, strict=True))
-    return {f"{module}.{names[role]}": projection for role, projection in mlp.projections.items()}
+def _named(module: str, mlp: Mlp, names: Sequence[str]) -> dict[str, Projection]:
+    """The projections by name. Two `names` ask for gate and up as one, which needs them unquantized."""
+    if len(names) == 2 and mlp.gate and mlp.gate.scheme == mlp.up.scheme == DENSE:
+        weight = torch.cat([mlp.gate.parts["weight"], mlp.up.parts["weight"]])
+        gate_up = replace(mlp.up, rows=len(weight), parts={"weight": weight})
+        return {f"{module}.{names[0]}": gate_up, f"{module}.{names[1]}": mlp.down}
+    roles = dict(zip(("gate", "up", "down"), names if len(names) == 3 else PROJ_NAMES, strict=True))
+    return {f"{module}.{roles[role]}": projection for role, projection in mlp.projections.items()}
 
 
 def _as_saved(case: Case, projection: Projection) -> dict[str, Tensor]:
@@ -99,9 +106,16 @@ def _fused(layer: StoredLayer, family: Family) -> dict[str, Tensor]:
             joined(torch.stack, halves, 1).flatten(0, 1) if family.interleaved else joined(torch.cat, halves)
         )
 
-    first, second = family.fused_names
+    *first, second = family.fused_names
     sample = layer.experts[0]
-    stacks = {(first, part): [gate_up(each, part) for each in layer.experts] for part in sample.up.parts}
+    stacks = {
+        (stem, part): [
+            gate_up(each, part) if len(first) == 1 else each.projections[role].parts[part]
+            for each in layer.experts
+        ]
+        for stem, role in zip(first, ("gate", "up"), strict=False)
+        for part in sample.up.parts
+    }
     stacks |= {
         (second, part): [each.down.parts[part] for each in layer.experts] for part in sample.down.parts
     }

@@ -1,12 +1,14 @@
 """The tensors that hold a projection in each storage format: names, dtypes and shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moehunt.cases.errors import InvalidCheckpoint
-from moehunt.cases.scheme import Scheme, Storage
+from moehunt.cases.formats.read_config import Module, Settings, check_runtime_steps, declared_scheme
+from moehunt.cases.scheme import DENSE, Scheme, Storage
 from moehunt.cases.tensors.stored_layer import Projection
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,6 +26,8 @@ class Part(NamedTuple):
 
 
 SCALAR = Part(FLOATS, ())
+# Tools also save these where the config makes no use of them: for symmetric weights, or dynamic inputs.
+_LEFTOVERS = {"weight_shape", "weight_zero_point", "input_scale", "input_global_scale", "input_zero_point"}
 
 
 def _words(count: int, bits: int) -> int:
@@ -129,6 +133,43 @@ def expected_parts(scheme: Scheme, rows: int, columns: int) -> dict[str, Part]:
     return parts | {"bias": Part(FLOATS, (rows,), required=False)}
 
 
+def scheme_of(settings: Settings | None, module: Module, parts: Mapping[str, Tensor]) -> Scheme:
+    """The scheme of the projection `module`, which has the tensors `parts`, under the config's `settings`.
+
+    The tensors decide whether it is quantized. The config's ignore lists only repeat that.
+    """
+    if not settings:
+        return DENSE
+    check_runtime_steps(settings, module)
+    dtype = parts["weight"].dtype if "weight" in parts else None
+    if dtype in FLOATS and parts.keys() <= {"weight", "bias"}:
+        return DENSE
+    if settings.get("quant_method") == "fp8" and dtype in (torch.int8, *E4M3):
+        # DeepSeek V4's int8 tensors hold E2M1 pairs, whether or not the config says so.
+        packed = dtype == torch.int8
+        settings = {
+            **settings,
+            "expert_dtype": "fp4" if packed else "fp8",
+            "store_dtype": None,
+            "moe_quant_algo": None,
+        }
+        module = Module(module.name)
+    return declared_scheme(settings, module)
+
+
+def standard_parts(scheme: Scheme, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views of `parts`, under the names and in the shapes of `expected_parts`, whichever tool wrote them."""
+    parts = dict(parts)
+    if scheme.storage == "mxfp4" and "weight" in parts and parts["weight"].dtype in (torch.int8, torch.uint8):
+        parts["weight_packed"] = parts.pop("weight").view(torch.uint8)
+    if scheme.storage == "fp8" and (scale := parts.get("weight_scale")) is not None:
+        if scheme.granularity == "channel" and scale.ndim == 1:  # ModelOpt and Quark
+            parts["weight_scale"] = scale[:, None]
+        if scheme.granularity == "block" and scale.shape[1::2] == (1, 1):  # ModelOpt
+            parts["weight_scale"] = scale[:, 0, :, 0]
+    return parts
+
+
 def check_part(name: str, tensor: torch.Tensor | None, part: Part) -> None:
     """Raises `InvalidCheckpoint`, with the tensor's `name`, if `tensor` does not match `part`."""
     if tensor is None:
@@ -143,6 +184,17 @@ def check_part(name: str, tensor: torch.Tensor | None, part: Part) -> None:
 
 
 def check_parts(projection: Projection) -> None:
-    """Refuse a projection with a missing tensor, or one of the wrong dtype or shape. Reads no values."""
-    for suffix, part in expected_parts(projection.scheme, projection.rows, projection.columns).items():
+    """Refuses a missing tensor, or one of the wrong dtype or shape. Reads no values."""
+    expected = expected_parts(projection.scheme, projection.rows, projection.columns)
+    for suffix, part in expected.items():
         check_part(f"{projection.name}.{suffix}", projection.parts.get(suffix), part)
+
+
+def check_all_read(projection: Projection) -> None:
+    """Refuses a tensor that the projection's scheme has no use for, such as a scale on its input channels."""
+    expected = expected_parts(projection.scheme, projection.rows, projection.columns)
+    if unread := projection.parts.keys() - expected.keys() - _LEFTOVERS:
+        raise InvalidCheckpoint(
+            f"tensor {projection.name}.{min(unread)} is not supported "
+            f"with {projection.scheme.storage} weights"
+        )

@@ -1,8 +1,9 @@
 """Quantized checkpoint formats: one row each, with the settings that the format can hold."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from moehunt.cases.scheme import Granularity, InputQuant, Storage
+from moehunt.cases.scheme import Granularity, InputQuant, Scheme, Storage
 
 UNQUANTIZED = "unquantized"
 FORMAT_OPTIONS = ("weight_bits", "weight_scales", "input_quant", "zero_points", "act_order", "scale_dtype")
@@ -74,3 +75,26 @@ FORMATS: dict[str, Format] = {
         "modelopt", "nvfp4_modelopt", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16
     ),
 }
+
+
+def case_fields(scheme: Scheme, tool: str | None = None) -> dict[str, Any]:
+    """The `Case` fields that give `scheme`. Of the formats with its storage, one of `tool` is preferred."""
+    if scheme.storage == "dense":
+        return {}
+    names = [name for name, row in FORMATS.items() if row.storage == scheme.storage]
+    tools = (
+        name
+        for name in names
+        if FORMATS[name].tool == tool and scheme.granularity in FORMATS[name].weight_scales
+    )
+    oblong = scheme.granularity == "block" and scheme.group_rows != scheme.group_columns
+    return {
+        "format": next(tools, names[0]),
+        "weight_bits": scheme.bits,
+        "weight_scales": scheme.granularity,
+        "group_size": scheme.group_columns if scheme.granularity in ("group", "block") else None,
+        "block_rows": scheme.group_rows if oblong else None,
+        "zero_points": not scheme.symmetric,
+        "input_quant": scheme.inputs,
+        "scale_fmt": "ue8m0" if scheme.ue8m0 else None,
+    }

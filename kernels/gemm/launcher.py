@@ -70,7 +70,9 @@ def code_dtype(stack: WeightStack, gpu: GpuInfo) -> torch.dtype | None:
 def e4m3_group_k(stacks: list[WeightStack], gpu: GpuInfo) -> int | None:
     """The input's quantization group size, if an earlier kernel can produce it with `to_e4m3`, or None."""
     stack = stacks[0]
-    dynamic = len(stacks) == 1 and stack.format.inputs in ("fp8_token", "fp8_group")
+    dynamic = (
+        len(stacks) == 1 and stack.format.inputs in ("fp8_token", "fp8_group") and not stack.format.ue8m0
+    )
     group_k = min(input_group_k(stack.format) or stack.columns, stack.columns)
     return group_k if dynamic and group_k <= MAX_GROUP_K and code_dtype(stack, gpu) is not None else None
 

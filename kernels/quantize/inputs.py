@@ -23,6 +23,7 @@ E4M3_UNDER_GLOBAL = tl.constexpr(4)  # NVFP4: an e4m3 scale, divided by a given 
 
 INF = tl.constexpr(float("inf"))
 EXPONENT_BITS = tl.constexpr(0x7F800000)
+MANTISSA_BITS = tl.constexpr(0x007FFFFF)
 QUARTER = tl.constexpr(0x200000)  # in an fp32 mantissa
 
 
@@ -114,6 +115,7 @@ def _quantize(
     slots_per_row: int,
     is_sorted: int,
     per_expert: int,
+    UE8M0: tl.constexpr,
     ALIGN: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -149,6 +151,8 @@ def _quantize(
     if (source < GROUP_AMAX) | (source == E4M3_UNDER_GLOBAL):
         given = tl.load(given_scales + expert * per_expert, mask=live, other=1.0)
     scale = _scale(source, amax, given, code_format)
+    if UE8M0:  # any mantissa but 0 carries into the exponent
+        scale = _binade(scale, MANTISSA_BITS)
 
     for start in range(0, group_k, WIDTH):
         k = start + tl.arange(0, WIDTH)[None, :]
@@ -215,7 +219,8 @@ def quantize(
 
     rows, columns = len(x) if metadata is None else metadata.slots, x.shape[1]
     group_k = min(input_group_k(stack.format) or columns, columns)
-    if dtype == torch.float8_e4m3fn and rule.source == GROUP_AMAX and group_k <= MAX_GROUP_K:
+    plain_amax = rule.source == GROUP_AMAX and not stack.format.ue8m0
+    if dtype == torch.float8_e4m3fn and plain_amax and group_k <= MAX_GROUP_K:
         quant = Fp8Quantization.of(x, group_k)
         quant.run(tiling)
         return Rows(quant.codes, source.is_sorted, quant.scales)
@@ -241,6 +246,7 @@ def quantize(
         slots_per_row=0 if source.is_sorted else rows // len(x),
         is_sorted=int(metadata is not None),
         per_expert=int(per_expert),
+        UE8M0=stack.format.ue8m0,
         ALIGN=alignment(columns, group_k, x.stride(0)),
         GROUPS=per_program,
         WIDTH=width,

@@ -39,9 +39,9 @@ class _Loader:
     def piece(self, projection: Projection, window: Window, with_bias: bool = True) -> WeightStack:
         """Read a window of one projection. It stays on the host, if possible as a view of the mapped file."""
         if self.input_quant is not None and projection.scheme.storage == "mxfp4":
-            projection = replace(
-                projection, scheme=msgspec.structs.replace(projection.scheme, inputs=self.input_quant)
-            )
+            ue8m0 = projection.scheme.ue8m0 and self.input_quant == "fp8_group"
+            asked = msgspec.structs.replace(projection.scheme, inputs=self.input_quant, ue8m0=ue8m0)
+            projection = replace(projection, scheme=asked)
         scheme, dtype = projection.scheme, dispatch.dtype_name(self.dtype)
         dispatch.require(
             dispatch.Entry(dtype, scheme.storage, scheme.inputs, dtype, dispatch.device_kind(self.device))
@@ -49,7 +49,7 @@ class _Loader:
 
         piece = READERS[scheme.storage](projection, window)
         group = scheme.input_group if scheme.inputs == "fp8_group" else 0
-        fmt = replace(piece.format, inputs=scheme.inputs, input_group_k=group)
+        fmt = replace(piece.format, inputs=scheme.inputs, input_group_k=group, ue8m0=scheme.ue8m0)
         group_k = input_group_k(fmt)
         if group_k and window.width < projection.columns and window.width % group_k:
             raise NotImplementedError(
@@ -125,6 +125,7 @@ class _Loader:
             selection_bias=self.vector(stored.selection_bias),
             expert_scale=self.vector(stored.expert_scale),
             shared=shared,
+            shared_activation=None if spec.clamps_shared else spec.shared_activation,
             shared_gate=shared_gate,
             latent_in=self.latent(stored.latent_in),
             latent_out=self.latent(stored.latent_out, with_bias=shard.is_first),

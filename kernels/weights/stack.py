@@ -24,6 +24,7 @@ class Format:
     group_k: int = 0  # columns under one group scale, where no index says otherwise; 0 for all
     inputs: InputQuant | None = None
     input_group_k: int = 0  # for "fp8_group"
+    ue8m0: bool = False  # for "fp8_group": each input scale is rounded up to a power of two
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,7 @@ class Quantizer:
     group: int  # columns under one scale, where the kind has groups
     stored: Tensor  # [rows, 1]: the static scale, or NVFP4's global one
     int8_divisor: float
+    ue8m0: bool = False  # the scale is rounded up to a power of two
 
     @property
     def element(self) -> Float | Int8:
@@ -56,7 +57,7 @@ class Quantizer:
 
     @property
     def follows_amax(self) -> bool:
-        """Whether the scale is the kernel's own amax over a constant, so that no element is clipped."""
+        """Whether the scale is at least the kernel's own amax over a constant, so that nothing is clipped."""
         return self.scaling in ("tensor", "token", "group")
 
     def amax(self, magnitudes: Tensor) -> Tensor:
@@ -87,6 +88,8 @@ class Quantizer:
                 scale = E4M3.saturated(amax / E2M1.largest / self.stored) * self.stored
             case "tensor" | "token" | "group":
                 scale = amax / (self.int8_divisor if self.element is INT8 else self.element.largest)
+                if self.ue8m0:
+                    scale = torch.where(scale == binade(scale), scale, 2 * binade(scale))
             case _:
                 assert_never(scaling)
         return scale.clamp(min=_SMALLEST_SCALE)
@@ -101,15 +104,17 @@ def quantizers(
     weights: GroupedWeights, like: Tensor, conventions: Conventions
 ) -> Iterator[tuple[Quantizer, Tensor]]:
     """Each quantizer that `weights` needs for an input shaped `like`, with a mask [rows, 1] of its rows."""
-    runs: dict[tuple[InputQuant, int], list[tuple[Projection, slice]]] = {}
+    runs: dict[tuple[InputQuant, int, bool], list[tuple[Projection, slice]]] = {}
     for projection, rows in weights:
         scheme = projection.scheme
         kind = scheme.inputs and conventions.input_quant.get(weights.stage, scheme.inputs)
         if kind:
-            runs.setdefault((kind, INPUT_FORMATS[kind].group or scheme.input_group), []).append(
-                (projection, rows)
+            group, ue8m0 = (
+                INPUT_FORMATS[kind].group or scheme.input_group,
+                scheme.ue8m0 and kind == "fp8_group",
             )
-    for (kind, group), members in runs.items():
+            runs.setdefault((kind, group, ue8m0), []).append((projection, rows))
+    for (kind, group, ue8m0), members in runs.items():
         stored, mask = like.new_ones(len(like), 1), like.new_zeros(len(like), 1, dtype=torch.bool)
         for projection, rows in members:
             mask[rows] = True
@@ -117,4 +122,4 @@ def quantizers(
                 stored[rows] = 1 / projection.parts["input_global_scale"].to(stored).reshape(())
             elif "input_scale" in projection.parts:
                 stored[rows] = projection.parts["input_scale"].to(stored).reshape(())
-        yield Quantizer(kind, group, stored, conventions.int8_divisor), mask
+        yield Quantizer(kind, group, stored, conventions.int8_divisor, ue8m0), mask

@@ -116,8 +116,8 @@ class RouterBudget:
         low, high = scores = self._scores.of(ids)
         if not routing.normalizes(self.routing):
             return scores.times(*self._normalizer)
-        least = self.routing.min_sum
-        largest_sum = (low + _others(high) + LARGEST_EPSILON).clamp(min=least / self._normalizer.low)
+        least, epsilon = self.routing.min_sum, max(LARGEST_EPSILON, self.routing.sum_epsilon)
+        largest_sum = (low + _others(high) + epsilon).clamp(min=least / self._normalizer.low)
         smallest_sum = (high + _others(low)).clamp(min=least / self._normalizer.high)
         normalized = Interval(low / largest_sum, high / smallest_sum)
         return normalized.within(self._precision.unit + _sum_error(ids.shape[1])).rounded(self._precision)

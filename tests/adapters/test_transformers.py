@@ -1,11 +1,16 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, model_type_to_module_name
 
-from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.families import ALIASES, CORE_FAMILIES, FAMILIES, REQUIRED, UNSUPPORTED
 from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
+from moehunt.cases.search.space import Space
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.adapters.transformers import blocks as transformers_blocks
 from moehunt.harness.adapters.transformers.blocks import load
@@ -24,7 +29,7 @@ SIZES = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 24, "intermediate": 16
 def case_of(family, **wish):
     wish["family"] = family
     scores = {"scoring_func": "sqrtsoftplus"} if family == "deepseek_v4" else {}
-    return INTERFACE.space().nearest_valid(SIZES | scores | wish, wish)
+    return Space(INTERFACE.limits | {"family": (family,)}).nearest_valid(SIZES | scores | wish, wish)
 
 
 def judged(case):
@@ -44,11 +49,44 @@ def rename(folder, new_name):
 
 
 @pytest.mark.parametrize("implementation", load.supports["knobs"]["experts_implementation"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CORE_FAMILIES)
 def test_every_family_passes(family, implementation):
     verdict = judged(case_of(family, experts_implementation=implementation))
     offered = family != "llama4_text" or implementation == "eager"
     assert verdict.outcome == ("passed" if offered else "refused"), verdict
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in CORE_FAMILIES])
+def test_every_other_family_passes_with_all_its_options(family):
+    options = {"experts": 8, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+    options |= {"renormalize": True, "shared_experts": 2, "shared_intermediate": 24, "hidden_values": "large"}
+    case = Space(INTERFACE.limits | {"family": (family,)}).nearest_valid(SIZES | options)
+    verdict = judged(case)
+    assert verdict.outcome == "passed", verdict
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_keys_default_is_that_of_transformers(family):
+    config = CONFIG_MAPPING[family]
+    for key in (*FAMILIES[family].keys.values(), *FAMILIES[family].spec_keys.values()):
+        known = [
+            name for name in key.names if name in config.__dataclass_fields__ or name in config.attribute_map
+        ]
+        if key.default is not REQUIRED:
+            name = next(
+                each for each in (known[0], config.attribute_map.get(known[0])) if hasattr(config, each)
+            )
+            assert getattr(config, name) == key.default, key
+
+
+def test_every_moe_model_of_transformers_is_a_family_or_is_refused():
+    with_experts = {
+        file.parent.name
+        for file in Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+        if re.search(r"^class \w*(Experts|CDMoE|NaiveMoe)\(", file.read_text(), re.MULTILINE)
+    }
+    assert len(with_experts) > 60
+    assert with_experts <= {model_type_to_module_name(name) for name in (*FAMILIES, *ALIASES, *UNSUPPORTED)}
 
 
 def test_the_knob_reaches_transformers(monkeypatch):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.corruption import check_values
-from moehunt.cases.checkpoints.families import FAMILIES
+from moehunt.cases.checkpoints.families import CORE_FAMILIES, FAMILIES
 from moehunt.cases.checkpoints.read import read_layer
 from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.errors import InvalidInput
@@ -17,11 +17,10 @@ from moehunt.cases.search.space import Space
 from moehunt.cases.tensors.generate import generate
 from moehunt.reference.arithmetic.emulation import Emulation
 
-SPACE = Space({"family": tuple(FAMILIES), "routing": ("router",)})
-
 
 def written(folder, **partial):
-    case = SPACE.nearest_valid(
+    families = (partial["family"],) if "family" in partial else tuple(CORE_FAMILIES)
+    case = Space({"family": families, "routing": ("router",)}).nearest_valid(
         {"tokens": 4, "experts": 4, "top_k": 2, "hidden": 64, "intermediate": 64} | partial, partial
     )
     assert isinstance(case, Case)

@@ -35,7 +35,9 @@ LAYERS = [
 ]
 # These have code of their own on Hopper alone.
 FP8_GROUPS = scheme("fp8", 8, "block", 128, inputs="fp8_group", input_group=128)
+UE8M0_GROUPS = scheme("fp8", 8, "block", 128, inputs="fp8_group", input_group=128, ue8m0=True)
 HOPPER_LAYERS = [
+    ("thin", DENSE, UE8M0_GROUPS, None),
     ("wide", FP8_GROUPS, scheme("mxfp4", 4, size=32), None),
     ("thin", DENSE, FP8_GROUPS, None),
 ]

@@ -71,3 +71,12 @@ def test_every_byte_decodes(encoding):
     )
     expected = codes.view(torch.float8_e4m3fn if encoding == "e4m3" else torch.float8_e8m0fnu).float()
     torch.testing.assert_close(decoded, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_ue8m0_scale_is_the_next_power_of_two():
+    stack = WeightStack(
+        format=Format(inputs="fp8_group", input_group_k=16, ue8m0=True), columns=16, codes=torch.empty(0)
+    )
+    x = torch.tensor([448.0, 448.5, 447.5, 224.0, 3.0], device=DEVICE)[:, None].repeat(1, 16)
+    scales = quantize(Rows(x), stack, None, torch.float8_e4m3fn, TILING).scales
+    assert scales.flatten().tolist() == [1, 2, 1, 0.5, 2.0**-7]

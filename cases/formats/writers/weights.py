@@ -34,6 +34,8 @@ def _exponents(scales: Tensor) -> Tensor:
 
 def fp8(draw: Draw) -> dict[str, Tensor]:
     scales = draw.scales(_E4M3_DEVIATION)
+    if draw.scheme.ue8m0:  # such a model's weight scales are powers of two as well
+        scales = (_exponents(scales).int() << 23).view(torch.float32)
     exponent_only = draw.scale_dtype == torch.float8_e8m0fnu
     return {
         "weight": _e4m3_codes(draw),

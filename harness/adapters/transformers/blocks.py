@@ -1,93 +1,111 @@
 """The `transformers` target: each family's own MoE block, filled by `from_pretrained`."""
 
 import importlib
+import inspect
+import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, conversion_mapping
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 from transformers.utils import logging
+
+from moehunt.cases.checkpoints.families import ALIASES, CORE_FAMILIES, FAMILIES
+from moehunt.cases.checkpoints.folder import quantization_settings
+from moehunt.cases.checkpoints.model_config import text_config
 
 logging.disable_progress_bar()
 
 _ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
-_QUANTIZATION_FILES = ("quantize_config.json", "hf_quant_config.json")  # of older GPTQ and ModelOpt releases
 _MOST_COPIED_GIB = 2  # by batched_mm, which would ask for hundreds on a real layer's batch
-_MULTIMODAL_PREFIXES = {r"^(?:language_model\.model|model\.language_model)\.layers\.": "model.layers."}
-# A one-layer config leaves out the rest of the model, and these defaults of transformers' do not fit it.
-_UNSTATED: dict[str, dict[str, Any]] = {
-    "deepseek_v2": {"num_attention_heads": 1},
-    "deepseek_v4": {"num_hash_layers": 0},
-}
+_PREFIXES = r"^(?:language_model\.model|model\.language_model|{})\.layers\."
 
-
-class Block(NamedTuple):
-    """Where transformers keeps a family's block."""
-
-    stem: str  # what its class names start with
-    name: str = "SparseMoeBlock"
-    attribute: str = "mlp"  # of the decoder layer
-    package: str | None = None  # None: as the model type
-
-
+_GRANITE = {"block_sparse_moe": "MoE", "shared_mlp": "MLP"}
+_GEMMA = {"router": "TextRouter", "experts": "TextExperts"}
+# The MoE modules of a decoder layer: each attribute, and how its class's name ends.
+_USUAL_BLOCK = {"mlp": "SparseMo[eE]Block|Mo[eE]|MoELayer"}
 BLOCKS = {
-    "qwen3_moe": Block("Qwen3Moe"),
-    "mixtral": Block("Mixtral"),
-    "olmoe": Block("Olmoe"),
-    "qwen2_moe": Block("Qwen2Moe"),
-    "qwen3_next": Block("Qwen3Next"),
-    "deepseek_v2": Block("DeepseekV2", "Moe"),
-    "deepseek_v3": Block("DeepseekV3", "MoE"),
-    "glm4_moe": Block("Glm4Moe", "MoE"),
-    "deepseek_v4": Block("DeepseekV4"),
-    "llama4_text": Block("Llama4", "TextMoe", "feed_forward", "llama4"),
-    "gpt_oss": Block("GptOss", "MLP"),
-    "granitemoe": Block("GraniteMoe", "MoE", "block_sparse_moe"),
-    "phimoe": Block("Phimoe"),
-    "minimax_m2": Block("MiniMaxM2"),
-    "ernie4_5_moe": Block("Ernie4_5_Moe"),
-    "nemotron_h": Block("NemotronH", "MoE", "mixer"),
-    "gemma4_text": Block("Gemma4", "", "", "gemma4"),
+    "diffusion_gemma_text": _GEMMA,
+    "gemma4_text": _GEMMA,
+    "gpt_oss": {"mlp": "MLP"},
+    "granitemoe": {"block_sparse_moe": "MoE"},
+    "granitemoe_swa": _GRANITE,
+    "granitemoehybrid": _GRANITE,
+    "granitemoeshared": _GRANITE,
+    "jamba": {"feed_forward": "SparseMoeBlock"},
+    "lfm2_moe": {"feed_forward": "SparseMoeBlock"},
+    "llama4_text": {"feed_forward": "TextMoe"},
+    "nemotron_h": {"mixer": "MoE"},
+    "openai_privacy_filter": {"mlp": "MLP"},
+    "qwen3_omni_moe_talker_text": {"mlp": "TalkerTextSparseMoeBlock"},
+    "qwen3_omni_moe_text": {"mlp": "ThinkerTextSparseMoeBlock"},
+}
+# Where transformers files some of a text model's weight conversions under another name.
+_CONVERSIONS = {
+    "deepseek_ocr2_text": "deepseek_ocr2",
+    "dots3_note_text": "Dots3NoteTextModel",
+    "glm4v_moe_text": "glm4v_moe",
+    "minimax_m3_vl_text": "minimax_m3_vl",
+    "mistral_large4_text": "mistral_large4",
+    "qwen3_omni_moe_talker_text": "qwen3_omni_moe",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+    "step3p5": "step3p7",
+    "unlimited_ocr_text": "UnlimitedOcrTextModel",
 }
 
 
-class _Gemma4Block(nn.Module):
-    """Gemma 4 has no block class: its decoder layer calls the router and the experts itself."""
-
-    def __init__(self, modeling: Any, config: Any) -> None:
-        super().__init__()
-        self.router = modeling.Gemma4TextRouter(config)
-        self.experts = modeling.Gemma4TextExperts(config)
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        _, weights, ids = self.router(hidden_states[0])
-        return self.experts(hidden_states[0], ids, weights)
+def _class_in(modeling: Any, ending: str) -> Any:
+    """The language model's class with the shortest name that has this `ending`."""
+    names = [
+        name
+        for name, each in vars(modeling).items()
+        if re.fullmatch(rf"(?!.*(Vision|Audio)).+({ending})", name) and each.__module__ == modeling.__name__
+    ]
+    return getattr(modeling, min(names, key=len))
 
 
-def _build(modeling: Any, config: Any, layer: int) -> Any:
-    block = BLOCKS[config.model_type]
-    if config.model_type == "gemma4_text":
-        return _Gemma4Block(modeling, config)
-    make = getattr(modeling, block.stem + block.name)
-    return make(config, layer) if config.model_type == "deepseek_v4" else make(config)
+def _build(modeling: Any, config: Any, layer: int) -> nn.ModuleDict:
+    modules = nn.ModuleDict()
+    for attribute, ending in BLOCKS.get(config.model_type, _USUAL_BLOCK).items():
+        if attribute != "shared_mlp" or config.shared_intermediate_size:
+            make = _class_in(modeling, ending)
+            takes_layer = "layer_idx" in inspect.signature(make).parameters
+            modules[attribute] = make(config, layer) if takes_layer else make(config)
+    if config.model_type == "axk1":  # its checkpoints have this norm in the decoder layer, after the block
+        modules["mlp"].post_mlp_layernorm = nn.Identity()
+    return modules
+
+
+def _forward(modules: Any, hidden_states: Tensor) -> Any:
+    """Calls the modules as their decoder layer does."""
+    if "router" in modules:
+        _, weights, ids = modules.router(hidden_states)
+        return modules.experts(hidden_states, ids, weights)
+    results = [module(hidden_states[None]) for module in modules.values()]
+    first, *others = (each[0] if isinstance(each, tuple) else each for each in results)  # some add the scores
+    output = sum(others, first)
+    return output[0] if output.dim() == 3 else output
 
 
 @cache
 def _model_class(model_type: str) -> Any:
     """The family's model, with nothing in it but one block under its usual name."""
-    block = BLOCKS[model_type]
-    package = block.package or model_type
+    package = model_type_to_module_name(model_type)
     modeling = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-    base = getattr(modeling, f"{block.stem}PreTrainedModel")
+    base, name = _class_in(modeling, "PreTrainedModel"), f"OneBlockOf_{model_type}"
+    if model_type in _CONVERSIONS:
+        whole = conversion_mapping.get_checkpoint_conversion_mapping(_CONVERSIONS[model_type]) or []
+        own = [each for each in whole if re.search("expert|moe|gate_proj", str(each.source_patterns))]
+        own += conversion_mapping.get_checkpoint_conversion_mapping(model_type) or []
+        conversion_mapping.register_checkpoint_conversion_mapping(name, own, overwrite=True)
 
     def initialize(self: Any, config: Any, layer: int) -> None:
         base.__init__(self, config)
-        built = _build(modeling, config, layer)
-        held = nn.ModuleDict({block.attribute: built}) if block.attribute else built
-        self.model = nn.ModuleDict({"layers": nn.ModuleDict({str(layer): held})})
+        self.model = nn.ModuleDict({"layers": nn.ModuleDict({str(layer): _build(modeling, config, layer)})})
         self.post_init()
 
     members = {
@@ -96,19 +114,27 @@ def _model_class(model_type: str) -> Any:
         "base_model_prefix": "model",
         "_keys_to_ignore_on_load_unexpected": [".*"],  # the rest of the model
     }
-    return type(f"{block.stem}OneBlock", (base,), members)
+    return type(name, (base,), members)
 
 
 def _read_config(checkpoint: Path, layer: int) -> Any:
     whole, _ = PreTrainedConfig.get_config_dict(checkpoint)  # it has a spelling of its own for infinity
-    settings = whole.get("text_config") or whole
-    model_type = settings.get("model_type")
-    if model_type not in BLOCKS:
+    settings = text_config(whole)
+    model_type = settings["model_type"] = ALIASES.get(settings["model_type"], settings["model_type"])
+    if model_type not in FAMILIES or model_type not in CONFIG_MAPPING_NAMES:
         raise NotImplementedError(f"the adapter has no block for {model_type}")
-    has_side_file = any((checkpoint / name).exists() for name in _QUANTIZATION_FILES)
-    if has_side_file or whole.get("quantization_config") or settings.get("quantization_config"):
+    if quantization_settings(checkpoint, whole):
         raise NotImplementedError("the adapter loads unquantized checkpoints only")
-    config = AutoConfig.for_model(**_UNSTATED.get(model_type, {}) | settings)
+    if "num_attention_heads" in settings:
+        config = AutoConfig.for_model(**settings)
+    else:  # a config of the MoE layer alone, whose hidden size need not fit the default attention
+        hidden = settings.pop("hidden_size")
+        config = AutoConfig.for_model(**{"num_hash_layers": 0} | settings)
+        config.hidden_size = hidden
+    if model_type == "qwen3_vl_moe_text" and config.hidden_size / config.moe_intermediate_size in (1, 2):
+        raise NotImplementedError(
+            "transformers tells Qwen3-VL's layout by its shapes, and one here is square"
+        )
     if config.model_type == "deepseek_v4" and config.mlp_layer_types[layer] == "hash_moe":
         raise NotImplementedError("a hash_moe layer routes by token ids, not by hidden states")
     return config
@@ -139,24 +165,25 @@ def load(
         dtype=dtype,
         experts_implementation=experts_implementation,
         attn_implementation="eager",
-        key_mapping=_MULTIMODAL_PREFIXES,
+        key_mapping={
+            _PREFIXES.format(FAMILIES[config.model_type].layers.removesuffix(".layers")): "model.layers."
+        },
         use_safetensors=True,
         output_loading_info=True,
     )
     if report["missing_keys"]:  # transformers would go on with random values
         raise ValueError(f"transformers found no tensor for {min(report['missing_keys'])}")
-    block = model.model.layers[str(layer)].get_submodule(BLOCKS[config.model_type].attribute).to(device)
+    modules = model.model.layers[str(layer)].to(device)
+    experts = next(module for name, module in modules.named_modules() if name.rpartition(".")[2] == "experts")
+    # The known findings show this fault in the core families. The others have copies of the same router.
+    is_grouped = any(getattr(each, "num_group", None) for each in modules.modules())
+    if is_grouped and experts.num_experts == 1 and config.model_type not in CORE_FAMILIES:
+        raise NotImplementedError("transformers takes the two best of each group, even of a single expert")
     if experts_implementation == "grouped_mm":
-        _check_alignment(block.experts)
+        _check_alignment(experts)
     if experts_implementation == "batched_mm":
-        block.experts.register_forward_pre_hook(_check_copies)
-
-    def forward(hidden_states: Tensor) -> Tensor:
-        result = block(hidden_states[None])
-        output: Tensor = result[0] if isinstance(result, tuple) else result  # some add the router's scores
-        return output[0] if output.dim() == 3 else output
-
-    return forward
+        experts.register_forward_pre_hook(_check_copies)
+    return partial(_forward, modules)
 
 
 load.supports = {  # type: ignore[attr-defined]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from moehunt.cases.case import SIZES, Case
 from moehunt.cases.checkpoints.folder import CONFIG
-from moehunt.cases.checkpoints.model_config import parse_config
+from moehunt.cases.checkpoints.model_config import disagreements, parse_config
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import Values, active_options, flatten, names_where, setting
 from moehunt.cases.files import read_object
-from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.formats.table import case_fields
 from moehunt.cases.search.space import Space
 from moehunt.cases.spec import is_gated
 from moehunt.cases.tensors.stored_layer import StoredLayer
@@ -32,25 +32,14 @@ _WEIGHT_FIELDS = (
 
 def case_of(folder: Path, layer: StoredLayer) -> Case:
     """The sizes, options and format of `layer`, from the checkpoint in `folder`, with no tokens."""
-    case = parse_config(read_object(folder / CONFIG)).case
+    case = parse_config(read_object(folder / CONFIG)).case.replace(dtype=layer.dtype)
     quantized = (each for each in layer.experts[0].projections.values() if each.scheme.storage != "dense")
     projection = next(quantized, None)
     if projection is None:
         return case
-    scheme = projection.scheme
     index = projection.parts.get("g_idx", projection.parts.get("weight_g_idx"))
-    return case.replace(
-        format=next(name for name, row in FORMATS.items() if row.storage == scheme.storage),
-        weight_bits=scheme.bits,
-        weight_scales=scheme.granularity,
-        group_size=scheme.group_columns if scheme.granularity in ("group", "block") else None,
-        block_rows=scheme.group_rows
-        if scheme.granularity == "block" and scheme.group_rows != scheme.group_columns
-        else None,
-        zero_points=not scheme.symmetric,
-        act_order=index is not None and bool((index.diff() < 0).any()),
-        input_quant=scheme.inputs,
-    )
+    act_order = index is not None and bool((index.diff() < 0).any())
+    return case.replace(**case_fields(projection.scheme), act_order=act_order)
 
 
 def tasks_for(
@@ -62,11 +51,12 @@ def tasks_for(
     and `spaces` has a space for each of its functions.
     """
     loaders = [function for function, each in enumerate(description.signatures) if each.is_loader]
-    notes: list[str] = []
+    notes = disagreements(case)
     if loaders:
         function = loaders[0]
     else:
-        function, case, notes = _for_functions(case, spaces)
+        function, case, left_out = _for_functions(case, spaces)
+        notes += left_out
     space = spaces[function]
     dtypes = [
         each for each in dict.fromkeys([case.dtype, "fp32"]) if space.allows("dtype", each)
@@ -91,7 +81,7 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
     for function, space in enumerate(spaces):
         adapted = space.nearest_valid(partial, keep)
         if adapted and _fits_weights(case, adapted):
-            unused = ["routing", "family", "dtype"]
+            unused = ["routing", "family", "dtype", "scale_fmt"]
             if adapted.routing == "given":
                 unused += names_where(lambda field: field.in_router)
             kept = active_options(adapted).items()
@@ -101,6 +91,10 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
                 if each[0] not in unused and each not in kept
             )
             notes = [f"judged without what the target does not take: {lost}"] if lost else []
+            if case.scale_fmt:  # no parameter carries it, and the reference takes it from the layer
+                notes.append(
+                    "scale_fmt is ue8m0: the target must round its inputs' scales up to powers of two"
+                )
             return function, adapted, notes
     weights = ", ".join(setting(name, partial[name]) for name in keep if partial[name])
     raise InvalidInput(f"the target does not take this layer's weights: {weights}")
