@@ -67,7 +67,12 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     shared_intermediate: int = 0  # 0: no shared expert
     latent: int | None = None  # the routed experts' input and output width, where it is not `hidden`
     router_norm_eps: float | None = None  # set where the router sees x / rms(x) * scale / sqrt(hidden)
+    zero_experts: int = 0  # they have the ids after `experts`, and return their input
     clamps_shared: bool = True  # the activation's limit also applies to the shared expert
+
+    @property
+    def router_width(self) -> int:
+        return self.experts + self.zero_experts
 
     @property
     def shared_activation(self) -> Activation:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from moehunt.cases.spec import Activation, Routing
@@ -34,6 +35,8 @@ class Layer:
     expert_map: Tensor | None = None  # int32 [all experts]: the local index, or -1
     selection_bias: Tensor | None = None  # fp32 [all experts]
     expert_scale: Tensor | None = None  # fp32 [all experts]
+    # Where this rank adds the zero experts: the first of their ids, which run to the end of `expert_map`.
+    first_zero_expert: int | None = None
     shared: Experts | None = None
     shared_activation: Activation | None = None  # None: as the routed experts
     shared_gate: Tensor | None = None  # [1, hidden], in fp32 or the layer's dtype
@@ -113,6 +116,14 @@ def _experts(
     return y, CombineInputs(metadata.row_of_slot, metadata.weights)
 
 
+def _zero_experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> Tensor:
+    """x times the routing weights of the zero experts that each token chose."""
+    assert layer.first_zero_expert is not None and layer.expert_map is not None
+    chosen = (ids >= layer.first_zero_expert) & (ids < len(layer.expert_map))
+    total = torch.where(chosen, weights.float(), 0).sum(1, keepdim=True) * layer.routing.scale
+    return (x * total).to(x.dtype).contiguous()
+
+
 def run_layer(
     layer: Layer,
     x: Tensor,
@@ -130,6 +141,21 @@ def run_layer(
         dense = Tiling(gpu, layer.tile, len(x), rows_per_expert=len(x))
         if layer.latent_in is not None:
             inner = project(Rows(x), layer.latent_in, None, dense, x.dtype).values
+        shared = shared_logits = None
+        if layer.first_zero_expert is not None:
+            if router_logits is not None:  # the sort would drop the ids that are not local
+                z, unscaled = (
+                    launch.with_unit_column_stride(router_logits),
+                    structs.replace(layer.routing, scale=1.0),
+                )
+                routed = route(z, unscaled, layer.selection_bias, layer.expert_scale, dense, then_sort=False)
+                router_logits, weights, ids = (
+                    None,
+                    routed.weights.view(len(x), -1),
+                    routed.experts.view(len(x), -1),
+                )
+            assert weights is not None and ids is not None and layer.shared is None
+            shared = _zero_experts(x, weights, ids, layer)
         y, metadata = Rows(x[:0]), None
         if layer.experts.count > 0:
             y, metadata = _experts(inner, router_logits, weights, ids, layer, gpu)
@@ -137,7 +163,6 @@ def run_layer(
             summed = combine(y, metadata, inner, x.dtype, dense, weighted=weighted)
             y, metadata = project(Rows(summed), layer.latent_out, None, dense, x.dtype), None
 
-        shared = shared_logits = None
         if layer.shared is not None:
             own = replace(layer, activation=layer.shared_activation) if layer.shared_activation else layer
             h = _gate_up(Rows(x), x.dtype, layer.shared, None, own, dense)

@@ -94,6 +94,8 @@ def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
     out = _latent(
         _routed(problem, _latent(x, layer.latent_in, tokens, a), ids, weights, a), layer.latent_out, tokens, a
     )
+    if layer.spec.zero_experts:
+        out = a.added(out, _zero_experts(x, ids, layer.spec.experts, weights, a))
     if layer.shared is not None:
         parts = _mlp(problem, x, [layer.shared], [tokens], layer.shared, a)
         shared = a.combined(a.joined([a.moved(part, lambda y: y[:, None]) for part in parts]), ids[:, :1])
@@ -115,6 +117,13 @@ def _routed(problem: Problem, x: N, ids: Tensor, weights: N, a: Arithmetic[N]) -
     if not problem.layer.spec.routing.weight_on_input:
         parts = [a.weighted(part, weight) for part in parts]
     return a.combined(a.joined([a.moved(part, slots.by_token) for part in parts]), ids)
+
+
+def _zero_experts(x: N, ids: Tensor, first: int, weights: N, a: Arithmetic[N]) -> N:
+    """The sum of weight * x over the slots whose id is `first` or more."""
+    chosen = (ids >= first)[:, :, None]
+    inputs = a.moved(x, lambda rows: torch.where(chosen, rows[:, None], 0))
+    return a.combined(a.weighted(inputs, a.moved(weights, lambda each: each[:, :, None])), ids)
 
 
 def _mlp(

@@ -48,6 +48,7 @@ class Family:
         shared: The shared expert's module.
         shared_names: Its projections, where they are not `names`: (gate, up, down) or (gate and up, down).
         clamps_shared: `swiglu_limit` also applies to the shared expert.
+        zero_experts_key: The key that counts its zero experts, which return their input.
         group_score: How groups are ranked, where the selection bias does not decide that.
         sum_epsilon: What transformers, but not vLLM, adds to the sum before it renormalizes.
         activation_key: The key that names the activation, or None if the model's code ignores it.
@@ -72,6 +73,7 @@ class Family:
     shared: str | None = None
     shared_names: tuple[str, ...] | None = None
     clamps_shared: bool = True
+    zero_experts_key: str | None = None
     group_score: GroupScore | None = None
     sum_epsilon: float = 0.0
     activation_key: str | None = "hidden_act"
@@ -385,6 +387,11 @@ FAMILIES: dict[str, Family] = CORE_FAMILIES | {
         sum_epsilon=1e-6,
         activation_key=None,
     ),
+    "longcat_flash": Family(
+        keys=_sizes("n_routed_experts", "expert_ffn_hidden_size", "moe_topk") | _scale(6.0),
+        tensors=_biased("router.e_score_correction_bias", "router.classifier.weight"),
+        zero_experts_key="zero_expert_num",
+    ),
     "mellum": Family(keys=_QWEN | _NORM_ON),
     "mimo_v2_flash": Family(
         keys=_ROUTED | _scale(1.0) | _groups() | _NORM_ON, fixed=_SIGMOID, tensors=_biased(SELECTION_BIAS)
@@ -482,7 +489,6 @@ UNSUPPORTED = {
         "a soft-capped SwiGLU": ("inkling2", "inkling2_text", "inkling2_loop", "inkling2_loop_text"),
         "a bias on the layer's output": ("jetmoe",),
         "a selection bias on the logits, not the scores": ("kolibri1", "kolibri1_1"),
-        "zero experts, which return their input": ("longcat_flash",),
         "an expert capacity, beyond which tokens are dropped": ("nllb-moe", "switch_transformers"),
         "experts chosen by data set, with no router": ("vitpose", "vitpose_backbone"),
         "a router that is an MLP with state from the layer before": ("zaya",),

@@ -19,7 +19,7 @@ from moehunt.cases.checkpoints.families import (
 )
 from moehunt.cases.dtypes import TORCH_NAMES, short_name
 from moehunt.cases.errors import InvalidCheckpoint, find_typo, unknown
-from moehunt.cases.spec import LayerSpec, is_gated
+from moehunt.cases.spec import MAX_EXPERTS, LayerSpec, is_gated
 
 Config = Mapping[str, Any]
 
@@ -61,7 +61,7 @@ _BIAS_SWITCHES = (
 _FEATURE_KEYS = {
     "moe_router_logit_softcapping": "soft-capped router logits",
     "routed_expert_hidden_size": "latent experts with a norm",
-    "zero_expert_num": UNSUPPORTED["longcat_flash"],
+    "router_bias": "a router bias that transformers ignores",
 }
 _LAYER_LIMITS = (
     "swiglu_limits",
@@ -160,7 +160,9 @@ def family_spec(case: Case, config: Config) -> LayerSpec:
     if case.family is None:
         return case.spec
     family = FAMILIES[case.family]
-    extra = {field: _small_number(config, key) for field, key in family.spec_keys.items()}
+    extra: dict[str, Any] = {field: _small_number(config, key) for field, key in family.spec_keys.items()}
+    if family.zero_experts_key:
+        extra["zero_experts"] = _zero_experts(case, config, family.zero_experts_key)
     routing = msgspec.structs.replace(
         case.spec.routing,
         min_sum=extra.pop("min_sum", 0.0),
@@ -185,6 +187,8 @@ def config_of(case: Case, layer: int) -> dict[str, Any]:
     if family.activation_key:
         spelling = next(name for name, kind in ACTIVATION_NAMES.items() if kind == case.activation)
         config[family.activation_key] = spelling
+    if family.zero_experts_key:
+        config[family.zero_experts_key] = family_spec(case, {}).zero_experts
     if family.topk_method == "greedy":
         config["topk_method"] = "group_limited_greedy" if case.num_expert_group else "greedy"
     return config | dict(family.written)
@@ -208,10 +212,25 @@ def _family_name(text: Config) -> str:
 def _check_features(text: Config, family: Family) -> None:
     """Names every unsupported feature that `text` switches on, an unknown activation among them."""
     needs = [f"{feature} ({key}={text[key]!r})" for key, feature in _FEATURE_KEYS.items() if text.get(key)]
+    if text.get("zero_expert_num") and not family.zero_experts_key:
+        needs.append("zero experts (zero_expert_num) in a family that has none")
     if needs and (activation := text.get(str(family.activation_key))) not in (None, *ACTIVATION_NAMES):
         needs.append(f"the activation {activation!r}")
     if needs:
         raise InvalidCheckpoint(f"config.json: the model needs {' and '.join(needs)}: that is not supported")
+
+
+def _zero_experts(case: Case, config: Config, key: str) -> int:
+    """With no `config`, as for a generated layer, half as many as there are experts: LongCat's own ratio."""
+    room = MAX_EXPERTS - case.experts
+    if not config:
+        return min(-(-case.experts // 2), room)
+    if (kind := config.get("zero_expert_type", "identity")) != "identity":
+        raise InvalidCheckpoint(f"config.json: zero_expert_type {kind!r} is not supported, only 'identity'")
+    count = _look_up(config, Key((key,))) or 0
+    if type(count) is not int or not 0 <= count <= room:
+        raise InvalidCheckpoint(f"config.json: {key} is {count!r}, not an integer from 0 to {room}")
+    return count
 
 
 def _cohere_settings(text: Config, settings: Config) -> dict[str, Any]:

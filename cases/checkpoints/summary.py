@@ -48,14 +48,17 @@ class Summary:
     notes: list[str]
 
     def as_json(self) -> str:
-        """The case fields that the config decides, as one object."""
-        return json.dumps({name: value for name, value in flatten(self.case).items() if name in _SHOWN})
+        """The case fields that the config decides, and `zero_experts`, as one object."""
+        fields = {name: value for name, value in flatten(self.case).items() if name in _SHOWN}
+        return json.dumps(fields | {"zero_experts": self.model.spec.zero_experts})
 
     def as_text(self) -> str:
         """A line each for the sizes, routing, activation and quantization, and then the notes."""
         case, spec = self.case, self.model.spec
         widths = f"hidden {case.hidden}, intermediate {case.intermediate}"
         sizes = f"{case.experts} experts, top-{case.top_k}, {widths}"
+        if spec.zero_experts:
+            sizes += f", {spec.zero_experts} zero experts"
         shared = "none"
         if spec.shared_intermediate:
             gate = ", sigmoid gate" if case.shared_gate else ""

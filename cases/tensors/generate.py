@@ -75,16 +75,18 @@ def reference_device(case: Case, device: str) -> str:
 def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = None) -> Problem:
     """The tensors of `case`, for a target on `device`. Given a `layer`, only the inputs are generated."""
     rng = HashRng(str(case.seed), reference_device(case, device))
+    layer = layer or generate_layer(case, rng)
     logits = weights = ids = None
     if case.routing != "router":
+        experts = case.experts + layer.spec.zero_experts
         logits = _rows(
-            rng / "logits", case.tokens, case.experts, LOGIT_DISTRIBUTIONS[case.logit_values], torch.float32
+            rng / "logits", case.tokens, experts, LOGIT_DISTRIBUTIONS[case.logit_values], torch.float32
         )
         if case.routing != "logits":
             weights, ids = _given_routing(case, rng / "given", logits)
     distribution = (HIDDEN_DISTRIBUTIONS | _near_underflow(TORCH_DTYPES[case.dtype]))[case.hidden_values]
     return Problem(
-        layer=layer or generate_layer(case, rng),
+        layer=layer,
         hidden_states=_rows(rng / "hidden", case.tokens, case.hidden, distribution, TORCH_DTYPES[case.dtype]),
         out_dtype=case.output_dtype,
         router_logits=None

@@ -76,12 +76,12 @@ def generate_layer(case: Case, rng: HashRng) -> StoredLayer:
         shared = Mlp(stacks["gate"][0] if "gate" in stacks else None, stacks["up"][0], stacks["down"][0])
     if case.e_score_correction_bias:
         mean, deviation = _SELECTION_BIAS[case.e_score_correction_bias]
-        selection_bias = (rng / "selection_bias").normal(case.experts) * deviation + mean
+        selection_bias = (rng / "selection_bias").normal(spec.router_width) * deviation + mean
     return StoredLayer(
         spec=spec,
         dtype=case.dtype,
         experts=LazyExperts(case.experts, expert),
-        router=_router(case, rng / "router").to(dtype) if family else None,
+        router=_router(case, spec.router_width, rng / "router").to(dtype) if family else None,
         router_bias=vector("router_bias", case.experts, 0, 1, "router_bias" in family),
         router_input_scale=vector(
             "router_scale", case.hidden, 0, 1 / _gain(case.hidden), "router_input_scale" in family
@@ -100,11 +100,11 @@ def _gain(columns: int) -> float:
     return 2.0 ** -(columns.bit_length() // 2)
 
 
-def _router(case: Case, rng: HashRng) -> Tensor:
-    weight = rng.normal(case.experts, case.hidden) * (
+def _router(case: Case, experts: int, rng: HashRng) -> Tensor:
+    weight = rng.normal(experts, case.hidden) * (
         _gain(case.hidden) * (32 if case.logit_values == "huge" else 2)
     )
-    return weight[torch.arange(case.experts) // 2] if case.logit_values == "tied" else weight
+    return weight[torch.arange(experts) // 2] if case.logit_values == "tied" else weight
 
 
 def _mlp_stacks(

@@ -121,7 +121,8 @@ class _Loader:
             routing=spec.routing,
             activation=spec.activation,
             experts=self.experts([stored.experts[e] for e in local], [f"expert {e}" for e in local]),
-            expert_map=self.vector(shard.expert_map(spec.experts), torch.int32),
+            expert_map=self.vector(shard.expert_map(spec.experts, spec.zero_experts), torch.int32),
+            first_zero_expert=spec.experts if spec.zero_experts and shard.is_first else None,
             selection_bias=self.vector(stored.selection_bias),
             expert_scale=self.vector(stored.expert_scale),
             shared=shared,
@@ -135,7 +136,7 @@ class _Loader:
 
 def _check_request(stored: StoredLayer, shard: Shard, input_quant: InputQuant | None) -> None:
     check_activation_kind(stored.spec.activation.kind)
-    checks.check_expert_count(stored.spec.experts)
+    checks.check_expert_count(stored.spec.router_width)
     checks.check_routing(stored.spec.routing, stored.spec.experts, stored.selection_bias is not None)
     if stored.latent_out is not None and stored.latent_out.scheme.inputs is not None and not shard.is_whole:
         raise NotImplementedError(

@@ -36,11 +36,12 @@ class Shard:
         """A contiguous range. The ranks' ranges differ by at most one expert, and may be empty."""
         return range(experts * self.ep_rank // self.ep_size, experts * (self.ep_rank + 1) // self.ep_size)
 
-    def expert_map(self, experts: int) -> Tensor | None:
-        if self.ep_size == 1:
+    def expert_map(self, experts: int, zero_experts: int = 0) -> Tensor | None:
+        """Each id's local index, or -1. The `zero_experts`, whose ids come last, have no weights anywhere."""
+        if self.ep_size == 1 and not zero_experts:
             return None
         local = self.local_experts(experts)
-        mapping = torch.full((experts,), -1, dtype=torch.int32)
+        mapping = torch.full((experts + zero_experts,), -1, dtype=torch.int32)
         mapping[local.start : local.stop] = torch.arange(len(local))
         return mapping
 

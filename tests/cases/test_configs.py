@@ -101,6 +101,7 @@ def test_a_key_is_obeyed(model_type, keys, fields, disputed):
         ("cohere2_moe", {"num_shared_experts": 1}, "shared_expert_combination_strategy 'average'"),
         ("hunyuan_v1_moe", {"moe_topk": [2, 3]}, "moe_topk differs from layer to layer"),
         ("kimi_linear", {"routed_expert_hidden_size": 32, "hidden_act": "situ"}, "with a norm.*'situ'"),
+        ("qwen3_moe", {"zero_expert_num": 4}, "zero experts"),
         ("gemma4", {"enable_moe_block": False}, "is a dense model"),
         *((name, {}, feature) for name, feature in UNSUPPORTED.items()),
     ],
@@ -330,7 +331,12 @@ def test_gguf_is_refused_as_what_it_is(tmp_path):
 def families_table():
     rows = ["| `family` | also read as | scores | also has |", "|---" * 4 + "|"]
     for name, row in FAMILIES.items():
-        fields = {*row.keys, *row.tensors, *(field for field, value in row.fixed.items() if value)}
+        fields = {
+            row.zero_experts_key,
+            *row.keys,
+            *row.tensors,
+            *(field for field, value in row.fixed.items() if value),
+        }
         features = {
             "selection bias": "selection_bias",
             "groups": "num_expert_group",
@@ -341,6 +347,7 @@ def families_table():
             "shared expert": "shared_experts",
             "shared gate": "shared_gate",
             "latent": "latent",
+            "zero experts": "zero_expert_num",
         }
         cells = [
             f"**`{name}`**" if name in CORE_FAMILIES else f"`{name}`",

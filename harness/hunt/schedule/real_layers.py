@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moehunt.cases.case import SIZES, Case
+from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.checkpoints.folder import CONFIG
 from moehunt.cases.checkpoints.model_config import disagreements, parse_config
 from moehunt.cases.errors import InvalidInput
@@ -73,6 +74,10 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
     if case.latent or case.act_order or case.weight_scales == "tensor" or "static" in str(case.input_quant):
         raise InvalidInput(
             "this layer has tensors that a plain function has no parameter for; check it with a loader"
+        )
+    if FAMILIES[str(case.family)].zero_experts_key:
+        raise InvalidInput(
+            "a plain function has no parameter for zero experts; check this layer with a loader"
         )
     partial = flatten(case) | {"family": None, "routing": "logits", "tokens": 1}
     if case.weight_bits:  # a function's shared expert is never quantized
