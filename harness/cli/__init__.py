@@ -21,6 +21,7 @@ _HELP = ["-h", "--help"]
 COMMANDS = {
     "hunt": "Generate cases, judge them, and shrink and save what fails.",
     "check": "Run one layer of a real checkpoint through the target and the reference.",
+    "describe": "Say how a model's MoE layers are read, from its config.json alone.",
     "fingerprint": "Infer from its outputs where the target rounds, on each code path.",
     "accept": "Add a finding to the known ones, which are shown but do not fail a run.",
     "faults": "Plant known bugs in a copy of the built-in kernels, and show which the hunt catches.",
