@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import SMALL, Judge, function
 
+from moehunt.harness.ops.layer.op import LayerOp
+
 GIVEN = SMALL.replace(routing="given")
 FP8 = GIVEN.replace(format="fp8", weight_bits=8, weight_scales="channel", input_quant="fp8_token")
 GROUPED = SMALL.replace(experts=8, num_expert_group=4, topk_group=2, scoring_func="sigmoid")
@@ -211,6 +213,17 @@ def test_marlins_bits_pass_where_subnormal_activations_add_up():
     )
     assert Judge(like_marlin)(case).outcome == "passed"
     assert outputs[0][1, 114] == 492 * 2**-24  # as vLLM 0.26 on an H200; the exact value is 483.5 steps
+
+
+def test_each_ranks_part_may_underflow_though_their_sum_would_not():
+    """On an H200, two ranks each rounded 1.8e-8 to 0 in fp16, where the layer's output is 3.7e-8."""
+    case = SMALL.replace(family="qwen3_moe", routing="router", dtype="bf16", out_dtype="fp16", tp_size=2)
+    op = LayerOp.generate(case.replace(tokens=64, hidden_values="uneven_rows", weight_values="small"), "cpu")
+    exact = op.reference()["output"]
+    halves = [{"output": (exact / 2).half()}] * 2
+    assert ((halves[0]["output"] == 0) & (exact.half() != 0)).any()
+    assert op.compare(halves).failure is None
+    assert op.compare([halves[0], {"output": torch.zeros_like(exact).half()}]).failure.check == "budget"
 
 
 def test_either_side_of_a_tie_passes():

@@ -186,7 +186,8 @@ def _summed(parts: Sequence[Tensor], problem: Problem) -> tuple[Tensor, Tensor]:
     if len(parts) == 1:
         return stacked[0], stacked.new_zeros(len(stacked[0]), 1)
     steps = FLOATS[problem.dtype].half_step(stacked) + FLOATS[dtype_of(parts[0])].half_step(stacked)
-    return stacked.sum(0), (steps * (stacked != 0)).nan_to_num(0, 0).sum(0)
+    # A part that is 0 counts too: it may have underflowed, by up to half of the smallest subnormal.
+    return stacked.sum(0), steps.nan_to_num(0, 0).sum(0)
 
 
 def _try_other_routings(
