@@ -4,7 +4,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -39,9 +39,9 @@ def fetch_config(repo: str) -> Path:
     """The cached config.json of `repo`, with its quantization tool's extra file beside it, if it has one."""
     with _hub_errors(repo):
         config = Path(hub.hf_hub_download(repo, CONFIG))
-        for name in SIDE_CONFIGS:
-            with suppress(errors.RemoteEntryNotFoundError):
-                hub.hf_hub_download(repo, name, revision=config.parent.name)
+        revision = config.parent.name
+        for name in set(SIDE_CONFIGS).intersection(hub.HfApi().list_repo_files(repo, revision=revision)):
+            hub.hf_hub_download(repo, name, revision=revision)
         return config
 
 
