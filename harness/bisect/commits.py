@@ -45,12 +45,12 @@ class Commits(History):
 
     def __init__(self, target: str, repo: Path, good: str, bad: str, scratch: Path) -> None:
         self._target, self._repo, self._store = target, repo, scratch / "store"
-        self.good, self.bad = self._resolve("--good", good), self._resolve("--bad", bad)
+        self.good, self.bad = good and self._resolve("--good", good), self._resolve("--bad", bad)
         if self.good == self.bad:
             raise InvalidInput(f"--good {good} and --bad {bad} are the same commit")
-        if not _try_git(repo, "merge-base", "--is-ancestor", self.bad, self.good).returncode:
+        if good and not _try_git(repo, "merge-base", "--is-ancestor", self.bad, self.good).returncode:
             raise InvalidInput(f"--bad {bad} comes before --good {good}; are they swapped?")
-        if _try_git(repo, "merge-base", self.bad, self.good).returncode:
+        if good and _try_git(repo, "merge-base", self.bad, self.good).returncode:
             raise InvalidInput(f"--good {good} and --bad {bad} share no history; is the clone shallow?")
         self._create_store()
         self._is_built_in = target == "triton" and self._is_committed(repo / _BUILT_IN)
@@ -122,6 +122,9 @@ class Commits(History):
 
     def parent(self, revision: str) -> str:
         return _git(self._store, "rev-parse", f"{revision}^")
+
+    def lineage(self) -> list[str]:
+        return _git(self._store, "rev-list", "--first-parent", self.bad, "--").split()
 
     def folder(self, home: Path) -> Path:
         return home / "tree" / (_RENAMED if self._is_built_in else self._repo.name)  # it may be a package

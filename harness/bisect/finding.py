@@ -1,7 +1,7 @@
 """Bisecting a finding: a revision is bad if the saved case fails there in the same way as at --bad."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
 from moehunt.harness.bisect.history import Checkouts
-from moehunt.harness.bisect.search import Predicate, ResultPair, RevisionResult
+from moehunt.harness.bisect.search import Predicate, ResultPair, RevisionResult, find_good
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
 from moehunt.harness.hunt.replay import functions_for
 from moehunt.harness.hunt.tasks import supporting_functions
@@ -25,7 +25,10 @@ _FALSE_PASS_RATE = 0.005  # the accepted chance that a bad revision passes every
 
 
 class FindingPredicate(Predicate):
-    """Runs `saved` in fresh processes of `pool`, and at --good in those of `good_pool` if there is one."""
+    """Runs `saved` in fresh processes of `pool`, and at --good in those of `good_pool` if there is one.
+
+    Without a --good, it searches backwards for one, and calls `show` with each result on the way.
+    """
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class FindingPredicate(Predicate):
         baseline: Baseline,
         pool: Pool,
         good_pool: Pool | None = None,
+        show: Callable[[str, RevisionResult], None] = lambda revision, result: None,
     ) -> None:
         self._checkouts, self._saved, self._baseline, self._pool = checkouts, saved, baseline, pool
         # The saved diagnosis came from a larger case, so this case's own is taken from --bad.
@@ -47,6 +51,7 @@ class FindingPredicate(Predicate):
         self._tries = self._tries_if_flaky if is_flaky else 1
         ratios = {each.error_ratio for each in failures}
         self._error_ratio = ratios.pop() if len(ratios) == 1 and not is_flaky else None
+        checkouts.history.good = checkouts.history.good or find_good(checkouts, self, show)
         with checkouts.at_end("good") as revision:
             good = self._test(checkouts.start(good_pool or pool, revision), max(self._tries, _STEADY))
             if good.mark != "good":

@@ -28,7 +28,7 @@ class History(Protocol):
     """A range of revisions, each a full commit hash or a version. `marks` are in the order of testing."""
 
     noun: str  # "commit" or "release"
-    good: str
+    good: str  # empty until it is found, if the user has named none
     bad: str
 
     def next(self, marks: Mapping[str, Mark]) -> str | None:
@@ -38,6 +38,9 @@ class History(Protocol):
         """The revisions that may still be the first bad one, newest first."""
 
     def parent(self, revision: str) -> str: ...
+
+    def lineage(self) -> list[str]:
+        """`bad`, and then each earlier revision. Of a merge, it follows the first parent."""
 
     def fetch(self, revision: str, home: Path) -> tuple[str, Revision]:
         """Put the revision's code in `folder(home)`. Returns the target's name and how to import it."""

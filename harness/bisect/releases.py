@@ -38,10 +38,10 @@ class Releases(History):
         listing = self._pip(f"list the releases of {package}", "index", "versions", package, *pre)
         listed = re.search(r"^Available versions: (.*)", listing, re.MULTILINE)
         self._versions = listed[1].split(", ")[::-1] if listed else []
-        self.good = self._resolve("--good", good)
+        self.good = good and self._resolve("--good", good)
         bad = bad or query(environment, f"import importlib.metadata as m; print(m.version({package!r}))")
         self.bad = self._resolve("--bad", bad or self._versions[-1])
-        if self._versions.index(self.good) >= self._versions.index(self.bad):
+        if good and self._versions.index(self.good) >= self._versions.index(self.bad):
             raise InvalidInput(f"--good {self.good} is not older than --bad {self.bad}")
 
     def _resolve(self, option: str, version: str) -> str:
@@ -70,6 +70,9 @@ class Releases(History):
 
     def parent(self, revision: str) -> str:
         return self._versions[self._versions.index(revision) - 1]
+
+    def lineage(self) -> list[str]:
+        return self._versions[self._versions.index(self.bad) :: -1]
 
     def folder(self, home: Path) -> Path:
         return home / "site"

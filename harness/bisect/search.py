@@ -40,6 +40,32 @@ class Predicate(Protocol):
         return self.test(parent), result
 
 
+def find_good(checkouts: Checkouts, predicate: Predicate, show: Callable[[str, RevisionResult], None]) -> str:
+    """Tries 1, 2, 4 and so on revisions before --bad, and then halves the gap behind the oldest bad one."""
+    line, tried, oldest_bad = checkouts.history.lineage(), {0}, 0
+    doubling = [min(2**power, len(line) - 1) for power in range(len(line).bit_length() + 1)]
+    while True:
+        behind = min((each for each in tried if each > oldest_bad), default=oldest_bad)
+        index = next((each for each in (*doubling, (oldest_bad + behind) // 2) if each not in tried), None)
+        if index is None:
+            title = checkouts.history.title(line[oldest_bad])
+            raise Inconclusive(f"the case passes nowhere that was tried; it fails as far back as {title}")
+        result = _tested(checkouts, predicate, line[index])
+        if result.mark == "good":
+            return line[index]
+        show(line[index], result)
+        checkouts.keep_only({line[0]})
+        tried.add(index)
+        oldest_bad = index if result.mark == "bad" else oldest_bad
+
+
+def _tested(checkouts: Checkouts, predicate: Predicate, revision: str) -> RevisionResult:
+    try:
+        return predicate.test(revision)
+    except (InvalidInput, InternalError) as error:
+        return RevisionResult("skip", checkouts.relative_paths(str(error)))
+
+
 class Search:
     """One bisection. `suspects` stays valid if `run` is interrupted; `show` is called with each result."""
 
@@ -92,10 +118,7 @@ class Search:
     def _narrow(self) -> str:
         skips = noisy = 0
         while revision := self._history.next(self._marks):
-            try:
-                result = self._predicate.test(revision)
-            except (InvalidInput, InternalError) as error:
-                result = RevisionResult("skip", self._checkouts.relative_paths(str(error)))
+            result = _tested(self._checkouts, self._predicate, revision)
             self._record(revision, result)
             skips = skips + 1 if result.mark == "skip" else 0
             if (noisy := noisy + result.noisy) >= _MAX_NOISY:

@@ -14,7 +14,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.files import write_atomically
 from moehunt.harness.bisect.commits import Commits, repository
 from moehunt.harness.bisect.finding import FindingPredicate
-from moehunt.harness.bisect.history import Checkouts, History
+from moehunt.harness.bisect.history import Checkouts, History, Mark
 from moehunt.harness.bisect.regressions import RegressionHunt
 from moehunt.harness.bisect.releases import Releases
 from moehunt.harness.bisect.rounding import RoundingPredicate
@@ -40,7 +40,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]") 
 class BisectOptions(RunOptions):
     """The flags of `moehunt bisect`. Without `case`, `rounding` and `bench`, it hunts for a difference."""
 
-    good: str
+    good: str = ""  # only `case` can do without
     bad: str | None = None
     repo: Path | None = None
     package: str | None = None
@@ -92,6 +92,8 @@ def _validate(options: BisectOptions) -> None:
     modes = {"--case": options.case, "--rounding": options.rounding, "--bench": options.bench is not None}
     if len(chosen := [flag for flag, is_given in modes.items() if is_given]) > 1:
         raise InvalidInput(f"a bisection follows one thing: choose among {' and '.join(chosen)}")
+    if not (options.good or options.case):
+        raise InvalidInput("name a revision from before the change with --good, or a finding with --case")
     if options.only and (options.case or options.bench is not None):
         raise InvalidInput(f"--only has nothing to narrow with {chosen[0]}")
     if options.repo and options.package is not None:
@@ -110,7 +112,8 @@ def _search(options: BisectOptions, checkouts: Checkouts, pools: Sequence[Pool],
         search = Search(checkouts, predicate, log.step)
         log.culprit(*search.run())
     except Inconclusive as reason:
-        suspects = search.suspects if search else history.suspects({history.good: "good", history.bad: "bad"})
+        ends: dict[str, Mark] = {history.good: "good", history.bad: "bad"}
+        suspects = search.suspects if search else history.suspects(ends) if history.good else []
         log.unfinished(f"inconclusive: {reason}", suspects)
         return _EXIT_INCONCLUSIVE
     except KeyboardInterrupt:
@@ -130,7 +133,7 @@ def _predicate(options: BisectOptions, checkouts: Checkouts, pools: Sequence[Poo
         saved = load_case(options.case)
         if saved.source and (folder := Path(saved.source.checkpoint)).exists():  # workers run elsewhere
             saved = replace(saved, source=Source(str(folder.resolve()), saved.source.layer))
-        return FindingPredicate(checkouts, saved, _baseline(options, checkouts), pools[0])
+        return FindingPredicate(checkouts, saved, _baseline(options, checkouts), pools[0], show=log.step)
     seed = choose_seed(options.seed, None)
     log.row("hunting", f"for a case that passes at --good and fails at --bad, with seed {seed}")
     hunt = RegressionHunt(checkouts, pools[0], pools[1], _baseline(options, checkouts))
@@ -180,7 +183,10 @@ class _Log:
         self._print(revision)
 
     def unfinished(self, reason: str, suspects: Sequence[str]) -> None:
-        self._print(f"\n{counted(len(suspects), self._history.noun)} in the remaining range, newest first:")
+        if suspects:
+            self._print(
+                f"\n{counted(len(suspects), self._history.noun)} in the remaining range, newest first:"
+            )
         shown = (
             suspects if len(suspects) <= _MAX_LISTED else [*suspects[: _MAX_LISTED - 1], None, suspects[-1]]
         )

@@ -40,7 +40,10 @@ class _BareBench(TyperCommand):
 def command(
     target: Target = "triton",
     *,
-    good: Annotated[str, Option(metavar="REV", help="A commit or a release from before the change.")],
+    good: Annotated[
+        str | None,
+        Option(metavar="REV", help="A commit or a release from before the change. --case can find one."),
+    ] = None,
     bad: Annotated[
         str | None,
         Option(metavar="REV", help="One from after the change. [default: HEAD, or the installed release]"),
@@ -73,7 +76,7 @@ def command(
     and then for a changed rounding. Exit 0: the culprit is on the last line. 3: inconclusive.
     """
     options = BisectOptions(
-        target=target, good=good, bad=bad, repo=repo, package=package, setup=setup,
+        target=target, good=good or "", bad=bad, repo=repo, package=package, setup=setup,
         case=case, rounding=rounding, bench=bench, only=only or (),
         examples=examples, seconds=parse_duration("--time", time), seed=seed,
         workers=workers, device=device, python=python, timeout=parse_duration("--timeout", timeout),

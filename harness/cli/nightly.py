@@ -1,13 +1,17 @@
 """`moehunt nightly`: runs hunt, replay, bench and faults in turn, and each writes its usual run folder."""
 
 import os
+import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+from msgspec import structs
 from typer import Option, Typer
 
 from moehunt.cases import benchmarks as cells
@@ -22,9 +26,11 @@ from moehunt.harness.jobs import InternalError
 from moehunt.harness.provenance import NIGHT_VARIABLE, provenance
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports.folder import run_folder, write_run
+from moehunt.reports.history.findings import FindingHistories
 from moehunt.reports.history.nights import History, StoredRun
-from moehunt.reports.history.reading import read_history
-from moehunt.reports.records.run import Run, load_run
+from moehunt.reports.history.reading import read_history, read_night
+from moehunt.reports.records.findings import save_finding
+from moehunt.reports.records.run import Run, StopReason, load_run, save_run
 from moehunt.reports.render.text import counted
 
 app = Typer(add_completion=False, rich_markup_mode=None)
@@ -49,6 +55,8 @@ class Plan:
 
 
 def nightly(options: RunOptions, plan: Plan, *, runs: Path, out: Path | None, summary: Path | None) -> int:
+    from moehunt.reports.history.page import publish  # slow to import, and the settings import this module
+
     for target in (options.target, *plan.peers):
         split_name(target)
     for name in plan.faults or ():
@@ -56,24 +64,26 @@ def nightly(options: RunOptions, plan: Plan, *, runs: Path, out: Path | None, su
             raise InvalidInput(unknown("fault", name, catalog()))
     night = _Night(options, runs)
     try:
+        night.mark("running")
         night.run_all(plan)
+        shutil.rmtree(night.marker)
     except KeyboardInterrupt:
-        night.interrupted = True
-    if not night.folder.exists():
-        return 130
-    histories, warnings, ours = night.read()
+        night.mark("interrupt")
     print("\n== the night", flush=True)
-    sections = report.publish(histories, warnings, out=out, summary=summary)
-    red = any(each.red for each in sections if each.history is ours)
-    return 2 if night.broken else 1 if red else 130 if night.interrupted else 0
+    section = publish(*read_night(runs, night.folder), out=out, summary=summary, only_first=True)
+    return 2 if night.broken else 130 if section.is_only_interrupted else int(section.red)
 
 
 class _Night:
     def __init__(self, options: RunOptions, runs: Path) -> None:
-        self.folder = run_folder(None, datetime.now(UTC), runs)
-        self.broken = self.interrupted = False
-        self._options, self._runs = options, runs
+        self._options, self._runs, self._started = options, runs, datetime.now(UTC)
+        self.folder, self.broken = run_folder(None, self._started, runs), False
+        self.marker = self.folder / "unfinished"
         os.environ[NIGHT_VARIABLE] = os.environ.get(NIGHT_VARIABLE) or self.folder.name
+
+    def mark(self, stopped_by: StopReason) -> None:
+        """Writes a run that stays only if the night does not end, so that a killed night is red."""
+        save_run(self._record("nightly", self._started, stopped_by), self.marker)
 
     def run_all(self, plan: Plan) -> None:
         hunted = self._run(
@@ -82,8 +92,7 @@ class _Night:
         )
         if "device" not in hunted.run.environment:  # the target did not even start
             return
-        if files := self.read()[2].cases_to_replay():
-            self._run("replay", lambda options: replay.replay(replace(options, workers=1), files))
+        self._replay()
         if configs := plan.gpu_configs if "gpu" in hunted.run.environment else plan.cpu_configs:
             self._benchmark(configs, plan)
         if (names := plan.faults) is not None:
@@ -94,6 +103,21 @@ class _Night:
                     replace(builtin, out=options.out), names, examples=_FAULT_EXAMPLES, seed=None, save=None
                 ),
             )
+
+    def _replay(self) -> None:
+        """Tries the case of each open finding again, with the timeout or the contract that it depends on."""
+        groups: dict[RunOptions, list[Path]] = defaultdict(list)
+        for each in FindingHistories(self._history()).cases_to_replay():
+            timeout, contract = each.timeout or self._options.timeout, each.contract or self._options.contract
+            if not each.file.exists():
+                save_finding(each.finding, each.file)
+            groups[replace(self._options, workers=1, timeout=timeout, contract=contract)].append(each.file)
+
+        def run(own: RunOptions, options: RunOptions) -> int:
+            return replay.replay(replace(own, out=options.out), groups[own])
+
+        for index, own in enumerate(groups):
+            self._run("replay", partial(run, own), index)
 
     def _benchmark(self, configs: Sequence[BenchConfig], plan: Plan) -> None:
         """Times every config once, then repeats each that looks slower until it is confirmed or cleared."""
@@ -110,11 +134,11 @@ class _Night:
             # The peers are repeated too, since the GPU's clocks depend on what else it runs.
             return bench.bench(targets, configs, settings, against=None, out=options.out)
 
-        history, watched, targets = self.read()[2], configs, [self._options.target, *plan.peers]
+        history, watched, targets = self._history(), configs, [self._options.target, *plan.peers]
         for repeat in range(1 + plan.repeats):
             if repeat:
                 print(f"\nMeasuring again: {counted(len(configs), 'config')} may be slower", flush=True)
-            measured = self._run("bench", measure, f"-{repeat + 1}" if repeat else "")
+            measured = self._run("bench", measure, repeat)
             history.tonight.stored.append(measured)
             if measured.run.stopped_by == "error":
                 return
@@ -127,14 +151,15 @@ class _Night:
             # Each round refines the noise estimate, so a config that was cleared may need another repeat.
             watched = watched if repeat else configs
 
-    def _run(self, command: str, action: Callable[[RunOptions], int], suffix: str = "") -> StoredRun:
+    def _run(self, command: str, action: Callable[[RunOptions], int], index: int = 0) -> StoredRun:
         """A command that fails is recorded too, or the page would show last night's verdict as tonight's."""
-        folder, started = self.folder / f"{command}{suffix}", datetime.now(UTC)
+        folder, started = self.folder / (f"{command}-{index + 1}" if index else command), datetime.now(UTC)
         print(f"\n== {folder.name}", flush=True)
         try:
             action(replace(self._options, out=folder))
         except (InvalidInput, InternalError, OSError) as error:
-            if not (self.folder.exists() or self._has_history()):
+            if command == "hunt" and not (folder.exists() or self._has_history()):
+                shutil.rmtree(self.folder)
                 raise  # more likely a typo than a broken night
             print(f"moehunt: {error}", file=sys.stderr, flush=True)
             self._record_error(command, folder, started, str(error))
@@ -144,30 +169,20 @@ class _Night:
         return StoredRun(folder, run)
 
     def _record_error(self, command: str, folder: Path, started: datetime, reason: str) -> None:
-        target = self._options.target
-        if (folder / "run.json").exists():
-            run = load_run(folder)
-        else:
-            environment = provenance(target, on_gpu=False)
-            run = Run(command=command, target=target, started=started, environment=environment)
+        run = load_run(folder) if (folder / "run.json").exists() else self._record(command, started, "error")
         run.stopped_by, run.notes, self.broken = "error", [reason, *run.notes], True
         write_run(run, folder)
 
-    def _has_history(self) -> bool:
-        histories = read_history([self._runs])[0] if self._runs.exists() else []
-        return any(history.target == self._options.target for history in histories)
+    def _record(self, command: str, started: datetime, stopped_by: StopReason) -> Run:
+        run, facts = self._options.new_run(command), provenance(self._options.target, on_gpu=False)
+        return structs.replace(run, started=started, stopped_by=stopped_by, environment=facts)
 
-    def read(self) -> tuple[list[History], list[str], History]:
-        """Every history, the warnings, and this night's history without any night that started later."""
-        histories, warnings = read_history([self._runs])
-        ours, index = next(
-            (history, index)
-            for history in histories
-            for index, night in enumerate(history.nights)
-            if any(each.folder.parent == self.folder for each in night.stored)
-        )
-        del ours.nights[index + 1 :]
-        return histories, warnings, ours
+    def _has_history(self) -> bool:
+        histories = (each for each in read_history([self._runs])[0] if each.target == self._options.target)
+        return sum(len(night.runs) for each in histories for night in each.nights) > 1  # one is the marker
+
+    def _history(self) -> History:
+        return read_night(self._runs, self.folder)[0][0]
 
 
 @app.command("nightly")
@@ -201,7 +216,7 @@ def command(
 ) -> int:
     """Hunt, time the target and plant the faults, then add all to the history and write its page.
 
-    Exit 1: a finding that is not a known one, or a confirmed slowdown. 2: a part could not run.
+    Exit 1: the night is red, as with an open finding or a confirmed slowdown. 2: a part could not run.
     """
     shapes, formats, counts, routings = map(arguments.listed, (shape, format, tokens, routing))
     peers, names = arguments.listed(peer), arguments.listed(fault)

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -14,18 +15,65 @@ from msgspec.structs import replace
 from moehunt.reports.folder import finding_path
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Finding
-from moehunt.reports.records.run import OptionResult, Run
+from moehunt.reports.records.run import OptionResult, Recheck, Run
 from moehunt.reports.records.timings import Timing
+
+
+class StoredFinding(NamedTuple):
+    finding: Finding
+    file: Path  # its case file, at the folder's present location
+    run: Run  # that found it
+
+    @property
+    def is_from_dump(self) -> bool:
+        """Such a finding has no case file, so no later run can try it again."""
+        return self.finding.replay.startswith("moehunt replay --tensors ")
+
+    @property
+    def flags(self) -> dict[str, str]:
+        """The settings with which it was found. A hang has its timeout among them, even the default."""
+        # The first release kept them only in the replay command, which lacks the timeout.
+        _, has_target, rest = self.finding.replay.rpartition(" --target ")
+        flags = flags_of(self.run) or (_by_flag(shlex.split(rest)[1:]) if has_target else {})
+        hang = re.fullmatch(r"no answer in ([\d.]+) s", self.finding.failure.summary)
+        return {"--timeout": f"{hang[1]}s"} | flags if hang else flags
+
+    @property
+    def timeout(self) -> float | None:
+        """For a hang, the seconds within which its case must pass."""
+        return _timeout(self.flags) if self.finding.failure.check == "hang" else None
+
+    @property
+    def contract(self) -> Path | None:
+        """For a broken contract, the --contract under which its case must pass, while that file exists."""
+        name = self.flags.get("--contract") if self.finding.failure.check == "contract" else None
+        return Path(name) if name and Path(self.run.directory, name).exists() else None
+
+    def is_judged_alike_by(self, replay: Run) -> bool:
+        """Whether a pass in `replay` shows a fix. Without --timeout, a replay holds a hang to its own."""
+        flags = flags_of(replay)
+        if self.timeout and (_timeout(flags) or 0) > self.timeout:
+            return False
+        used = Path(replay.directory, flags.get("--contract", ""))
+        return (
+            not self.contract
+            or used.resolve() == Path(self.run.directory, self.contract).resolve()
+            or flags.get("--contract") == str(self.contract)
+        )
+
+    def has_case_of(self, other: Finding | Recheck) -> bool:
+        return (self.finding.case, self.finding.after) == (other.case, other.after)
 
 
 class StoredRun(NamedTuple):
     folder: Path
     run: Run
 
-
-class StoredFinding(NamedTuple):
-    finding: Finding
-    file: Path  # its case file, at the folder's present location
+    @property
+    def findings(self) -> list[StoredFinding]:
+        return [
+            StoredFinding(each, finding_path(self.folder, each.id), self.run) for each in self.run.findings
+        ]
 
 
 @dataclass(eq=False)
@@ -59,34 +107,40 @@ class Night:
 
     @property
     def commit_line(self) -> str:
-        """The short hash and the subject. Empty outside a repository."""
-        dirty = " with uncommitted changes" if self.environment.get("dirty") == "yes" else ""
-        return f"{self.commit[:9]}{dirty}: {self.environment.get('subject', '')}" if self.commit else ""
+        return commit_line(self.environment)
+
+    @property
+    def flags(self) -> dict[str, str]:
+        """The settings of its runs of the target. The earliest run wins a conflict."""
+        runs = self.runs_of("hunt", "bench")
+        return {flag: value for run in reversed(runs) for flag, value in flags_of(run).items()}
+
+    @property
+    def only(self) -> list[str]:
+        """The filters that narrowed its hunts. Empty if one of them had none."""
+        filters = [run.only for run in self.runs_of("hunt")]
+        return list(dict.fromkeys(each for only in filters for each in only)) if all(filters) else []
 
     @cached_property
     def findings(self) -> list[StoredFinding]:
         """One for each bug, however many of the night's runs found it. Known findings come last."""
         found: list[StoredFinding] = []
-        for folder, run in self.stored:
-            earlier = found[:]  # the hunt has already deduplicated within a run
-            for finding in run.findings:
-                at = next((at for at, each in enumerate(earlier) if is_same_bug(finding, each.finding)), None)
+        for stored in self.stored:
+            earlier = [each.finding for each in found]  # the hunt has already deduplicated within a run
+            for each in stored.findings:
+                same = (at for at, one in enumerate(earlier) if one.known == each.finding.known)
+                at = next((at for at in same if is_same_bug(earlier[at], each.finding)), None)
                 if at is None:
-                    file = finding_path(folder, finding.id)
-                    found.append(StoredFinding(_with_replay_of(finding, file), file))
-                elif run.shard:  # shards run different cases, so their counts add up
-                    first, file = found[at]
-                    total = first.occurrences + finding.occurrences
-                    found[at] = StoredFinding(replace(first, occurrences=total), file)
+                    found.append(each)
+                elif stored.run.shard:  # shards run different cases, so their counts add up
+                    total = found[at].finding.occurrences + each.finding.occurrences
+                    found[at] = found[at]._replace(finding=replace(found[at].finding, occurrences=total))
         return sorted(found, key=lambda each: each.finding.known is not None)
 
     @property
     def hunted(self) -> bool:
         """Whether a hunt judged at least one case."""
         return any(run.counts.judged or run.findings for run in self.runs_of("hunt"))
-
-    def has_finding(self, finding: Finding) -> bool:
-        return any(is_same_bug(finding, each.finding) for each in self.findings)
 
     @property
     def timings(self) -> list[Timing]:
@@ -101,9 +155,13 @@ class Night:
         """The coverage of all the runs together."""
         merged: dict[tuple[str, str], OptionResult] = {}
         for each in (each for run in self.runs for each in run.options):
-            total = merged.setdefault((each.option, each.value), replace(each, judged=0))
+            total = merged.setdefault((each.option, each.value), replace(each, judged=0, failed=0))
             total.judged += each.judged
             total.covered |= each.covered
+            total.excluded &= each.excluded
+            total.failed = (
+                None if None in (total.failed, each.failed) else (total.failed or 0) + (each.failed or 0)
+            )
         return list(merged.values())
 
     @property
@@ -127,21 +185,17 @@ class History:
     target: str
     device: str
     nights: list[Night]
+    replays: list[StoredRun] = field(default_factory=list)  # plain runs of `moehunt replay`, in no night
 
     @property
     def tonight(self) -> Night:
         return self.nights[-1]
 
     @property
-    def open_findings(self) -> list[StoredFinding]:
-        """The findings of the last hunt before tonight, without the known ones."""
-        last = next((night for night in reversed(self.nights[:-1]) if night.hunted), None)
-        return [each for each in last.findings if each.finding.known is None] if last else []
-
-    def cases_to_replay(self) -> list[Path]:
-        """The case files of the open findings that tonight's hunt did not find again."""
-        missed = (each for each in self.open_findings if not self.tonight.has_finding(each.finding))
-        return [each.file for each in missed if each.file.exists()]
+    def directory(self) -> str:
+        """The folder in which to run its commands: the last that a run has recorded, if any has."""
+        runs = (run for night in reversed(self.nights) for run in night.runs)
+        return next((run.directory for run in runs if run.directory), "")
 
     def rounding_changes(self) -> list[RoundingChange]:
         """The latest first. A path whose rounding was not identified on some night keeps its last one."""
@@ -163,8 +217,32 @@ class History:
 
 
 def is_same_bug(one: Finding, other: Finding) -> bool:
-    """Ids are not enough: another seed may shrink the same bug to another case, which has another id."""
-    return one.id == other.id or _signature(one) == _signature(other)
+    """Ids say nothing: one bug gets another id with another seed or release, and two bugs can share one."""
+    return _signature(one) == _signature(other)
+
+
+def commit_line(environment: Mapping[str, str]) -> str:
+    """The short hash and the subject of the commit that `environment` records. Empty outside a repository."""
+    commit, subject = environment.get("commit"), environment.get("subject", "")
+    dirty = " with uncommitted changes" if environment.get("dirty") == "yes" else ""
+    return f"{commit[:9]}{dirty}: {subject}" if commit else ""
+
+
+def is_unfinished(run: Run) -> bool:
+    return run.stopped_by in ("running", "interrupt", "error")
+
+
+def flags_of(run: Run) -> dict[str, str]:
+    return _by_flag(run.flags)
+
+
+def _timeout(flags: Mapping[str, str]) -> float | None:
+    seconds = re.fullmatch(r"(\d+(\.\d+)?)s", flags.get("--timeout", ""))
+    return float(seconds[1]) if seconds else None
+
+
+def _by_flag(words: Sequence[str]) -> dict[str, str]:
+    return dict(zip(words[::2], words[1::2], strict=False))
 
 
 def shard_group(run: Run) -> tuple[object, ...]:
@@ -178,14 +256,6 @@ def _signature(finding: Finding) -> tuple[object, ...]:
         return (failure.mistake_code,)
     fields = () if failure.site else sorted(re.split("[ =;]", need)[0] for need in finding.needs)
     return failure.kind, re.sub(r"\d+", "N", failure.site), re.sub(r"\b\d+\b", "N", failure.summary), *fields
-
-
-def _with_replay_of(finding: Finding, file: Path) -> Finding:
-    """Points the replay command at `file`, since the folder may have been moved after the run."""
-    if not finding.replay.startswith("moehunt replay "):
-        return finding
-    options = finding.replay[finding.replay.rfind(" --target ") :]
-    return replace(finding, replay=f"moehunt replay {shlex.quote(str(file))}{options}")
 
 
 def _describe_change(old: Rounding, new: Rounding) -> str:

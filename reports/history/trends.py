@@ -10,8 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from moehunt.reports.history.alerts import Alert, Severity, first_seen, possible_causes, truncated
+from moehunt.cases.benchmarks import CellName
+from moehunt.reports.history.alerts import Alert, Severity, first_seen, truncated
 from moehunt.reports.history.charts import error_chart, time_chart
+from moehunt.reports.history.commands import causes_of_change
 from moehunt.reports.history.nights import History
 from moehunt.reports.history.series import Series
 from moehunt.reports.history.steps import RECENT_NIGHTS, TIME, Step, StepDetector
@@ -89,7 +91,7 @@ def _costs_the_lead(series: Series, row: int, step: Step) -> bool:
 def _speed_alert(series: Series, severity: Severity, label: str, steps: Sequence[tuple[int, Step]]) -> Alert:
     """The first of `steps`, each a row and its step, gives the title and the commands."""
     row, step = steps[0]
-    config, slower = str(series.configs[row]), step.ratio > 1
+    config, slower = series.configs[row], step.ratio > 1
     title = f"{config} takes {abs(step.ratio - 1):.0%} {'longer' if slower else 'less time'}"
     if len(steps) > 1:
         title += f", and {counted(len(steps) - 1, 'other config')} moved too"
@@ -102,9 +104,7 @@ def _speed_alert(series: Series, severity: Severity, label: str, steps: Sequence
         lines.append(
             "Every peer moved with it, so look at the machine and the libraries, not at the commits."
         )
-    causes, commands = _causes(
-        series.history, series.times, row, step, "--bench", config, commits=label != "machine"
-    )
+    causes, commands = _causes(series.history, series.times, row, step, config, commits=label != "machine")
     return Alert(severity, label, title, lines + causes, commands if slower else [])
 
 
@@ -131,18 +131,24 @@ def accuracy_alerts(series: Series) -> Iterator[Alert]:
         grown.sort(key=lambda each: -each[0].ratio)
         lines = [f"{name}: {step.before:.1%} to {step.after:.1%} of the budget" for step, *_, name in grown]
         step, errors, row, name = grown[0]
-        causes, commands = _causes(series.history, errors, row, step, "--rounding")
+        causes, commands = _causes(series.history, errors, row, step, None)
         title = f"the error of {name} is {step.ratio:.1f} times as large, and still passes"
         chart = error_chart(series.history, name, errors, row)
         yield Alert("watch", "less accurate", title, truncated(lines) + causes, commands, chart=chart)
 
 
 def _causes(
-    history: History, detector: StepDetector, row: int, step: Step, *criterion: str, commits: bool = True
+    history: History,
+    detector: StepDetector,
+    row: int,
+    step: Step,
+    config: CellName | None,
+    *,
+    commits: bool = True,
 ) -> tuple[list[str], list[str]]:
     """Noise can date a step a night early, so the bad end is the last night at the step's level."""
     measured = np.flatnonzero(detector.counts[row])
     end = next((each.night for each in detector.steps(row) if each.night > step.night), len(history.nights))
     good, bad = (history.nights[measured[measured < limit][-1]] for limit in (step.night, end))
-    lines, commands = possible_causes(history, good, bad, *criterion, commits=commits)
+    lines, commands = causes_of_change(history, good, bad, config, commits=commits)
     return first_seen(history, history.nights[step.night]) + lines, commands

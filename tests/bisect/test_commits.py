@@ -84,6 +84,29 @@ def test_it_names_the_planted_commit_and_leaves_the_repository_alone(
     assert all(each in ending for each in ("Plant the bug", "layers/plain.py | 2 +-", "passes", evidence))
 
 
+def test_without_a_good_commit_it_searches_backwards_past_those_that_it_cannot_test(
+    repo, run_bisect, case_file
+):
+    repo.pad(4)
+    planted = repo.commit("Plant the bug", repo.layer(WRONG))
+    repo.commit("Break the import", {"layers/__init__.py": "import ("})
+    repo.commit("Mend it", {"layers/__init__.py": ""})
+    ran = run_bisect(case=case_file)
+    assert culprit(ran) == planted
+    assert [line.split()[0] for line in ran.out.splitlines()[:3]] == ["skip", "bad", "following"]
+    with pytest.raises(InvalidInput, match="--good, or a finding with --case"):
+        run_bisect(rounding=True)
+
+
+def test_a_case_that_never_passed_is_traced_to_where_it_first_fails(repo, run_bisect, case_file):
+    repo.pad(1)
+    added = repo.commit("Add a target", {"new.py": "from layers.plain import minimal"} | repo.layer(WRONG))
+    repo.pad(3)
+    ran = run_bisect("new.py:minimal", case=case_file)
+    assert ran.code == 3
+    assert ran.out.splitlines()[-1].endswith(f"it fails as far back as {added[:7]}  Add a target")
+
+
 def test_with_nothing_named_it_hunts_and_passes_over_an_old_bug(repo, run_bisect, tmp_path):
     old = ("    dtype = hidden_states.dtype\n", "    dtype = hidden_states.dtype\n    assert len(w1) != 4\n")
     good = repo.commit("Have an old bug", repo.layer(old))

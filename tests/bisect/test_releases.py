@@ -95,6 +95,7 @@ def test_it_names_the_release_and_the_dependency_that_came_with_it(run_bisect, c
     assert "1.9.0 ran with moe_offset==2.0\n" in ran.out
     assert "pip cannot install it" in ran.out
     assert find_spec("moe_layers") is None
+    assert run_bisect(package="moe_layers", bad="1.9.0", case=case_file).out.endswith("\n1.9.0\n")
     with pytest.raises(InvalidInput, match=r"unknown release of moe_layers '1\.7\.0'"):
         run_bisect(package="moe_layers", good="1.7.0", case=case_file)
     with pytest.raises(InvalidInput, match="no package's name"):

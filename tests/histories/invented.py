@@ -11,7 +11,7 @@ import numpy as np
 from moehunt.cases.benchmarks import CellName
 from moehunt.cases.case import Case
 from moehunt.reports.records.findings import ErrorMap, Failure, Finding
-from moehunt.reports.records.run import Counts, FaultResult, OptionResult, PathResult, Run, save_run
+from moehunt.reports.records.run import Counts, FaultResult, OptionResult, PathResult, Recheck, Run, save_run
 from moehunt.reports.records.timings import Timing
 
 CASE = Case(tokens=1, experts=2, top_k=1, hidden=8, intermediate=4, routing="given")
@@ -29,7 +29,11 @@ def finding(name="F-1234", mistake="swiglu_limit has no effect", **fields):
         check="budget", kind="dropped option", summary=mistake, mistake=mistake, errors=ErrorMap(16, 64, rows)
     )
     replay = f"moehunt replay elsewhere/findings/{name}.json --target {TARGET} --device cuda"
-    return Finding(id=name, failure=failure, case=CASE, replay=replay, **fields)
+    return Finding(**{"id": name, "failure": failure, "case": CASE, "replay": replay} | fields)
+
+
+def recheck(found, outcome, detail=""):
+    return Recheck(finding=found.id, case=found.case, outcome=outcome, detail=detail)
 
 
 def timing(median, config=CONFIG, target=TARGET, **fields):
@@ -125,7 +129,8 @@ def write_nights(folder, nights, *, shapes=4, formats=35, target=TARGET, peers=(
                 target=" ".join(lags),
                 timings=list(timings(chosen)),
             )
-        write(folder, night, "replay", minute=20, target=target)
+        fixed = [recheck(finding("F-9999"), "passed")] if last else []
+        write(folder, night, "replay", minute=20, target=target, rechecks=fixed)
         write(folder, night, "faults", minute=50, target="triton", faults=faults)
 
 

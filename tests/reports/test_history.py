@@ -13,7 +13,7 @@ from moehunt.reports.history.charts import speed_charts
 from moehunt.reports.history.page import sections_of
 from moehunt.reports.history.reading import read_history
 from moehunt.reports.history.trends import lasting_slowdowns
-from moehunt.reports.records.run import Counts
+from moehunt.reports.records.run import Counts, Shard
 
 UNNAMED = {"night": None}
 
@@ -33,30 +33,6 @@ def bench(folder, night, *times, **fields):
 
 def span(good, bad):
     return f"moehunt bisect {TARGET} --good {commit(good)[:12]} --bad {commit(bad)[:12]}"
-
-
-def test_a_finding_is_new_then_old_then_fixed(tmp_path):
-    write(tmp_path, 0, "hunt")
-    case = write(tmp_path, 1, "hunt", findings=[finding()]) / "findings" / "F-1234.json"
-    assert alerts(tmp_path)["new"].commands == [
-        f"moehunt replay {case} --target {TARGET} --device cuda",
-        f"{span(0, 1)} --case {case}",
-    ]
-    bench(tmp_path, 2, 100)
-    assert alerts(tmp_path) == {}  # a night without a hunt says nothing about it
-    write(tmp_path, 3, "hunt", findings=[finding("F-abcd")])  # the same bug, shrunk to another case
-    assert list(alerts(tmp_path)) == ["still failing"]
-    assert alerts(tmp_path)["still failing"].commands[1].startswith(span(0, 1))
-    write(tmp_path, 4, "hunt")
-    assert list(alerts(tmp_path)) == ["not seen"]
-    write(tmp_path, 4, "replay", minute=1)
-    assert list(alerts(tmp_path)) == ["fixed"]
-
-
-def test_an_accepted_finding_leaves_the_night_green(tmp_path):
-    write(tmp_path, 0, "hunt", findings=[finding()])
-    write(tmp_path, 1, "hunt", findings=[finding(known="upstream knows")])
-    assert alerts(tmp_path) == {}
 
 
 def test_a_slowdown_is_red_once_it_is_confirmed_and_only_that_night(tmp_path):
@@ -196,6 +172,13 @@ def test_an_error_that_triples_is_shown_with_the_rounding_and_the_upgrade_behind
     ("command", "fields"),
     [
         ("hunt", {"counts": Counts(refused=9)}),
+        ("hunt", {"counts": Counts(judged=9, passed_with_tokens=0)}),
+        ("hunt", {"stopped_by": "running"}),
+        ("hunt", {"stopped_by": "interrupt"}),
+        ("hunt", {"stopped_by": "interrupt", "environment": UNNAMED, "counts": Counts()}),
+        ("hunt", {"stopped_by": "interrupt", "environment": UNNAMED, "seed": 1, "shard": Shard(1, 1)}),
+        ("bench", {"stopped_by": "running", "target": f"{TARGET} vllm"}),
+        ("bench", {"counts": Counts(refused=1), "timings": [timing(0, outcome="refused")]}),
         ("hunt", {"stopped_by": "error", "environment": {"gpu": None, "device": None}}),
         ("bench", {"timings": [timing(0, outcome="failed", reason="wrong")]}),
     ],
@@ -205,6 +188,58 @@ def test_a_night_that_proved_nothing_or_timed_a_wrong_output_is_red(tmp_path, co
     write(tmp_path, 1, command, **fields)
     assert [each.red for each in verdicts(tmp_path)] == [True]
     assert report([tmp_path], out=tmp_path, summary=None) == 0
+    write(tmp_path, 2, "hunt")
+    assert [each.severity for each in verdicts(tmp_path)[0].strip[:2]] == ["good", "bad"]
+
+
+def test_a_plain_hunt_that_its_user_stopped_is_not_red(tmp_path):
+    write(tmp_path, 0, "hunt", stopped_by="interrupt", environment=UNNAMED)
+    assert [(each.severity, each.label) for each in verdicts(tmp_path)[0].alerts] == [("watch", "cut short")]
+
+
+def test_a_killed_shard_is_red_until_it_is_run_again(tmp_path):
+    fields = {"seed": 1, "environment": UNNAMED}
+    write(tmp_path, 0, "hunt", shard=Shard(1, 2), **fields)
+    write(tmp_path, 0, "hunt", minute=1, shard=Shard(2, 2), stopped_by="running", **fields)
+    assert alerts(tmp_path)["broken"].title == "shard 2/2 of moehunt hunt was killed, or is still running"
+    assert alerts(tmp_path)["merged"].title.startswith("1 of 2 shards")
+    write(tmp_path, 0, "hunt", minute=9, shard=Shard(2, 2), **fields)
+    assert list(alerts(tmp_path)) == ["merged"]
+
+
+def test_a_named_night_that_goes_on_after_another_run_is_the_latest(tmp_path):
+    write(tmp_path, 0, "hunt")
+    write(tmp_path, 0, "bench", minute=1, timings=[timing(100)], environment=UNNAMED)
+    write(tmp_path, 0, "hunt", minute=2, stopped_by="running")
+    assert list(alerts(tmp_path)) == ["broken"]
+
+
+def test_a_config_that_failed_is_red_until_it_is_run_again(tmp_path):
+    flags = ["--device", "cuda:1", "--timeout", "9s", "--python", "their env"]
+    write(tmp_path, 0, "bench", timings=[timing(0, outcome="failed", reason="wrong")], flags=flags)
+    write(tmp_path, 1, "hunt")
+    assert alerts(tmp_path)["wrong"].commands == [
+        f"moehunt bench {TARGET} --shape qwen3-30b --format bf16 --tokens 16 --routing even "
+        "--device cuda:1 --timeout 9s --python 'their env'"
+    ]
+    bench(tmp_path, 2, 100)
+    assert list(alerts(tmp_path)) == ["fixed"]
+    assert [each.severity for each in verdicts(tmp_path)[0].strip] == ["bad", "bad", None]
+
+
+def test_a_narrowed_hunt_says_so_and_the_commands_of_steps_carry_the_settings(tmp_path):
+    flags = ["--contract", "pins.json", "--python", "env"]
+    for night in range(11):
+        fields = {"roundings": {"bf16": {"gemm1": "bf16"} if night == 10 else {}}, "only": ["dtype=bf16"]}
+        write(tmp_path, night, "hunt", flags=flags, **fields)
+        bench(tmp_path, night, 130 if night == 10 else 100 + night % 3, flags=flags[2:])
+    (section,) = verdicts(tmp_path)
+    assert section.totals.startswith("100 cases judged with --only dtype=bf16")
+    assert section.strip[0].text == "only dtype=bf16"
+    assert [each.commands for each in section.alerts] == [
+        [f"{span(9, 10)} --bench {CONFIG} --python env"],
+        [f"{span(9, 10)} --rounding --only dtype=bf16 --python env"],
+    ]
 
 
 def test_a_benchmark_that_timed_nothing_is_pointed_out(tmp_path):

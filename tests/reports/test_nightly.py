@@ -1,6 +1,7 @@
 """Whole nights on a user's target, after an invented history."""
 
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -63,8 +64,54 @@ def test_a_target_that_no_longer_imports_turns_the_page_red(project):
     (project / "kernel.py").write_text("import a_missing_module")
     assert moehunt(project, "nightly", TARGET, *SHORT).code == 2
     page = (project / ".moehunt/report.html").read_text()
-    assert "Red: 1 broken run" in page
+    assert "Red: 1 broken run, 1 earlier finding" in page
     assert "a_missing_module" in page
+
+
+def test_a_typo_on_the_first_night_leaves_no_run(tmp_path):
+    write_target(tmp_path)
+    assert moehunt(tmp_path, "nightly", TARGET, "--contract", "typo.json").is_one_line_error("typo.json")
+    assert not list(tmp_path.glob(".moehunt/runs/*"))
+
+
+def record(command, options, **fields):
+    facts = {"device": "cpu"} | provenance(TARGET, on_gpu=False)
+    run = Run(command=command, target=TARGET, started=datetime.now(UTC), environment=facts, **fields)
+    save_run(run, options.out)
+
+
+@pytest.mark.parametrize("days", [0, 3], ids=["today", "in the future"])
+@pytest.mark.parametrize("is_red", [False, True])
+def test_the_verdict_and_the_exit_code_agree_whatever_else_is_in_the_folder(
+    tmp_path, monkeypatch, days, is_red
+):
+    write_target(tmp_path)
+    night = (datetime.now(UTC) - datetime(2026, 1, 1, 2, tzinfo=UTC)).days + days
+    write(tmp_path / ".moehunt/runs", night, "hunt", findings=[] if is_red else [finding()])
+    fields = {"counts": Counts(judged=9), "findings": [finding()] if is_red else []}
+    monkeypatch.setattr(
+        "moehunt.harness.cli.hunt.hunt", lambda options, *_, **__: record("hunt", options, **fields)
+    )
+    ran = moehunt(tmp_path, "nightly", TARGET, "--no-bench", "--summary", "job.md")
+    word, other = ("Red", "Green") if is_red else ("Green", "Red")
+    assert ran.code == is_red, ran
+    for text in (ran.out, (tmp_path / "job.md").read_text()):
+        assert word in text and other not in text
+    assert f"<title>{word}" in (tmp_path / ".moehunt/report.html").read_text()
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, MemoryError])
+def test_a_night_that_ends_between_its_parts_is_red(tmp_path, monkeypatch, ending):
+    def bench(*arguments, **named):
+        raise ending
+
+    write_target(tmp_path)
+    hunt = partial(record, "hunt", counts=Counts(judged=9))
+    monkeypatch.setattr("moehunt.harness.cli.hunt.hunt", lambda options, *_, **__: hunt(options))
+    monkeypatch.setattr("moehunt.harness.cli.bench.bench", bench)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # for the traceback
+    assert moehunt(tmp_path, "nightly", TARGET).code == (130 if ending is KeyboardInterrupt else 2)
+    assert moehunt(tmp_path, "report").out.startswith("Red: 1 ")
 
 
 def test_python_goes_to_every_part_but_the_faults(project, monkeypatch):
