@@ -23,12 +23,12 @@ class Alert:
     chart: Chart | None = None
 
 
-def first_seen(history: History, first: Night) -> list[str]:
-    """A line with the date and commit of `first`, or none if that is tonight."""
+def first_seen(history: History, first: Night, opening: str = "First seen on") -> list[str]:
+    """A line of `opening` and the date and commit of `first`, or none if that is tonight."""
     if first is history.tonight:
         return []
     commit = f", at {first.commit_line}" if first.commit else "."
-    return [f"First seen on {first.started:%Y-%m-%d}{commit}"]
+    return [f"{opening} {first.started:%Y-%m-%d}{commit}"]
 
 
 def truncated(lines: list[str]) -> list[str]:

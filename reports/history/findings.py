@@ -91,8 +91,8 @@ class FindingHistory:
         same = (each for each in candidates if each.has_case_of(finding))
         return next((each for each in same if _fails_alike(each.finding, finding)), None)
 
-    def timeline(self, nights: Sequence[Night]) -> list[Attempt]:
-        """An attempt for each change of commit or outcome, and "not_tried" for `nights` that had none."""
+    def timeline(self, nights: Sequence[Night]) -> list[list[Attempt]]:
+        """An attempt for each run, and "not_tried" for `nights` with none, in stretches of one outcome."""
         first, tried = self.attempts[0], {each.run.started for each in self.attempts}
         rows = [_worst(list(same)) for _, same in groupby(self.attempts, key=lambda each: id(each.run))]
         rows += [
@@ -101,8 +101,7 @@ class FindingHistory:
             if night.started > first.run.started and tried.isdisjoint(run.started for run in night.runs)
         ]
         rows.sort(key=lambda each: each.run.started)
-        changes = groupby(rows, key=lambda each: (each.run.environment.get("commit"), each.outcome))
-        return [next(same) for _, same in changes]
+        return [list(same) for _, same in groupby(rows, key=lambda each: each.outcome)]
 
 
 class FindingHistories:

@@ -117,7 +117,8 @@ class Section:
     def _status(self, night: Night, *, wrong: bool, slower: bool) -> NightStatus:
         is_tonight = night is self.history.tonight
         has_open = bool(self.findings.open) if is_tonight else night in self.findings.nights_with_open
-        if any(each.severity == "bad" for each in run_alerts(night)):
+        alerts = self.alerts if is_tonight else run_alerts(night)
+        if any(each.severity == "bad" and each.label in ("broken", INTERRUPTED) for each in alerts):
             return NightStatus(night, "bad", "broken")
         if wrong or has_open or any(each.is_from_dump for each in night.findings):
             return NightStatus(night, "bad", "findings")

@@ -109,7 +109,7 @@ def _speed_alert(series: Series, severity: Severity, label: str, steps: Sequence
 
 
 def _time_line(series: Series, row: int, step: Step) -> str:
-    line = f"{series.configs[row]}: {step.before:,.1f} to {step.after:,.1f} µs, {step.ratio - 1:+.1%}"
+    line = f"{series.configs[row]}: {step.before:,.1f} to {step.after:,.1f} µs ({step.ratio - 1:+.1%})"
     if (lead := series.leads[row, -1]) < 1:
         peer = min(series.peer_times, key=lambda each: np.fmin(series.peer_times[each][row, -1], np.inf))
         line += f"; it trails {peer} ({lead:.2f}x)"

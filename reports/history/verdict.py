@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import get_args
 
 from moehunt.cases.benchmarks import CellName
@@ -30,6 +31,7 @@ def tonights_alerts(series: Series, findings: FindingHistories) -> list[Alert]:
     history = series.history
     alerts = [
         *run_alerts(history.tonight),
+        *_broken_night_alerts(history),
         *_finding_alerts(history, findings),
         *_benchmark_outcome_alerts(history),
         *speed_alerts(series),
@@ -53,6 +55,18 @@ def run_alerts(night: Night) -> list[Alert]:
             title = f"the hunt missed {counted(len(missed), 'planted fault')}"
             alerts.append(Alert("watch", "missed", title, commands=[commands.faults_command(run, missed)]))
     return [*alerts, *_shard_alerts(night)]
+
+
+def _broken_night_alerts(history: History) -> Iterator[Alert]:
+    """A broken nightly or set of shards is made good by a later hunt, and not by a benchmark."""
+    last = next(
+        (each for each in reversed(history.nights) if each.runs_of("hunt", "nightly")), history.tonight
+    )
+    if last is not history.tonight and any(run.shard or "night" in run.environment for run in last.runs):
+        line = f"That was on {last.started:%Y-%m-%d}, and no hunt has run since."
+        yield from (
+            replace(each, lines=[*each.lines, line]) for each in run_alerts(last) if each.severity == "bad"
+        )
 
 
 def _was_retried(run: Run, night: Night) -> bool:
@@ -116,9 +130,9 @@ def _open_alert(history: History, finding: FindingHistory) -> Alert:
         outcome = OUTCOME_TEXTS[latest.outcome] + (f": {latest.detail}" if latest.detail else "")
         earlier = f"Its case was not tried tonight. On {latest.run.started:%Y-%m-%d} it {outcome}"
         lines.append(f"Its case {outcome}" if is_tonights else earlier)
-    lines += first_seen(history, first)
     if finding.opened_at:
-        lines.append(f"It has come back: it also failed on {finding.attempts[0].run.started:%Y-%m-%d}.")
+        lines.append(f"It first failed on {finding.attempts[0].run.started:%Y-%m-%d}, and has come back.")
+    lines += first_seen(history, first, "Failing again since" if finding.opened_at else "First seen on")
     causes, bisects = commands.causes_of_finding(history, finding)
     todo = [commands.replay_command(history, stored), *bisects]
     if latest.outcome in ("refused", "inconclusive") and stored.finding.failure.check != "contract":

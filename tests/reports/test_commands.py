@@ -39,7 +39,7 @@ class Project:
         return self.run("nightly", "--examples", 3, "--no-bench", *words, only=only)
 
     def run_the_page(self, culprit, replayed="still fails"):
-        """Runs each command from the folder that the page names. Returns them, by subcommand."""
+        """Runs each command from the folder that the page names. Returns them as lists of words."""
         page = (self.repo.folder / ".moehunt/report.html").read_text()
         folder = html.unescape(re.search('<code class="folder">(.*?)</code>', page)[1].replace("<wbr>", ""))
         printed = dict.fromkeys(re.findall('<div class="command"><code[^>]*>(.*?)</code>', page))
@@ -51,7 +51,7 @@ class Project:
                 assert ran.code == 1 and f"{words[1]}: {replayed}" in ran.out, ran
             else:
                 assert ran.code == 0 and (words[0] != "bisect" or ran.out.endswith(f"\n{culprit}\n")), ran
-        return {words[0]: words for words in commands}
+        return commands
 
 
 @pytest.fixture
@@ -68,18 +68,18 @@ def test_a_bug_that_a_hunt_missed_and_a_fix_that_is_none(tmp_path):
     project.commit(BOTCHED)
     ran = project.night(NO_LIMIT)
     assert ran.code == 1 and "Its case failed in another way: NameError" in ran.out, ran
-    assert "--good" not in project.run_the_page(culprit, "fails in another way")["bisect"]
+    assert "--good" not in project.run_the_page(culprit, "fails in another way")[1]
 
     project.commit(REFUSED)
     assert "Its case was refused" in project.night(NO_LIMIT).out
-    assert "accept" in project.run_the_page(culprit, "refused")
+    assert project.run_the_page(culprit, "refused")[2][0] == "accept"
     assert project.night(NO_LIMIT).code == 0
 
 
 def test_a_hang_keeps_its_timeout(spaced):
     culprit = spaced.commit(SLOW)
     assert spaced.run("nightly", "--examples", 1, "--no-bench", "--timeout", "1s", only=NO_LIMIT).code == 1
-    assert all("1s" in words for words in spaced.run_the_page(culprit).values())
+    assert all("1s" in words for words in spaced.run_the_page(culprit))
 
 
 def test_a_broken_contract_keeps_its_file_and_is_bisected_from_where_it_last_passed(spaced):
@@ -91,4 +91,5 @@ def test_a_broken_contract_keeps_its_file_and_is_bisected_from_where_it_last_pas
     assert "fixed: F-" in spaced.night(ROUNDING).out  # the replay takes the contract from the finding
     culprit = spaced.commit(UNROUNDED)
     assert spaced.night(ROUNDING, *contract).code == 1
-    assert good[:12] in spaced.run_the_page(culprit)["bisect"]
+    _, for_the_case, for_the_rounding = spaced.run_the_page(culprit)
+    assert good[:12] in for_the_case and "--rounding" in for_the_rounding

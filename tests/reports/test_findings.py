@@ -87,7 +87,7 @@ def test_it_stays_red_through_runs_that_do_not_try_its_case(tmp_path):
     (alert,) = section(tmp_path).alerts
     assert alert.lines[1] == "Its case was not tried tonight. On 2026-01-01 it failed"
     timeline = alert.finding.timeline(section(tmp_path).history.nights)
-    assert [each.outcome for each in timeline] == ["failed", "not_tried", "not_tried"]
+    assert [(each[0].outcome, len(each)) for each in timeline] == [("failed", 1), ("not_tried", 2)]
 
 
 def test_a_plain_replay_counts_and_the_next_night_checks_its_pass(tmp_path):

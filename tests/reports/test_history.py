@@ -192,6 +192,12 @@ def test_a_night_that_proved_nothing_or_timed_a_wrong_output_is_red(tmp_path, co
     assert [each.severity for each in verdicts(tmp_path)[0].strip[:2]] == ["good", "bad"]
 
 
+def test_a_benchmark_does_not_hide_a_killed_night(tmp_path):
+    write(tmp_path, 0, "hunt", stopped_by="running")
+    bench(tmp_path, 1, 100, environment=UNNAMED)
+    assert alerts(tmp_path)["broken"].lines == ["That was on 2026-01-01, and no hunt has run since."]
+
+
 def test_a_plain_hunt_that_its_user_stopped_is_not_red(tmp_path):
     write(tmp_path, 0, "hunt", stopped_by="interrupt", environment=UNNAMED)
     assert [(each.severity, each.label) for each in verdicts(tmp_path)[0].alerts] == [("watch", "cut short")]
