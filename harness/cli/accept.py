@@ -1,15 +1,17 @@
 """`moehunt accept`."""
 
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
+from msgspec.structs import replace
 from typer import Argument, Option, Typer
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli import arguments as args
 from moehunt.harness.config.editing import add_known
-from moehunt.harness.config.table import find_settings, known_from
-from moehunt.harness.hunt.baseline import known_in_json, own_file
+from moehunt.harness.config.table import find_settings, known_from, read_settings
+from moehunt.harness.hunt.baseline import Baseline, known_in_json, own_file
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports.records.findings import load_case
 from moehunt.reports.records.known import save_known
@@ -34,10 +36,18 @@ def command(
     accepted = known_from(saved, finding, reason.strip(), target)
     file = known or (settings.known and settings.file) or own_file(target, "known", settings)
     if file.suffix == ".toml":
+        earlier = read_settings(file).known_findings(target) if file.exists() else ()
+    else:  # a user's own file replaces the one shipped with an adapter, so it starts as a copy of that one
+        earlier = () if known and not known.exists() else known_in_json(target, known, settings)
+    in_use = earlier if known else (*earlier, *Baseline.of(target, settings=settings).known)
+    taken = {each.id for each in in_use if not each.is_same_finding(accepted)}
+    if accepted.id in taken:
+        name = next(name for number in count(2) if (name := f"{accepted.id}-{number}") not in taken)
+        print(f"{accepted.id} already names a different known finding, which stays; this one is {name}")
+        accepted = replace(accepted, id=name)
+    if file.suffix == ".toml":
         add_known(file, accepted, target)
     else:
-        # A user's own file replaces the one shipped with an adapter, so it starts as a copy of that one.
-        earlier = () if known and not known.exists() else known_in_json(target, known, settings)
         save_known((*(each for each in earlier if each.id != accepted.id), accepted), file)
     print(f"{accepted.id} is now a known finding in {file}")
     return 0

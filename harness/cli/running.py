@@ -9,10 +9,11 @@ from time import monotonic
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from moehunt.cases.fields import describe
 from moehunt.harness.config.options import RunOptions
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Events, Limits
-from moehunt.harness.hunt.events import Event, FindingFound, RunFinished, TaskFinished
+from moehunt.harness.hunt.events import Event, FailureSeen, FindingFound, RunFinished, TaskFinished
 from moehunt.harness.hunt.session import open_engine
 from moehunt.reports.folder import write_run
 from moehunt.reports.records.run import Counts, Run, StopReason
@@ -47,6 +48,8 @@ def show(events: Iterable[Event]) -> None:
     """Print each finding as it is found. At the end of the run, write its reports and print the summary."""
     for event in events:
         match event:
+            case FailureSeen(failure, case):
+                print(f"new failure, being shrunk: {failure.summary} ({describe(case)})", flush=True)
             case FindingFound(finding):
                 print(text.finding_text(finding), end="\n\n", flush=True)
             case RunFinished(run, folder) if run.stopped_by != "error" or run.has_results:

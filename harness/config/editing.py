@@ -12,6 +12,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.files import write_atomically
 from moehunt.harness.config.table import find_settings, parse_settings
 from moehunt.harness.targets.resolve import split_name
+from moehunt.reports.records.extent import NONE
 from moehunt.reports.records.known import KnownFinding
 
 
@@ -45,7 +46,11 @@ def add_known(file: Path, finding: KnownFinding, target: str) -> None:
 
 
 def _inline_table(fields: dict[str, Any]) -> tomlkit.items.InlineTable:
-    """TOML has no null, so a field that is None is left at its default."""
+    """TOML has no null, so a field that is None is left at its default, and a list spells it out."""
     table = tomlkit.inline_table()
-    table.update({name: value for name, value in fields.items() if value is not None})
+    for name, value in fields.items():
+        if value is not None:
+            table[name] = (
+                [NONE if each is None else each for each in value] if isinstance(value, list) else value
+            )
     return table

@@ -178,7 +178,15 @@ def known_from(saved: CaseFile, file: Path, reason: str, target: str) -> KnownFi
     if saved.source is not None:
         raise InvalidInput(f"{file} needs the checkpoint {saved.source.checkpoint}, which no hunt runs")
     failure = msgspec.structs.replace(saved.failure, evidence="")
-    return KnownFinding(id=file.stem, reason=reason, case=saved.case, after=saved.after, failure=failure)
+    return KnownFinding(
+        id=file.stem,
+        reason=reason,
+        case=saved.case,
+        after=saved.after,
+        failure=failure,
+        flaky=saved.flaky,
+        extent=saved.extent,
+    )
 
 
 def _known_entry(entry: dict[str, Any], folder: Path) -> tuple[str | None, KnownFinding]:

@@ -12,7 +12,7 @@ from moehunt.cases.case import Case
 from moehunt.harness.faults.planting import COPY, Fault, plant
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Limits
-from moehunt.harness.hunt.events import FindingFound, TaskFinished
+from moehunt.harness.hunt.events import FailureSeen, FindingFound, TaskFinished
 from moehunt.harness.hunt.schedule.shards import shard_of, sharded
 from moehunt.harness.hunt.session import explore, large_tasks
 from moehunt.harness.jobs import AllcloseJob, InternalError
@@ -69,9 +69,11 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
             events = engine.execute(large_tasks(engine, engine.spaces[:1], seed), limits)
         else:
             events = explore(engine, engine.spaces, limits, seed)
+        is_caught = False
         with closing(events):
             for event in events:
-                result.cases += isinstance(event, TaskFinished)  # rounding probes count too
+                is_caught |= isinstance(event, FailureSeen)
+                result.cases += isinstance(event, TaskFinished) and not is_caught  # rounding probes count too
                 if isinstance(event, FindingFound):
                     failure = event.finding.failure  # its traceback names the copy, which is about to go
                     evidence = failure.evidence.replace(f"{scratch}/{COPY}", "kernels")

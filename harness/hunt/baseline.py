@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
@@ -32,6 +33,18 @@ def own_file(target: str, kind: FileKind, settings: Settings | None = None) -> P
 def _find(target: str, kind: FileKind, settings: Settings) -> Path | None:
     own = own_file(target, kind, settings)
     return own if own.exists() else SHIPPED.get(f"{target}.{kind}.json")
+
+
+def is_shipped(known: KnownFinding) -> bool:
+    """Whether it is one of the adapters' own, even if it is in the user's copy of their file."""
+    return any((each.id, each.case) == (known.id, known.case) for each in _shipped_known())
+
+
+@cache
+def _shipped_known() -> list[KnownFinding]:
+    return [
+        each for name, path in SHIPPED.items() if name.endswith(".known.json") for each in load_known(path)
+    ]
 
 
 def known_in_json(target: str, named: Path | None, settings: Settings) -> tuple[KnownFinding, ...]:

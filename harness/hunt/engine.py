@@ -3,14 +3,17 @@
 import shlex
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from msgspec import structs
 
 from moehunt.cases.case import Case
+from moehunt.cases.fields import describe
 from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
 from moehunt.harness.hunt.coverage import Coverage, FunctionCoverage
@@ -19,19 +22,28 @@ from moehunt.harness.hunt.hints import RoundingHints
 from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
 from moehunt.harness.hunt.schedule.steering import Steering
 from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
-from moehunt.harness.hunt.triage.dedupe import is_as_recorded
+from moehunt.harness.hunt.triage.attempts import OutOfTime
 from moehunt.harness.hunt.triage.triage import Triage
-from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, CheckJob, RoundingQuery, Verdict
+from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, INCONCLUSIVE_REASON, CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.folder import finding_path
 from moehunt.reports.records.findings import Failure, Finding, save_finding
-from moehunt.reports.records.run import Run, StopReason
+from moehunt.reports.records.known import KnownFinding
+from moehunt.reports.records.run import Recheck, Run, StopReason
+from moehunt.reports.render.text import counted
 
 # Tasks in flight for each worker, so that one slow case does not idle the others. On a GPU it may compile.
 _WINDOW, _GPU_WINDOW = 8, 64
 _MAX_UNJUDGED = 1000  # after this many in a row, the target is taken to refuse everything
 _MAX_FOLLOW_UPS = 3  # cases derived, one from the other, from a case that failed or was refused
+# A run ends within 20 s of its time limit. These are the seconds of that which go to starting the workers,
+# and to finishing the calls and the investigations under way. The rest is for starting Python and the report.
+_FREE_START, _LAST_CALLS, _OVERTIME = 3, 3, 7
+_TRIAGE_SHARE = 0.5
+# Of a known finding's outcomes in several functions, the last of these is recorded.
+_OUTCOMES = ("refused", "passed", "inconclusive", "failed_otherwise", "failed")
 
+_InFlight = deque[tuple[Task, Future[Result[CheckJob]]]]
 Events = Generator[Event, None, None]  # closing it cancels the tasks in flight
 
 
@@ -41,14 +53,17 @@ class Limits:
 
     examples: int | None = None
     seconds: float | None = None
-    quick: bool = False  # on the interpreter, sample the pinned paths and skip slow cases
+    # No limit was asked for. On the interpreter, sample the pinned paths and skip slow cases.
+    # Wait for the first verdict, however long the target takes to import and compile.
+    quick: bool = False
 
 
 class Engine:
     """Runs tasks on the target that `pool` has loaded, and fills in `run`.
 
     Verdicts are processed in the order of the tasks, so a seed gives the same findings whichever worker
-    answers first. A finding is saved under `folder` before its event is yielded, with a replay command that
+    answers first. Only a run limited by time alone takes each verdict and investigation as it comes.
+    A finding is saved under `folder` before its event is yielded, with a replay command that
     ends in `replay_options`. Failures that `should_triage` rejects are counted, but become no finding.
     """
 
@@ -68,7 +83,10 @@ class Engine:
         self.on_save: Callable[[Iterable[Finding]], None] = lambda findings: None  # gets all so far
         self._events: deque[Event] = deque()
         self._coverage, self._hints = Coverage(run), RoundingHints()
-        self._triage = Triage(pool, self.spaces, run.counts, self._save, self._events.append, should_triage)
+        self._should_triage, ids = should_triage, [known.id for known in baseline.known]
+        self._triage = Triage(
+            pool, self.spaces, run.counts, self._save, self._events.append, self._follow_up, ids
+        )
         self._accepted = [baseline.accepted(self.info, index) for index in range(len(self.spaces))]
         self._follow_ups: deque[Task] = deque()
         self._steering: dict[int, Steering] = {}
@@ -85,7 +103,7 @@ class Engine:
         for known in self.baseline.known:
             functions = supporting_functions(self.spaces, known.case)
             if not functions:
-                self.run.fixed.append(known.id)
+                self._rechecked(known, "refused", str(self.spaces[-1].why_unsupported(known.case)))
             for index in functions:
                 yield Task(index, known.case, after=known.after, counted=False, known=known)
 
@@ -113,31 +131,65 @@ class Engine:
 
     def execute(self, tasks: Iterable[Task], limits: Limits) -> Events:
         """Run `tasks` until they end or one of `limits` is reached. It may be called again with more."""
-        waiting, started, unjudged = iter(tasks), monotonic(), 0
-        in_flight: deque[tuple[Task, Future[Result[CheckJob]]]] = deque()
+        triage, clock = self._triage, self._triage.clock
+        waiting, started, unjudged, in_flight = iter(tasks), monotonic(), 0, _InFlight()
+        seconds = inf if limits.seconds is None else limits.seconds
+        deadline = started + seconds - (0 if limits.quick else max(self.run.seconds - _FREE_START, 0))
+        clock.start(deadline + _OVERTIME, max(_TRIAGE_SHARE * seconds, _OVERTIME))
+        is_repeatable, overlap = limits.examples is not None or limits.seconds is None, 0
         try:
-            while not (reason := self._stop_reason(limits, monotonic() - started, unjudged)):
+            while not (reason := self._stop_reason(limits, unjudged)):
+                has_verdict = bool(self.run.counts.judged or self.run.counts.refused)
+                end = deadline if has_verdict else inf if limits.quick else deadline + _OVERTIME
+                if end == inf:  # the first failure may come late, and still needs shrinking
+                    clock.deadline = max(clock.deadline, monotonic() + _TRIAGE_SHARE * seconds)
+                if monotonic() >= end:
+                    reason = "time"
+                    break
                 window = self._window(limits)
-                while len(in_flight) < window and (
-                    task := self._follow_ups.popleft() if self._follow_ups else next(waiting, None)
+                if (
+                    not is_repeatable
+                    and triage.investigations
+                    and clock.spent < _TRIAGE_SHARE * (monotonic() - started)
+                ):
+                    window = self.pool.size - 1  # or each step of shrinking would wait for a whole case
+                while (
+                    len(in_flight) < window
+                    and monotonic() < end
+                    and (task := self._follow_ups.popleft() if self._follow_ups else next(waiting, None))
                 ):
                     in_flight.append((task, self._submit(task)))
-                if not in_flight:
+                if not in_flight and not triage.investigations and monotonic() < end:
                     break
-                task, future = in_flight.popleft()
-                result = future.result()
-                unjudged = 0 if result.verdict.is_judged else unjudged + 1
-                self._record(task, result.verdict)
-                self._hints.learn(result.job, result.verdict)
-                self._steer(task, result.verdict)
-                self._triage_failure(task, result)
-                yield from self.events()
+                # A known finding is rechecked before any failure that it may explain.
+                in_order = is_repeatable or any(task.known for task, _ in in_flight)
+                next_up = list(in_flight)[: 1 if in_order else None]
+                awaited: list[Future[Any]] = [future for _, future in next_up]
+                awaited += () if is_repeatable and in_flight else triage.investigations
+                wait(awaited, min(end - monotonic(), 0.25), FIRST_COMPLETED)
+                for task, future in [each for each in next_up if each[1].done()][:1]:
+                    in_flight.remove((task, future))
+                    unjudged = 0 if future.result().verdict.is_judged else unjudged + 1
+                    self._process(task, future.result())
+                    overlap = overlap + 1 if triage.investigations else 0
+                    yield from self.events()
+                # To be repeatable, the hunt waits for an investigation at points that no timing decides.
+                is_due = triage.has_waiting or not in_flight or overlap > _WINDOW * (self.pool.size - 1)
+                if is_due or not is_repeatable:
+                    yield from self._collect(until_done=is_repeatable)
             self.run.stopped_by = reason or "done"
-            yield from self.events()
-        finally:
-            self._follow_ups.clear()
             for _, future in in_flight:
                 future.cancel()
+            if reason == "time":
+                self._finish_calls(in_flight, min(monotonic() + _LAST_CALLS, clock.deadline))
+            yield from self._collect(until_done=True)
+        finally:
+            for _, future in in_flight:
+                future.cancel()
+            triage.stop()
+            self._follow_ups.clear()
+            self.run.counts.probes += clock.take_job_count()
+        yield from self.events()
 
     def work(self, tasks: Iterable[Task], limits: Limits) -> list[Event]:
         """`execute` to its end, for a caller with few tasks."""
@@ -150,6 +202,19 @@ class Engine:
 
     def finish(self, stopped_by: StopReason | None = None) -> Events:
         """Complete the record. `stopped_by` is for a run that was cut short, as by Ctrl-C."""
+        self._triage.stop()
+        if ids := ", ".join(self._triage.unfinished):
+            self.note(f"{ids}: not fully shrunk and explained in the time; such a finding can hide others")
+        if ids := ", ".join(sorted(self._triage.known.unverified)):
+            self.note(f"{ids}: no time was left to test every failure that meets its conditions")
+        for each in self.run.rechecks:
+            if each.outcome not in ("passed", "failed"):
+                what = (
+                    "is not as it was accepted"
+                    if each.outcome == "failed_otherwise"
+                    else "could not be judged"
+                )
+                self.note(f"known finding {each.finding} {what}: {each.detail or INCONCLUSIVE_REASON}")
         for text in self.pool.notes:
             self.note(text)
         self.run.stopped_by = stopped_by or self.run.stopped_by
@@ -176,6 +241,69 @@ class Engine:
         """Record that the pinned contract no longer holds for `case`, the probe of the code path `path`."""
         self._triage.add_broken_contract(failure, case, path)
 
+    def _collect(self, *, until_done: bool) -> Events:
+        yield from self.events()
+        self._triage.collect(wait=until_done)
+        yield from self.events()
+        while until_done and self._triage.investigations:
+            self._triage.collect(wait=True)
+            yield from self.events()
+
+    def _finish_calls(self, in_flight: _InFlight, deadline: float) -> None:
+        """Record the tasks that have begun. One that is still running at `deadline` has no verdict."""
+        begun = [(task, future) for task, future in in_flight if not future.cancelled()]
+        done = wait([future for _, future in begun], max(deadline - monotonic(), 0)).done
+        for task, future in begun:
+            if future in done:
+                self._process(task, future.result())
+            elif task.known:
+                self._rechecked(task.known, "inconclusive", "the time ran out")
+        if cut := [task.case for task, future in begun if future not in done]:
+            cases = counted(len(cut), "case")
+            self.note(f"the time limit cut off {cases}, neither passed nor hung: {describe(cut[0])}")
+
+    def _process(self, task: Task, result: Result[CheckJob]) -> None:
+        self._record(task, result.verdict)
+        self._hints.learn(result.job, result.verdict)
+        self._steer(task, result.verdict)
+        verdict = self._recheck(task, task.known, result) if task.known else result.verdict
+        if task.pinned and verdict.outcome == "refused":
+            self.add_broken_contract(
+                refusal_of_pinned_path(verdict.refusal), task.case, self._path_name(task)
+            )
+        elif verdict.failure and verdict.failure.check == "contract":
+            self.add_broken_contract(verdict.failure, task.case, self._path_name(task))
+        elif verdict.failure and self._should_triage(result := replace(result, _answer=verdict)):
+            self._triage.add(task, result)
+
+    def _recheck(self, task: Task, known: KnownFinding, result: Result[CheckJob]) -> Verdict:
+        """Record what became of `known`. The verdict that is returned has a failure only if that is new."""
+        try:
+            verdict, difference = self._triage.recheck(known, result)
+        except OutOfTime:
+            self._rechecked(known, "inconclusive", "the time ran out")
+            return result.verdict
+        if difference is not None:
+            self._rechecked(known, "failed_otherwise" if verdict.failure else verdict.outcome, difference)
+            return verdict
+        self._rechecked(known, "failed", "")
+        space = self._triage.search_spaces[task.function_index]
+        for case in self._triage.known.neighbors(known, task.function_index):  # it may have spread to these
+            if not space.why_unsupported(case):
+                self._follow_ups.append(Task(task.function_index, case, counted=False))
+        return replace(verdict, failure=None)
+
+    def _rechecked(self, known: KnownFinding, outcome: Any, detail: str) -> None:
+        """It is fixed only if it passes in every function that could judge it."""
+        run = self.run
+        checks = [each for each in run.rechecks if each.finding == known.id]
+        checks.append(
+            Recheck(finding=known.id, case=known.case, after=known.after, outcome=outcome, detail=detail)
+        )
+        deciding = max(checks, key=lambda each: _OUTCOMES.index(each.outcome))
+        run.rechecks = [*(each for each in run.rechecks if each.finding != known.id), deciding]
+        run.fixed = [each.finding for each in run.rechecks if each.outcome == "passed"]
+
     def _window(self, limits: Limits) -> int:
         """How many tasks to keep in flight."""
         counts, workers = self.run.counts, self.pool.size
@@ -184,12 +312,10 @@ class Engine:
             window = min(_GPU_WINDOW * workers, 2 * window + 4 * (counts.judged + counts.probes))
         return min(window, limits.examples - counts.judged + 2 * workers) if limits.examples else window
 
-    def _stop_reason(self, limits: Limits, seconds: float, unjudged: int) -> StopReason | None:
+    def _stop_reason(self, limits: Limits, unjudged: int) -> StopReason | None:
         counts = self.run.counts
         if limits.examples is not None and counts.judged >= limits.examples:
             return "examples"
-        if limits.seconds is not None and seconds >= limits.seconds and (counts.judged or counts.refused):
-            return "time"
         return "refusals" if unjudged >= _MAX_UNJUDGED else None
 
     def _submit(self, task: Task) -> Future[Result[CheckJob]]:
@@ -217,23 +343,6 @@ class Engine:
         if task.path and (verdict.rounding is not None or verdict.unread):
             self.run.roundings[self._path_name(task)] = verdict.rounding
         self._events.append(ProbeFinished(task, verdict, structs.replace(self.run.counts)))
-
-    def _triage_failure(self, task: Task, result: Result[CheckJob]) -> None:
-        failure, known = result.verdict.failure, task.known
-        is_known = bool(known and failure and is_as_recorded(known.failure, failure))
-        if known and known.id not in self._triage.findings:  # it is fixed only if no function shows it
-            others = [name for name in self.run.fixed if name != known.id]
-            self.run.fixed = others if is_known else [*others, known.id]
-        if task.pinned and result.verdict.outcome == "refused":
-            failure = refusal_of_pinned_path(result.verdict.refusal)
-        if failure is None:
-            return
-        if failure.check == "contract":
-            self.add_broken_contract(failure, task.case, self._path_name(task))
-        elif known and is_known:
-            self._triage.add_known(result, known)
-        else:
-            self._follow_up(task, self._triage.add(result))
 
     def _steer(self, task: Task, verdict: Verdict) -> None:
         """After a refusal, try a similar case that is closer to those that the target has accepted."""

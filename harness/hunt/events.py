@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from moehunt.cases.case import Case
 from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import CheckJob, Verdict
 from moehunt.harness.workers.pool import Result
-from moehunt.reports.records.findings import Finding
+from moehunt.reports.records.findings import Failure, Finding
 from moehunt.reports.records.run import Counts, Run
 
 
@@ -28,8 +29,16 @@ class ProbeFinished(TaskFinished):
 
 
 @dataclass(frozen=True)
+class FailureSeen:
+    """No finding explains this failure, so its investigation has begun."""
+
+    failure: Failure
+    case: Case
+
+
+@dataclass(frozen=True)
 class FindingFound:
-    """The first time that a run sees a bug, be it new or accepted."""
+    """A bug that the run had not seen before, be it new or accepted, has been explained and saved."""
 
     finding: Finding
     origin: Result[CheckJob] | None = None  # the failure that was shrunk to it, if one was
@@ -55,4 +64,4 @@ class RunFinished:
     folder: Path  # has the findings' case files; the reports belong beside them
 
 
-Event = TaskFinished | FindingFound | FindingSeenAgain | Note | RunFinished
+Event = TaskFinished | FailureSeen | FindingFound | FindingSeenAgain | Note | RunFinished

@@ -98,6 +98,9 @@ class TargetSession:
         _fail_on_new(findings)
         if known.id in self._found:
             pytest.xfail(f"{known.id} is known: {known.reason}")
+        if known.id not in self._engine.run.fixed:
+            why = next(each.detail for each in self._engine.run.rechecks if each.finding == known.id)
+            pytest.skip(f"{known.id} is neither fixed nor as recorded: {why or INCONCLUSIVE_REASON}")
         warnings.warn(text.no_longer_fails(known.id), stacklevel=1)
         pytest.skip(f"{known.id} no longer fails as recorded")
 

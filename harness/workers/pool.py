@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from queue import PriorityQueue
+from time import monotonic
 from typing import Any, Generic, Self, TypeVar, cast
 
 from moehunt.cases.case import Case
+from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.jobs import (
@@ -50,6 +52,7 @@ class Result(Generic[J_co]):
     job: J_co
     _answer: Any
     earlier: list[CheckJob]  # what the same process had run before, if the job failed
+    seconds: float = 0.0  # for which it had a worker
 
     @property
     def answer(self: "Result[CaseJob[R]]") -> R | Failure | Refusal:
@@ -74,6 +77,7 @@ class Pool:
         timeout: the seconds after which a small case's call is a hang. Large cases get more.
         python: the target's own environment.
         ray: the address of a Ray cluster to work on, in place of this machine.
+        start_within: the seconds after which a target that is still importing is an error.
     """
 
     def __init__(
@@ -85,6 +89,7 @@ class Pool:
         timeout: float | None = None,
         python: Path | None = None,
         ray: str | None = None,
+        start_within: float | None = None,
     ) -> None:
         check_device_name(device)
         if target is not None:
@@ -106,7 +111,12 @@ class Pool:
             stack.callback(self._end_workers)
             self._threads = ThreadPoolExecutor(self.size)
             if target is not None:
-                self.switch_to(target)
+                starting = self._threads.submit(self.switch_to, target)
+                if not wait([starting], start_within).done:
+                    raise InvalidInput(
+                        f"target {target} is still importing, and the time is up; raise --time"
+                    )
+                starting.result()
                 wanted = default_workers(int(self.info.environment.get("gpus", 1)))
                 if not (workers or ray) and wanted > self.size:  # only a worker could count the GPUs
                     self._roster.add(_local(range(self.size, wanted), device, python))
@@ -202,6 +212,7 @@ class Pool:
 
     def _run(self, job: CaseJob[Any], after: Sequence[CheckJob] | None) -> Result[Any]:
         with self._roster.taken() as worker, self._roster.memory(worker, peak_bytes(job.case)):
+            started = monotonic()
             for index, each in enumerate([*(after or ()), job]):
                 fresh = not index and (after is not None or len(worker.history) >= _MAX_JOBS)
                 answer = worker.run(each, self._seconds_for(each.case), fresh=fresh)
@@ -209,7 +220,9 @@ class Pool:
                 self._longest = max(self._longest, answer.seconds if isinstance(answer, Verdict) else 0)
                 self._has_hung |= failure is not None and failure.check == "hang"
             earlier = worker.history[:-1] if failure else []
-            return Result(job, answer, [each for each in earlier if isinstance(each, CheckJob)])
+            return Result(
+                job, answer, [each for each in earlier if isinstance(each, CheckJob)], monotonic() - started
+            )
 
     def _seconds_for(self, case: Case) -> float:
         timeout = self.timeout

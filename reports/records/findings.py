@@ -1,5 +1,6 @@
 """A failure, the finding that it becomes, and the case file that keeps it."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,8 @@ from moehunt.cases.fields import parse_value
 from moehunt.cases.files import read_object
 from moehunt.cases.search.constraints import check_sizes, validate
 from moehunt.cases.versioned import decode, store
-from moehunt.reports.records.migration import error_ratio_of_v1, mistake_code_of_v1
+from moehunt.reports.records.extent import Extent
+from moehunt.reports.records.migration import error_ratio_of_v1, mistake_code_of_v1, relative_error_of_v1
 
 # Which of the judge's checks failed.
 Check = Literal[
@@ -43,6 +45,11 @@ _NAMED_BY_SITE = ("output", "inputs", "rounding", "contract", "claim", "damage")
 ERROR_LEVELS = (1, 10, 100, 1000)  # multiples of the error budget
 
 
+def printable(text: str) -> str:
+    """`text` with NULs, other control characters and surrogates replaced, so that any file can hold it."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
 class ErrorMap(Struct, frozen=True):
     """An output's errors, downsampled. A digit is how many `ERROR_LEVELS` are exceeded; 5 is NaN or inf."""
 
@@ -67,10 +74,15 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     site: str = ""  # tells apart failures of one check: an exception's type and line, a signal, a claim
     mistake: str = ""  # the change to the reference that reproduces the output
     error_ratio: float | None = None  # error over budget of the worst element, where that is finite
+    relative_error: float | None = None  # error over expected value of that element, unless that is 0
     rounds: dict[str, str] | None = None  # the target's rounding, if that is the failure
     errors: ErrorMap | None = None  # from the enlarged case that was diagnosed, not the shrunk one
 
     def __post_init__(self) -> None:
+        for name in ("code", "summary", "evidence", "site", "mistake"):  # they quote the target
+            structs.force_setattr(self, name, printable(getattr(self, name)))
+        if self.relative_error is None and self.check == "budget":
+            structs.force_setattr(self, "relative_error", relative_error_of_v1(self.evidence))
         if self.error_ratio is None and self.check == "budget":
             structs.force_setattr(self, "error_ratio", error_ratio_of_v1(self.evidence))
         if not self.code:
@@ -84,7 +96,8 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def with_evidence_of(self, other: "Failure") -> "Failure":
         """This diagnosis, with what was measured in `other`."""
-        return structs.replace(self, evidence=other.evidence, error_ratio=other.error_ratio)
+        ratio, relative = other.error_ratio, other.relative_error
+        return structs.replace(self, evidence=other.evidence, error_ratio=ratio, relative_error=relative)
 
 
 class Source(Struct, frozen=True):
@@ -104,6 +117,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     source: Source | None = None
     needs: tuple[str, ...] = ()  # the conditions under which it fails, in words
     flaky: bool = False
+    extent: Extent | None = None  # None: its conditions were not found
     first_seen: int = 0  # how many cases had been judged by then
     occurrences: int = 1
     replay: str = ""  # a shell command
@@ -119,13 +133,26 @@ class CaseFile(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     failure: Failure | None = None  # what was seen when it was saved
     needs: tuple[str, ...] = ()
     flaky: bool = False
+    extent: Extent | None = None
     note: str = ""
 
     def as_finding(self, name: str, failure: Failure, needs: tuple[str, ...]) -> Finding:
         """This case as the finding `name`, with the `failure` that it shows now and its conditions."""
         case, after, source = self.case, self.after, self.source
+        extent = (
+            self.extent
+            if needs == self.needs and self.failure and failure.code == self.failure.code
+            else None
+        )
         return Finding(
-            id=name, failure=failure, case=case, after=after, source=source, needs=needs, flaky=self.flaky
+            id=name,
+            failure=failure,
+            case=case,
+            after=after,
+            source=source,
+            needs=needs,
+            flaky=self.flaky,
+            extent=extent,
         )
 
 
@@ -140,6 +167,7 @@ def save_finding(finding: Finding, path: Path, note: str = "") -> None:
         failure=structs.replace(finding.failure, errors=None),
         needs=finding.needs,
         flaky=finding.flaky,
+        extent=finding.extent,
         note=note,
     )
     store(path, CASE_FORMAT, content)

@@ -1,5 +1,6 @@
 """Known findings: bugs that the user accepted, with a reason. They are shown, and do not fail a run."""
 
+from math import isclose
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from msgspec import Meta, Struct
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.versioned import load, store
+from moehunt.reports.records.extent import Extent
 from moehunt.reports.records.findings import CaseFile, Failure, checked_case
 
 KNOWN_FORMAT = "moehunt-known"
@@ -19,9 +21,29 @@ class KnownFinding(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     case: Case
     after: tuple[Case, ...] = ()
     failure: Failure
+    flaky: bool = False
+    extent: Extent | None = None
 
     def as_case_file(self) -> CaseFile:
-        return CaseFile(case=self.case, after=self.after, failure=self.failure, note=self.reason)
+        return CaseFile(
+            case=self.case,
+            after=self.after,
+            failure=self.failure,
+            flaky=self.flaky,
+            extent=self.extent,
+            note=self.reason,
+        )
+
+    def is_same_finding(self, other: "KnownFinding") -> bool:
+        """Whether they differ at most in their id, their reason, and what only one of them has measured."""
+        mine, theirs = self.failure, other.failure
+        ratios = mine.error_ratio, theirs.error_ratio
+        return (
+            (self.case, self.after) == (other.case, other.after)
+            and (mine.check, mine.site, mine.mistake_code) == (theirs.check, theirs.site, theirs.mistake_code)
+            and (not (ratios[0] and ratios[1]) or isclose(ratios[0], ratios[1], rel_tol=0.1))
+            and (not (self.extent and other.extent) or self.extent.conditions == other.extent.conditions)
+        )
 
 
 class KnownFindings(Struct, frozen=True, forbid_unknown_fields=True):

@@ -37,6 +37,12 @@ def mistake_code_of_v1(sentence: str) -> str:
     return sentence
 
 
+def relative_error_of_v1(evidence: str) -> float | None:
+    match = re.search(r" is (-?\d[\d.e+-]*), not (-?\d[\d.e+-]*) \+- ", evidence)
+    got, expected = map(float, match.groups()) if match else (0, 0)
+    return abs(got / expected - 1) if expected else None
+
+
 def error_ratio_of_v1(evidence: str) -> float | None:
     match = re.match(r"(\d[\d,]*(?:\.\d+)?(?:e\+\d+)?)x over budget: ", evidence)
     return float(match[1].replace(",", "")) if match else None

@@ -10,11 +10,14 @@ from xml.etree import ElementTree
 import pytest
 from support import COMMAND, SMALL, Judge, edited, function, moehunt, write_target
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.harness.config.options import RunOptions
+from moehunt.harness.hunt import engine as engine_module
 from moehunt.harness.hunt import events, session
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.tasks import Task
+from moehunt.harness.workers.pool import Pool
 from moehunt.reports.records.run import load_run
 
 TESTS = Path(__file__).parents[1]
@@ -53,7 +56,7 @@ def test_one_bug_gives_one_shrunk_finding_that_replays_until_it_is_fixed(tmp_pat
     ran = hunt(tmp_path, "in_fp32", NO_LIMIT, examples=120)
     (finding,) = ran.run.findings
     assert ran.code == 1
-    assert finding.replay in ran.out
+    assert ran.out.index("new failure") < ran.out.index(finding.replay)
     assert finding.failure.summary == "swiglu_limit is ignored"
     assert finding.needs[0].startswith("swiglu_limit=0.5")
     assert finding.occurrences > 5
@@ -150,6 +153,36 @@ def test_an_interrupt_keeps_what_was_found(tmp_path, sent):
     assert (tmp_path / "run" / "findings" / f"{run.findings[0].id}.json").exists()
 
 
+def test_a_call_that_the_time_limit_cuts_off_is_neither_a_hang_nor_a_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine_module, "_OVERTIME", 1)
+    monkeypatch.setattr(engine_module, "_FREE_START", 600)
+    write_target(tmp_path, first("__import__('time').sleep(3600)"))
+    ran = moehunt(tmp_path, "hunt", "kernel.py:minimal", "--time", "1s", "--timeout", "1h", "--workers", 1)
+    assert (ran.code, ran.run.stopped_by, ran.run.findings, ran.run.counts.judged) == (1, "time", [], 0)
+    assert "the time limit cut off 1 case" in ran.out
+
+
+def test_a_finding_that_there_is_no_time_to_shrink_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(engine_module, "_OVERTIME", 1)
+    lines = "__import__('time').sleep(vars(minimal).get('nap', 0))", "minimal.nap = 3600", "raise KeyError"
+    write_target(tmp_path, first(*lines))
+    options = RunOptions(
+        target=f"{tmp_path}/kernel.py:minimal", workers=1, timeout=3600, out=tmp_path / "run"
+    )
+    with session.open_engine("hunt", options, Baseline(), 1) as engine:
+        seen = engine.work([Task(0, SMALL.replace(routing="given"))], Limits(seconds=0.1, quick=True))
+        list(engine.finish())
+    assert [type(each) for each in seen] == [events.CaseFinished, events.FailureSeen, events.FindingFound]
+    assert [(each.failure.summary, each.case.tokens) for each in engine.run.findings] == [("KeyError", 16)]
+    assert "not fully shrunk" in engine.run.notes[0]
+
+
+def test_a_pool_gives_up_on_a_slow_import(tmp_path):
+    (tmp_path / "slow.py").write_text("import time; time.sleep(3600)")
+    with pytest.raises(InvalidInput, match="still importing"):
+        Pool(f"{tmp_path}/slow.py:f", workers=1, start_within=0.5)
+
+
 def test_a_run_that_refused_everything_fails(tmp_path):
     ran = hunt(
         tmp_path,
@@ -178,10 +211,11 @@ def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
     assert [each.failure.summary for each in another.run.new_findings] == ["renormalize is ignored"]
 
     worse = hunt(tmp_path, "in_fp32", ("gate.clamp(max=limit)", "gate * 2"), examples=1)
-    assert (worse.code, worse.run.fixed) == (1, [finding.id])
+    assert (worse.code, worse.run.fixed, worse.run.rechecks[0].outcome) == (1, [], "failed_otherwise")
 
     fixed = hunt(tmp_path, "in_fp32", examples=5)
     assert (fixed.code, fixed.run.fixed) == (0, [finding.id])
+    assert [each.run.rechecks[0].outcome for each in (known, fixed)] == ["failed", "passed"]
 
 
 @pytest.mark.parametrize(("file", "name"), [("stored/v1/known.json", "F-5cfc"), ("suite/v1.toml", "F-715d")])

@@ -1,21 +1,32 @@
 """Deduplication: two bugs give two findings, and one bug gives one, however many cases it fails."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from moehunt.cases.case import DEFAULTS, SIZES, Case
-from moehunt.cases.fields import INCIDENTAL, MAGNITUDES, active_options, failure_kind
-from moehunt.harness.hunt.triage.attempts import VALUES, Attempt, AttemptRunner, Symptom, symptom_of
-from moehunt.harness.hunt.triage.conditions import Condition, can_be_varied, find_conditions
+from moehunt.cases.fields import DISTRIBUTIONS, MAGNITUDES, failure_kind
+from moehunt.harness.hunt.triage.attempts import (
+    VALUES,
+    Attempt,
+    AttemptRunner,
+    OutOfTime,
+    Symptom,
+    can_cause,
+    is_alike,
+    symptom_of,
+)
+from moehunt.reports.records.extent import Condition, Extent, FailureRate
 from moehunt.reports.records.findings import CAST, WRONG_RESULT, Failure
 
-IDENTIFIED_BY_SYMPTOM = ("exception", "contract", "damage", "claim", "inputs")  # their `site` names the bug
+# Their `site` names the bug. Telling hangs apart would take minutes, so a new one stands for all.
+_IDENTIFIED_BY_SYMPTOM = ("exception", "contract", "damage", "claim", "inputs", "hang")
 
 
 @dataclass(frozen=True)
 class FailureSignature:
-    """A symptom and the conditions that trigger it. A finding has one for each way in which it was seen."""
+    """A symptom and the conditions that trigger it. A new finding has one for each way it was seen."""
 
     finding_id: str
     failure: Failure
@@ -23,7 +34,7 @@ class FailureSignature:
     functions: frozenset[int] = frozenset()  # the target's functions for which the conditions hold
     conditions: Sequence[Condition] = ()
     stateful: bool = False  # it fails only after earlier calls
-    known: bool = False
+    rate: FailureRate | None = None  # set if it is flaky
 
     @property
     def symptom(self) -> Symptom:
@@ -33,14 +44,11 @@ class FailureSignature:
         """Whether this bug alone would make `case` fail with `failure` in one of `functions`."""
         if self.stateful or symptom_of(failure) != self.symptom:
             return False
-        # Telling hangs apart would take minutes, so a new hang stands for all. An accepted one does not.
-        if failure.check in IDENTIFIED_BY_SYMPTOM or (failure.check == "hang" and not self.known):
+        if failure.check in _IDENTIFIED_BY_SYMPTOM:
             return True
-        # A case too large to vary has no conditions, and must not match every small case for that.
-        if can_be_varied(case) and not can_be_varied(self.case):
-            return False
         is_met = all(each.is_met_by(case) for each in self.conditions)
-        return is_met and not self.functions.isdisjoint(functions)
+        is_possible = self.rate is not None or can_cause(self.failure, failure, case)
+        return is_met and is_possible and not self.functions.isdisjoint(functions)
 
     def would_explain(self, failure: Failure, case: Case, function: int) -> bool:
         """Whether it would explain the failure if `function`, where it was not seen yet, had this bug too."""
@@ -51,12 +59,10 @@ class FailureSignature:
         """Whether `new`, just shrunk, belongs to this earlier finding. The strongest evidence decides."""
         if self.stateful or new.stateful:  # these have no conditions to compare
             return self.stateful == new.stateful and self.symptom == new.symptom
+        if (self.rate is None) != (new.rate is None):
+            return False
         if (same := self._same_diagnosis(new)) is not None:
             return same
-        if self.known and self.symptom != new.symptom:  # accepting a wrong value does not accept a crash
-            return False
-        if self.known and not can_be_varied(self.case):  # it must not excuse a bug that small cases show
-            return self._covers(new)
         if (same := self._same_options(new)) is not None:
             return same
         return self._covers(new) or new._covers(self) or self._same_triggers(new)
@@ -91,7 +97,11 @@ class FailureSignature:
             return False
         # At a tile's edge, one bug may give a wrong value, an out-of-bounds access or a crash.
         same_site = (self.failure.check, self.failure.site) == (other.failure.check, other.failure.site)
-        return same_site or self.symptom == other.symptom or any(each.is_edge for each in self.conditions)
+        return (
+            same_site
+            or is_alike(self.failure, other.failure)
+            or any(each.is_edge for each in self.conditions)
+        )
 
     def _options(self) -> dict[str, set[object]]:
         return {each.name: {each.value, *each.failing} for each in self.conditions if each.is_option}
@@ -111,44 +121,41 @@ def is_as_recorded(recorded: Failure, failure: Failure) -> bool:
     return alike and recorded.mistake_code in ("", failure.mistake_code)
 
 
-def kind_from_conditions(failure: Failure, conditions: Sequence[Condition]) -> str:
+def kind_from_conditions(failure: Failure, extent: Extent) -> str:
     """The failure's kind. For a wrong result that matches no mistake, the conditions are the best clue."""
     if symptom_of(failure) != VALUES or failure.kind != WRONG_RESULT:
         return failure.kind
-    if any(each.is_edge and each.name != "top_k" for each in conditions):
+    needed = {
+        each.name for each in extent.conditions if each.confirmed and each.value != DEFAULTS.get(each.name)
+    }
+    if kind := failure_kind(needed.intersection(DISTRIBUTIONS)):  # the values decide, whatever the sizes
+        return kind
+    if any(each.is_edge and each.name != "top_k" for each in extent.conditions):
         return "shape edge"
-    needed = {each.name for each in conditions if each.value != DEFAULTS.get(each.name)}
     return failure_kind(needed) or failure.kind
 
 
 class Deduplicator:
-    """Attributes failures to earlier findings. `runner_for` gives a runner that --only does not restrict."""
+    """Attributes failures to the run's new findings. `runner_for` gives a runner that ignores --only."""
 
     def __init__(self, runner_for: Callable[[Failure], AttemptRunner]) -> None:
         self.signatures: list[FailureSignature] = []
-        # Known findings. Their conditions are not stored, and are found only when a failure calls for it.
-        self.pending: list[tuple[FailureSignature, Attempt]] = []
         self._runner_for = runner_for
 
-    def match(self, failure: Failure, attempt: Attempt) -> FailureSignature | Attempt | None:
-        """The signature that explains the failure, or None. The steps with the fewest attempts come first.
-
-        An `Attempt` is the case without the options of another function's bug, if it still fails.
-        """
-        case, index = attempt.case, attempt.job.function_index
-        options = {*active_options(case), *INCIDENTAL}
-        likely = [each for each in self.pending if options.issuperset(active_options(each[0].case))]
-        elsewhere = []
-        for signature in chain(list(self.signatures), self._resolved(failure, likely)):
-            if signature.explains(failure, case, [index]):
-                return signature
-            if signature.would_explain(failure, case, index):
-                elsewhere.append(signature)
-        for signature in elsewhere:
-            if found := self._if_shared(signature, failure, attempt):
-                return found
-        self.resolve_pending(failure, index)
-        return next((each for each in self.signatures if each.explains(failure, case, [index])), None)
+    def match(self, failure: Failure, attempt: Attempt) -> FailureSignature | None:
+        """The signature that explains the failure, or None. The steps with the fewest attempts come first."""
+        case, index, runner = attempt.case, attempt.job.function_index, self._runner_for(failure)
+        alike = [each for each in self.signatures if each.symptom == runner.symptom]
+        explaining = [each for each in alike if each.explains(failure, case, [index])]
+        if steady := next((each for each in explaining if each.rate is None), None):
+            return steady
+        unsure = [
+            *explaining,
+            *(each for each in alike if each.stateful or each.would_explain(failure, case, index)),
+        ]
+        with suppress(OutOfTime):
+            return next((each for each in unsure if self._is_cause(each, attempt, runner)), None)
+        return unsure[0]
 
     def functions_with_other_bugs(self, failure: Failure, attempt: Attempt) -> set[int]:
         """The other functions in which an earlier finding would make this case fail too."""
@@ -156,37 +163,19 @@ class Deduplicator:
         others = (each.functions for each in self.signatures if each.would_explain(failure, case, index))
         return set(chain.from_iterable(others))
 
-    def resolve_pending(self, failure: Failure, index: int) -> None:
-        """Find the conditions of the known findings in function `index` that have `failure`'s symptom."""
-        list(self._resolved(failure, [each for each in self.pending if index in each[0].functions]))
-
-    def _resolved(
-        self, failure: Failure, pending: Sequence[tuple[FailureSignature, Attempt]]
-    ) -> Iterator[FailureSignature]:
-        for signature, attempt in pending:
-            if signature.symptom == symptom_of(failure):
-                self.pending.remove((signature, attempt))
-                conditions, _ = find_conditions(self._runner_for(failure), attempt, signature.failure.check)
-                self.signatures.append(replace(signature, conditions=conditions))
-                yield self.signatures[-1]
-
-    def _if_shared(
-        self, signature: FailureSignature, failure: Failure, attempt: Attempt
-    ) -> FailureSignature | Attempt | None:
-        """This function has the bug too if the case needs each of its options, and makes the same mistake."""
-        runner, mistake = self._runner_for(failure), signature.failure.mistake_code
+    def _is_cause(self, signature: FailureSignature, attempt: Attempt, runner: AttemptRunner) -> bool:
+        if signature.stateful:
+            return not runner.in_fresh_process(attempt)
+        if signature.rate:
+            return runner.is_flaky_too(attempt, runner.failure, signature.rate)
+        # Another function has the bug too if the case needs each of its options, and makes the same mistake.
         options = (each for each in signature.conditions if each.is_option)
         varied = [runner.varied(attempt, {each.name: each.passing[0]}, [each.name]) for each in options]
-        without_option = [each for each in varied if each and each.case != attempt.case]
-        verdicts = runner.verdicts(without_option)
-        for each, verdict in zip(without_option, verdicts, strict=True):
-            if runner.fails(verdict):
-                return each if len(active_options(each.case)) < len(active_options(attempt.case)) else None
-        if not any(map(runner.passes, verdicts)):
-            return None
-        if mistake:
-            diagnosed = runner.verdicts([attempt.with_case(attempt.case, explain=True, suspect=mistake)])[0]
-            if diagnosed.failure is None or diagnosed.failure.mistake_code != mistake:
-                return None
+        verdicts = runner.verdicts([each for each in varied if each and each.case != attempt.case])
+        if any(map(runner.fails, verdicts)) or not any(map(runner.passes, verdicts)):
+            return False
+        mistake = signature.failure.mistake_code
+        if mistake and ((found := runner.diagnosis(attempt, mistake)) is None or found.code != mistake):
+            return False
         self.signatures.append(replace(signature, functions=frozenset([attempt.job.function_index])))
-        return self.signatures[-1]
+        return True
