@@ -152,14 +152,15 @@ def _mlp(
         h = a.before_down(h, weight)
     if problem.tp_size == 1:
         return [_project(h, grouped("down"), a)]
-    return [
-        _project(
-            a.moved(h, partial(_slice_of, rank, problem.tp_size)),
-            replace(grouped("down"), with_bias=rank == 0),
-            a,
-        )
-        for rank in range(problem.tp_size)
-    ]
+    down, scheme = grouped("down"), template.down.scheme
+    slices = [partial(_slice_of, rank, problem.tp_size) for rank in range(problem.tp_size)]
+    if scheme.inputs == "fp8_group" and template.down.columns // problem.tp_size % scheme.input_group:
+        # A loader may move the ranks' boundaries to whole groups, which quantizes as the unsplit layer does.
+        whole = a.quantized(h, replace(down, cut_groups=True))
+        inputs = [a.moved(whole, each) for each in slices]
+    else:
+        inputs = [a.quantized(a.moved(h, each), down) for each in slices]
+    return [a.linear(each, replace(down, with_bias=rank == 0)) for rank, each in enumerate(inputs)]
 
 
 def _project(x: N, weights: GroupedWeights, a: Arithmetic[N], weight: N | None = None) -> N:

@@ -154,7 +154,7 @@ def _checkpoint_rules() -> Iterator[Rule]:
     yield rule("ep_size is at most experts", lambda ep_size, experts: ep_size <= experts)
     for width in ("intermediate", "shared_intermediate"):
         yield rule(
-            f"each rank has an equal share of {width}, in whole groups of quantized inputs",
+            f"each rank has an equal share of {width}, in whole groups of MX or NVFP4 inputs",
             lambda width, ranks, inputs, group: (
                 ranks == 1 or (width or 0) % (ranks * ((group or 1) if inputs in _GROUPED else 1)) == 0
             ),
@@ -178,7 +178,8 @@ def _checkpoint_rules() -> Iterator[Rule]:
     )
 
 
-_GROUPED = ("fp8_group", "mxfp8", "mxfp4", "nvfp4")
+# These fix where a group of inputs starts. A rank can choose its own fp8_group groups, so it may cut those.
+_GROUPED = ("mxfp8", "mxfp4", "nvfp4")
 
 
 def _format_has(field: str, value: object, format: str) -> bool:

@@ -23,6 +23,7 @@ _BRANCHES = (
     ("format", "act_order", "tp_size"),
     ("format", "act_order", "joint_order"),
     ("input_quant", "group_size"),
+    ("format", "weight_values"),
 )
 _PRODUCTS = (
     ("format", "input_quant", "dtype"),
@@ -30,6 +31,7 @@ _PRODUCTS = (
     ("scoring_func", "renormalize", "e_score_correction_bias"),
     ("format", "weight_bits", "weight_scales", "input_quant"),
     ("format", "routing", "dtype"),
+    ("input_quant", "hidden_values"),
 )
 # Sizes that are drawn too rarely. The first of each is the goal; the others keep the case cheap.
 _EDGES: tuple[Values, ...] = (
@@ -81,6 +83,7 @@ class Sweep:
         for stage in stages:
             self._random.shuffle(stage)
         self._unjudged = {goal: None for stage in stages for goal in stage}
+        self._has_begun = False
         self._fields = {tuple(name for name, _ in goal) for goal in self._unjudged}
 
     @property
@@ -88,13 +91,13 @@ class Sweep:
         return len(self._unjudged)
 
     def judged(self, case: Case) -> None:
-        """Closes the goals that `case` meets."""
-        if self._unjudged:
+        """Closes the goals that `case` meets. The first round does not depend on what ran before it."""
+        if self._has_begun and self._unjudged:
             self._remove_met(case, self._unjudged)
 
     def round(self) -> Iterator[Case]:
         """One pass over the open goals. A later round retries those whose case the target refused."""
-        untried = dict(self._unjudged)
+        self._has_begun, untried = True, dict(self._unjudged)
         while untried:
             goal = next(iter(untried))
             del untried[goal]
@@ -136,6 +139,31 @@ class Sweep:
         empty = "damage" if case.damage else "tokens" if not case.tokens else None
         for fields in (fields for fields in self._fields if empty is None or empty in fields):
             goals.pop(tuple((name, values.get(name)) for name in fields), None)
+
+
+class ShardedSweep(Sweep):
+    """Every shard computes the same first round and runs its part. It retries only the goals of that part.
+
+    This one is number `index`, from 0, of `count` shards.
+    """
+
+    def __init__(self, space: Space, partials: Iterator[Values], seed: int, index: int, count: int) -> None:
+        super().__init__(space, partials, seed)
+        self._index, self._count = index, count
+
+    def round(self) -> Iterator[Case]:
+        if self._has_begun:
+            yield from super().round()
+            return
+        unclaimed = dict(self._unjudged)
+        for turn, case in enumerate(super().round()):
+            before = set(unclaimed)
+            self._remove_met(case, unclaimed)
+            if turn % self._count == self._index:
+                yield case
+            else:
+                for goal in before.difference(unclaimed):
+                    self._unjudged.pop(goal, None)
 
 
 def _can_join(keep: Values, other: Goal) -> bool:

@@ -1,6 +1,6 @@
 """The library's entry points: open an engine for a target, then hunt or fingerprint with it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
@@ -9,6 +9,7 @@ from time import monotonic
 
 from moehunt import cases
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.search.production import Device, describe_left_out, is_affordable, production_sizes
 from moehunt.cases.search.space import Space
 from moehunt.cases.shapes import LARGE_SIZES, peak_bytes
 from moehunt.harness.config.options import RunOptions, parse_only
@@ -17,7 +18,7 @@ from moehunt.harness.hunt.engine import Engine, Events, Limits
 from moehunt.harness.hunt.events import ProbeFinished, TaskFinished
 from moehunt.harness.hunt.replay import lack_of_memory
 from moehunt.harness.hunt.schedule import quick
-from moehunt.harness.hunt.schedule.order import Schedule
+from moehunt.harness.hunt.schedule.order import Schedule, among
 from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of, sharded
 from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
 from moehunt.harness.provenance import machine, provenance
@@ -72,7 +73,7 @@ def hunt(
         tasks = shard_of(engine.run.shard or WHOLE, list(large_tasks(engine, spaces, seed)), "large cases")
         return engine.execute(tasks, limits)
     shipped = (adapted(spaces, file) for file in shipped_cases())
-    return explore(engine, spaces, limits, seed, [*runnable.values(), *shipped])
+    return explore(engine, spaces, limits, seed, list(shipped), first=list(runnable.values()))
 
 
 def shipped_cases() -> list[CaseFile]:
@@ -80,30 +81,60 @@ def shipped_cases() -> list[CaseFile]:
 
 
 def explore(
-    engine: Engine, spaces: Sequence[Space | None], limits: Limits, seed: int, saved: Sequence[CaseFile] = ()
+    engine: Engine,
+    spaces: Sequence[Space | None],
+    limits: Limits,
+    seed: int,
+    saved: Sequence[CaseFile] = (),
+    first: Sequence[CaseFile] = (),
 ) -> Events:
-    """Run the known findings, the rounding probes and `saved`, then cases drawn from `spaces` with `seed`."""
-    shard, interpreted = engine.run.shard or WHOLE, engine.info.interpreted
-    schedule = Schedule(spaces, seed, gpu=engine.pool.on_gpu, interpreted=interpreted, shard=shard)
+    """Run the known findings and the cases in `first`, then cases drawn from `spaces` with `seed`.
+
+    The rounding probes and the `saved` cases run between the first drawn cases.
+    """
+    shard, device = engine.run.shard or WHOLE, _device(engine)
+    is_quick = limits.quick and device == "interpreter"
+    schedule = Schedule(spaces, seed, device, shard, quick=is_quick)
     engine.search_within(spaces)
-    probes: Iterable[Task] = sharded(shard, engine.probes(spaces, every_path=False))
-    tasks = schedule.tasks(saved)
-    if limits.quick and interpreted:
-        probes, tasks = quick.sampled(probes, seed), quick.without_slow(tasks)
+    probes = list(sharded(shard, _probes(engine, spaces, every_path=False)))
+    if is_quick:
+        probes = quick.sampled(probes, seed)
         engine.note(quick.NOTE)
-    with closing(engine.execute(chain(engine.known_tasks(), probes, tasks), limits)) as events:
+    drawn = among([*probes, *schedule.replays(saved)], schedule.tasks(), limits.examples)
+    with closing(
+        engine.execute(chain(engine.known_tasks(), schedule.replays(first), drawn), limits)
+    ) as events:
         for event in events:
             if isinstance(event, TaskFinished):
                 if event.verdict.is_judged:
                     schedule.judged(event.task)
                 engine.run.sweep_finished = schedule.sweep_finished
             yield event
+    if schedule.left_out:
+        engine.note(describe_left_out(schedule.left_out, device))
+
+
+def _device(engine: Engine) -> Device:
+    return "interpreter" if engine.info.interpreted else "gpu" if engine.pool.on_gpu else "cpu"
+
+
+def _probes(engine: Engine, spaces: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
+    """The engine's probes, without the long batches that are not pinned and too slow for the device."""
+    for task in engine.probes(spaces, every_path=every_path):
+        if (
+            task.pinned
+            or "tokens" not in production_sizes(task.case)
+            or is_affordable(task.case, _device(engine))
+        ):
+            yield task
+        else:
+            engine.note(f"the rounding at {task.case.tokens:,} tokens was not read: too slow on this device")
 
 
 def fingerprint(engine: Engine, only: Sequence[str]) -> Events:
     """Probe the rounding of every code path that the KEY=VALUE filters in `only` allow."""
     spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
-    tasks = chain(engine.known_tasks(), engine.probes(spaces, every_path=True))
+    tasks = chain(engine.known_tasks(), _probes(engine, spaces, every_path=True))
     for event in engine.execute(tasks, Limits()):
         if isinstance(event, ProbeFinished) and event.task.path is not None:
             engine.count(event.task.case, event.verdict)  # this run has no other cases

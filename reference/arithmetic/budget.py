@@ -54,8 +54,9 @@ class Budget:
             x if x.gain is None else Estimate(x.value, x.variance, x.bound + x.gain * x.value.abs())
         )
         for quantizer, rows in quantizers(weights, x.value, self.conventions):
+            quantize = gemm_budget.quantized_in_any_groups if weights.cut_groups else gemm_budget.quantized
             # One more rounding, because a kernel may dequantize before the GEMM.
-            codes = gemm_budget.quantized(unquantized, quantizer).rounded(self.dtype)
+            codes = quantize(unquantized, quantizer).rounded(self.dtype)
             result = Estimate(
                 torch.where(rows, codes.value, result.value),
                 torch.where(rows, codes.variance, result.variance),

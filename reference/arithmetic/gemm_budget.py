@@ -115,6 +115,18 @@ def quantized(x: Estimate, quantizer: Quantizer) -> Estimate:
     )
 
 
+def quantized_in_any_groups(x: Estimate, quantizer: Quantizer) -> Estimate:
+    """x after `quantizer`, where a kernel may choose which columns of a row share a scale.
+
+    A rank whose slice cuts a group may start its groups at its own first column, keep the layer's groups and
+    cut them, or take whole groups. Each scale then comes from an amax between the element and its row's, so
+    no code is known and none is clipped: quantizing is one rounding, with the underflow of the row's scale.
+    """
+    row_scale = quantizer.scale(x.max_magnitude.amax(1, keepdim=True) * (1 + _SCALE_ERROR))
+    high_scale = row_scale.clamp(min=_LARGEST_SCALE_FLOOR)
+    return _as_rounding(x, quantizer, x.max_magnitude, torch.zeros_like(high_scale), high_scale)
+
+
 def _as_rounding(
     x: Estimate, quantizer: Quantizer, largest: Tensor, low_scale: Tensor, high_scale: Tensor
 ) -> Estimate:

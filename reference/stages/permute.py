@@ -22,6 +22,7 @@ class GroupedWeights:
     counts: Sequence[int]
     width: int  # of the result
     with_bias: bool = True
+    cut_groups: bool = False  # tensor-parallel ranks split some group of inputs that shares a scale
 
     @classmethod
     def single(cls, stage: str, projection: Projection, rows: int) -> "GroupedWeights":

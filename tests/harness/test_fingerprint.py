@@ -3,6 +3,7 @@
 import pytest
 from support import SMALL, Judge, function, moehunt, write_target
 
+from moehunt.harness.hunt.schedule.paths import code_paths
 from moehunt.harness.jobs import RoundingQuery
 
 BF16 = SMALL.replace(dtype="bf16", top_k=3, hidden=64)
@@ -119,3 +120,14 @@ def test_the_probes_find_a_layer_that_the_target_takes(tmp_path):
     write_target(tmp_path, ("    return like_a_kernel(", picky + "    return like_a_kernel("))
     ran = moehunt(tmp_path, "fingerprint", "kernel.py:minimal", "--workers", 1)
     assert {"fp16", "fp16, tokens=160"} <= {path for path, rounding in ran.run.roundings.items() if rounding}
+
+
+@pytest.mark.parametrize(
+    ("when", "paths"),
+    [("== 1", {"bf16, tokens=1", "fp16, tokens=1"}), ("> 8000", {"bf16, tokens=8200"})],
+)
+def test_the_probes_of_an_unpinned_hunt_find_a_cast_at_one_batch_size(when, paths):
+    edit = (CAST[0], f"* (topk_weights.to(dtype) if len(topk_ids) {when} else topk_weights)[tokens")
+    judge = Judge(function("minimal", edit))
+    failures = {name: judge(case).failure for name, case in code_paths(judge.space, only_dtypes=True).items()}
+    assert {name: each.kind for name, each in failures.items() if each} == dict.fromkeys(paths, "cast")

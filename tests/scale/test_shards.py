@@ -25,8 +25,8 @@ SHARDS = [Shard(index, 3) for index in (1, 2, 3)]
 
 def drawn(shard, refuses=lambda case: False):
     """The cases up to the sweep's end, and some of the random ones."""
-    schedule, swept = Schedule([SPACE], 7, gpu=False, interpreted=True, shard=shard), []
-    tasks = schedule.tasks(SAVED)
+    schedule, swept = Schedule([SPACE], 7, "interpreter", shard), []
+    tasks = chain(schedule.replays(SAVED), schedule.tasks())
     for task in takewhile(lambda task: not schedule.sweep_finished, tasks):
         swept.append(task.case)
         if not refuses(task.case):

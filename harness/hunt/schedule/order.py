@@ -1,19 +1,21 @@
-"""The order of a hunt's cases: saved and fixed cases, the sweep, then random search."""
+"""The order of a hunt's cases: fixed cases, the sweep, then random search, with production sizes between."""
 
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, cycle, islice, product, zip_longest
+from itertools import chain, cycle, islice, product
 from operator import itemgetter
 
 from moehunt.cases.case import DEFAULTS
 from moehunt.cases.fields import Values, flatten, names_where
+from moehunt.cases.search.production import Device, ProductionCases
 from moehunt.cases.search.space import Space
 from moehunt.cases.search.strategies import draw_partial_cases
-from moehunt.cases.search.sweep import Sweep
-from moehunt.cases.shapes import BIAS_CASE, LONG_SIZES, RACE_CASES, REAL_SIZE_CASES
-from moehunt.harness.hunt.schedule.shards import WHOLE, ShardedSweep, shard_case, shard_seed, sharded
+from moehunt.cases.search.sweep import ShardedSweep, Sweep
+from moehunt.cases.shapes import BIAS_CASE, RACE_CASES, REAL_SIZE_CASES
+from moehunt.harness.hunt.schedule.quick import without_slow
+from moehunt.harness.hunt.schedule.shards import WHOLE, shard_case, shard_seed, sharded
 from moehunt.harness.hunt.tasks import Task, supporting_functions
 from moehunt.reports.records.findings import CaseFile
 from moehunt.reports.records.run import Shard
@@ -24,8 +26,9 @@ _ESSENTIAL = {"e_score_correction_bias", "format", "weight_bits"}  # what a fixe
 # On a GPU, each case gets variations that reuse its kernels. They wait until those have been compiled.
 _VARIATIONS, _VARIATION_DELAY = 3, 64
 _RECOMPILING = names_where(lambda field: field.recompiles)
-_BIG_EVERY = 53
-_OFF_WHEN_BIG = {
+_CHECKS_PER_CASE = 2  # probes and saved cases
+_FULL_SIZE_EVERY = 106
+_OFF_AT_FULL_SIZE = {
     name: DEFAULTS[name] for name in ("other_layers", "claim", "damage", "tp_size", "ep_size", "logit_values")
 }
 
@@ -34,13 +37,19 @@ class Schedule:
     """The tasks of one shard of a hunt. The seed and the calls to `judged` decide them.
 
     `spaces` has one space for each of the target's functions, or None for one that is left out.
-    Long cases are added unless the kernels are `interpreted`, and real model sizes on a `gpu`.
+    The `device` decides which sizes are affordable. With `quick`, slow cases of the sweep are skipped.
     """
 
     def __init__(
-        self, spaces: Sequence[Space | None], seed: int, *, gpu: bool, interpreted: bool, shard: Shard = WHOLE
+        self,
+        spaces: Sequence[Space | None],
+        seed: int,
+        device: Device,
+        shard: Shard = WHOLE,
+        *,
+        quick: bool = False,
     ) -> None:
-        self.sweep_finished = False
+        self.sweep_finished, gpu = False, device == "gpu"
         self._spaces = {function: space for function, space in enumerate(spaces) if space}
         self._partials = {
             function: draw_partial_cases(space, shard_seed(shard, seed), gpu=gpu)
@@ -49,33 +58,49 @@ class Schedule:
         self._sweeps = {
             function: Sweep(space, self._partials[function], seed)
             if shard == WHOLE
-            else ShardedSweep(space, draw_partial_cases(space, seed, gpu=gpu), seed, shard)
+            else ShardedSweep(
+                space, draw_partial_cases(space, seed, gpu=gpu), seed, shard.index - 1, shard.count
+            )
             for function, space in self._spaces.items()
         }
         self._goals = {function: sweep.open_goals for function, sweep in self._sweeps.items()}
-        self._gpu, self._seed, self._shard = gpu, seed, shard
-        big = zip_longest([] if interpreted else LONG_SIZES, REAL_SIZE_CASES if gpu else [])
-        self._big_shapes = cycle(shape for pair in big for shape in pair if shape)
+        self._production = {
+            function: ProductionCases(space, seed, device) for function, space in self._spaces.items()
+        }
+        # On the interpreter, those of several functions would otherwise take most of a hunt's time.
+        self._delay = min(2, len(self._spaces)) if device == "interpreter" else 1
+        self._gpu, self._seed, self._shard, self._quick = gpu, seed, shard, quick
+
+    @property
+    def left_out(self) -> list[Values]:
+        """The production sizes that were due so far, and too slow for the device."""
+        return [sizes for each in self._production.values() for sizes in each.left_out]
 
     def judged(self, task: Task) -> None:
         """Records that `task` got a verdict, so that the sweep does not retry its goals."""
         if task.function_index in self._sweeps:
             self._sweeps[task.function_index].judged(task.case)
 
-    def tasks(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
-        """The `saved` cases, then an endless stream of drawn ones."""
-        yield from sharded(self._shard, self._fixed(saved))
-        drawn = chain(self._sweep(), self._interleaved(self._random))
-        for task in self._with_big_cases(self._with_variations(drawn) if self._gpu else drawn):
-            yield replace(task, case=shard_case(self._shard, task.case))
-
-    def _fixed(self, saved: Iterable[CaseFile]) -> Iterator[Task]:
+    def replays(self, saved: Iterable[CaseFile]) -> list[Task]:
+        """This shard's part of the `saved` cases, for each function that supports them."""
         spaces = [self._spaces.get(function) for function in range(max(self._spaces) + 1)]
-        yield from (
+        tasks = (
             Task(function, each.case, after=each.after, counted=False)
             for each in saved
             for function in supporting_functions(spaces, each.case)
         )
+        return list(sharded(self._shard, tasks))
+
+    def tasks(self) -> Iterator[Task]:
+        """An endless stream of cases."""
+        yield from sharded(self._shard, self._fixed())
+        drawn: Iterator[Task] = chain(self._sweep(), self._interleaved(self._random))
+        if self._gpu:
+            drawn = self._with_full_sizes(self._with_variations(drawn))
+        for task in self._with_production_sizes(without_slow(drawn) if self._quick else drawn):
+            yield replace(task, case=shard_case(self._shard, task.case))
+
+    def _fixed(self) -> Iterator[Task]:
         for partial, function in product([BIAS_CASE, *(RACE_CASES if self._gpu else ())], self._spaces):
             if case := self._spaces[function].nearest_valid(
                 partial | {"seed": self._seed}, partial.keys() & _ESSENTIAL
@@ -103,12 +128,34 @@ class Schedule:
         while case := next(filter(None, islice(repaired, _MOST_UNREPAIRABLE)), None):
             yield Task(function, case, follows=0)
 
-    def _with_big_cases(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        """Every `_BIG_EVERY` tasks, repeats the last one's options at a size too slow to draw often."""
+    def _with_production_sizes(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Inserts each production-size case when it is due, counting the cases of all shards."""
+
+        def timed(function: int) -> Iterator[tuple[float, Task]]:
+            return (
+                (due * self._delay, Task(function, case, follows=0))
+                for due, case in self._production[function]
+            )
+
+        count = 1
+        for due, task in sharded(self._shard, heapq.merge(*map(timed, self._spaces), key=itemgetter(0))):
+            while count * self._shard.count < due and (ordinary := next(tasks, None)):
+                yield ordinary
+                count += 1
+            if count * self._shard.count < due:  # the other cases have run out
+                return
+            yield task
+            count += 1
+        yield from tasks
+
+    def _with_full_sizes(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Every `_FULL_SIZE_EVERY` tasks, repeats the last one's options on a whole real layer."""
+        shapes = cycle(REAL_SIZE_CASES)
         for count, task in enumerate(tasks, 1):
             yield task
-            if count % _BIG_EVERY == 0 and (shape := next(self._big_shapes, None)):
-                yield from self._repaired(task.function_index, flatten(task.case) | _OFF_WHEN_BIG | shape)
+            if count % _FULL_SIZE_EVERY == 0:
+                full_size = flatten(task.case) | _OFF_AT_FULL_SIZE | next(shapes)
+                yield from self._repaired(task.function_index, full_size)
 
     def _with_variations(self, tasks: Iterator[Task]) -> Iterator[Task]:
         waiting: deque[Task] = deque()
@@ -128,3 +175,14 @@ class Schedule:
     def _repaired(self, function: int, partial: Values) -> Iterator[Task]:
         if case := self._spaces[function].nearest_valid(partial):
             yield Task(function, case, follows=0)
+
+
+def among(checks: Sequence[Task], cases: Iterator[Task], examples: int | None) -> Iterator[Task]:
+    """`cases`, with the uncounted `checks` between the first ones: all before `examples` can be reached."""
+    # A case and its follow-ups are up to four judged cases.
+    batches = -(-examples // 4) if examples else len(checks) or 1
+    step = max(_CHECKS_PER_CASE, -(-len(checks) // batches))
+    for start in range(0, len(checks), step):
+        yield from checks[start : start + step]
+        yield from islice(cases, 1)
+    yield from cases

@@ -23,6 +23,11 @@ _SIZE_BRANCHES = (
 )
 
 
+# Kernels switch to other code for decoding and for long batches. The long ones are thin, to stay cheap.
+_DECODE, _LONG = {"tokens": 1}, ({"tokens": 1100}, {"tokens": 8200})
+_THIN = {"experts": 4, "hidden": 32, "intermediate": 16}
+
+
 def plain_layer(pool: Pool, function: int, space: Space) -> Case | None:
     """The simplest case that `function` accepts, as the base for `code_paths`. None: use the default."""
     for index, case in enumerate(_plain_layers(space)):
@@ -41,15 +46,23 @@ def _plain_layers(space: Space) -> Iterator[Case]:
 
 
 def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = False) -> dict[str, Case]:
-    """Cases by path name: `plain` in each dtype and, unless `only_dtypes`, with one thing changed."""
+    """Cases by path name: `plain` in each dtype, at 1 token and in long batches.
+
+    Unless `only_dtypes`, also `plain` with each other thing changed that may select other code.
+    """
     base = _PROBE if plain is None else flatten(plain)
     partials: list[Values] = [{"dtype": name} for name in _dtypes(space)]
+    main_dtype = {"dtype": base.get("dtype", partials[0]["dtype"])}
     if not only_dtypes:
-        partials += [{"dtype": base.get("dtype", partials[0]["dtype"])} | each for each in _branches(space)]
+        partials += [main_dtype | each for each in _branches(space)]
+    # An fp32 output shows no rounding.
+    partials += [{"dtype": name} | _DECODE for name in _dtypes(space) if name != "fp32"]
+    partials += [main_dtype | each for each in _LONG if main_dtype["dtype"] != "fp32"]
     paths: dict[bytes, tuple[str, Case]] = {}
     for partial in partials:
         keep = {name: value for name, value in partial.items() if name != "experts"}
-        if case := space.nearest_valid(base | partial, keep):
+        thin = _THIN if plain is None and partial.get("tokens", 0) >= _LONG[0]["tokens"] else {}
+        if case := space.nearest_valid(base | thin | partial, keep):
             name = ", ".join(
                 value if name == "dtype" else setting(name, value) for name, value in keep.items()
             )

@@ -6,9 +6,6 @@ from typing import TypeVar
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import Values
-from moehunt.cases.search.space import Space
-from moehunt.cases.search.sweep import Sweep
 from moehunt.reports.records.run import Shard
 
 WHOLE = Shard(1, 1)
@@ -35,29 +32,3 @@ def shard_seed(shard: Shard, seed: int) -> int:
 def shard_case(shard: Shard, case: Case) -> Case:
     """`case`, with a seed whose remainder is the shard's index, so that no two shards run the same case."""
     return case.replace(seed=case.seed * shard.count + shard.index - 1)
-
-
-class ShardedSweep(Sweep):
-    """Every shard computes the same first round and runs its part. It retries only the goals of that part."""
-
-    def __init__(self, space: Space, partials: Iterator[Values], seed: int, shard: Shard) -> None:
-        super().__init__(space, partials, seed)
-        self._shard, self._has_begun = shard, False
-
-    def judged(self, case: Case) -> None:
-        if self._has_begun:  # saved cases differ between shards, and must not change the first round
-            super().judged(case)
-
-    def round(self) -> Iterator[Case]:
-        if self._has_begun:
-            yield from super().round()
-            return
-        self._has_begun, unclaimed = True, dict(self._unjudged)
-        for turn, case in enumerate(super().round()):
-            before = set(unclaimed)
-            self._remove_met(case, unclaimed)
-            if turn % self._shard.count == self._shard.index - 1:
-                yield case
-            else:
-                for goal in before.difference(unclaimed):
-                    self._unjudged.pop(goal, None)

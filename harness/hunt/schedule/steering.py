@@ -7,6 +7,7 @@ from collections import Counter, deque
 from moehunt.cases.case import Case
 from moehunt.cases.fields import Values, flatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS
+from moehunt.cases.search.production import production_sizes, retry_at_same_size
 from moehunt.cases.search.space import Space
 from moehunt.cases.search.strategies import fit_to_format
 
@@ -21,6 +22,7 @@ class Steering:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._accepted: dict[str, deque[Values]] = {}
+        self._narrowest: dict[str, Case] = {}  # the accepted case of each format that is cheapest to enlarge
         self._accepted_traits: set[tuple[str, object]] = set()
         self._tried: Counter[tuple[str, object]] = Counter()
         self._rng = random.Random(0)
@@ -30,18 +32,25 @@ class Steering:
         values = flatten(case)
         self._accepted.setdefault(case.format, deque(maxlen=_REMEMBERED)).append(values)
         self._accepted_traits |= {_trait(*each) for each in values.items()}
+        if case.tokens:
+            self._narrowest[case.format] = min(self._narrowest.get(case.format, case), case, key=_width)
 
     def nearer(self, refused: Case, refusals: int) -> Case | None:
         """`refused`, with values from an accepted case: more of them after more `refusals` in a row."""
         values, rng = flatten(refused), self._rng
+        unproven = [
+            name for name, value in values.items() if _trait(name, value) not in self._accepted_traits
+        ]
+        if production_sizes(refused):
+            example_case = self._narrow_example(refused.format, refusals)
+            return example_case and retry_at_same_size(
+                self._space, refused, refusals, flatten(example_case), unproven
+            )
         if not self._accepted:
             kept = (*_FORMAT_FIELDS, "family") if refusals == 1 else ("format",) if refusals == 2 else ()
             return self._space.nearest_valid(
                 _ROUND_SIZES | {name: values[name] for name in (*kept, "dtype", "seed")}
             )
-        unproven = [
-            name for name, value in values.items() if _trait(name, value) not in self._accepted_traits
-        ]
         tries = {name: self._tried[_trait(name, values[name])] for name in unproven}
         suspect = next((name for name in ("family", "format") if name in unproven), None)  # the usual causes
         likeliest = [name for name in unproven if name == suspect or tries[name]]
@@ -65,6 +74,17 @@ class Steering:
         if "format" in replaced and refusals == 1:
             partial = fit_to_format(self._space, partial, {}, rng.choice)
         return self._space.nearest_valid(partial)
+
+    def _narrow_example(self, format: str, refusals: int) -> Case | None:
+        """An accepted case, if possible of this `format`. Before there is one, a guess with round sizes."""
+        if self._narrowest:
+            return self._narrowest.get(format) or min(self._narrowest.values(), key=_width)
+        return self._space.nearest_valid(_ROUND_SIZES | {"dtype": ("bf16", "fp16", "fp32")[refusals - 1]})
+
+
+def _width(case: Case) -> tuple[bool, int]:
+    """Orders cases by their widths. Those too narrow to show much come last."""
+    return min(case.hidden, case.intermediate) < 4, case.hidden * case.intermediate
 
 
 def _trait(name: str, value: object) -> tuple[str, object]:
