@@ -12,6 +12,7 @@ from support import SMALL, Judge
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.hunt.baseline import SHIPPED
+from moehunt.harness.judge.raised import failure_of
 from moehunt.kernels.tuning.tile_table import read_table
 from moehunt.reports.records.contracts import load_contract
 from moehunt.reports.records.findings import case_files, load_case
@@ -174,3 +175,11 @@ def test_a_stored_run_renders_with_the_counts_that_it_holds(path):
     assert f"{stored['counts']['judged']} case" in page
     for finding in stored["findings"]:
         assert f"in {finding.get('occurrences', 1)} case" in page
+
+
+def test_an_exception_in_a_moved_adapter_keeps_its_stored_site():
+    path = SHIPPED["vllm.known.json"].with_name("dense.py")
+    assert path.exists()
+    with pytest.raises(KeyError) as raised:
+        exec(compile("{}[0]", path, "exec"))
+    assert failure_of(raised.value, "").site.startswith("KeyError in vllm_dense.py: ")

@@ -94,6 +94,3 @@ class HashRng:
                     whole[name] = chunk.new_empty((count, *chunk.shape[1:]))
                 whole[name][first : first + step] = chunk
         return whole
-
-
-Noise = HashRng

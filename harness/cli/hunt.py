@@ -36,7 +36,7 @@ def hunt(
         limits = replace(limits, examples=len(shard_of(options.shard, range(limits.examples), "--examples")))
     cases = {file: load_case(file) for path in saved for file in case_files(path)}
     baseline = Baseline.of(options.target, options.contract, options.known)
-    with running("hunt", replace(options, only=only), baseline, seed=seed) as engine:
+    with running("hunt", replace(options, only=only), baseline, seed=seed, limits=limits) as engine:
         show(with_progress(session.hunt(engine, limits, seed, only, cases, large), limits))
     return exit_code(engine.run)
 

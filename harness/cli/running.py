@@ -24,11 +24,16 @@ _LOG_EVERY = 60  # seconds between progress lines, when stderr is not a terminal
 
 @contextmanager
 def running(
-    command: str, options: RunOptions, baseline: Baseline, *, seed: int | None = None
+    command: str,
+    options: RunOptions,
+    baseline: Baseline,
+    *,
+    seed: int | None = None,
+    limits: Limits | None = None,
 ) -> Iterator[Engine]:
     """`open_engine`, which on exit writes the reports and prints the summary. Ctrl-C keeps the findings."""
     stopped_by: StopReason | None = None
-    with open_engine(command, options, baseline, seed) as engine:
+    with open_engine(command, options, baseline, seed, limits) as engine:
         try:
             yield engine
         except KeyboardInterrupt:

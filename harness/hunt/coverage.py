@@ -37,6 +37,9 @@ class Coverage:
             for name, value in values + wanted
             if name in varied
         }
+        self._unset_knobs = {
+            name: None for name, _ in self._options if name not in DEFAULTS
+        }  # cases omit them
         run.options = list(self._options.values())
         run.counts.passed_with_tokens = run.counts.passed_with_tokens or 0
 
@@ -68,7 +71,7 @@ class Coverage:
             path.max_error_ratio = max(path.max_error_ratio, verdict.error_ratio)
             passed = path.judged - path.failed
             path.mean_error_ratio += (verdict.error_ratio - path.mean_error_ratio) / passed
-        for name, value in flatten(case).items():
+        for name, value in (self._unset_knobs | flatten(case)).items():
             if result := self._options.get((name, value)):
                 result.judged += 1
                 result.failed = (result.failed or 0) + failed

@@ -57,6 +57,11 @@ class Limits:
     # Wait for the first verdict, however long the target takes to import and compile.
     quick: bool = False
 
+    @property
+    def seconds_to_start(self) -> float | None:
+        """How long the target may take to import."""
+        return None if self.quick or self.seconds is None else self.seconds + _FREE_START + _OVERTIME
+
 
 class Engine:
     """Runs tasks on the target that `pool` has loaded, and fills in `run`.

@@ -54,6 +54,9 @@ def still_missing(engine: Engine, saved: CaseFile) -> Failure | None:
 
 
 def tries(saved: CaseFile) -> int:
+    """How often the case must pass to count as fixed."""
+    if saved.extent and saved.extent.rate:
+        return saved.extent.rate.tries_to_rule_out()
     return 2 * FLAKY_TRIES if saved.flaky else 1
 
 

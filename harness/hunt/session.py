@@ -31,8 +31,13 @@ DEFAULT_LIMITS = Limits(seconds=55, quick=True)  # a minute, with start-up and t
 
 
 @contextmanager
-def open_engine(command: str, options: RunOptions, baseline: Baseline, seed: int | None) -> Iterator[Engine]:
-    """Start workers for `options.target`, and stop them on exit. The record gets `command` and `seed`."""
+def open_engine(
+    command: str, options: RunOptions, baseline: Baseline, seed: int | None, limits: Limits | None = None
+) -> Iterator[Engine]:
+    """Start workers for `options.target`, and stop them on exit. The record gets `command` and `seed`.
+
+    A time limit in `limits` also holds for importing the target.
+    """
     run, started = options.new_run(command, seed), monotonic()
     run.environment = provenance(options.target, on_gpu=False)
     with (
@@ -44,6 +49,7 @@ def open_engine(command: str, options: RunOptions, baseline: Baseline, seed: int
             timeout=options.timeout,
             python=options.python,
             ray=options.ray,
+            start_within=limits.seconds_to_start if limits else None,
         ) as pool,
     ):
         run.environment, run.seconds = run.environment | machine(on_gpu=pool.on_gpu), monotonic() - started

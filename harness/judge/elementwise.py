@@ -112,12 +112,14 @@ def element_failure(rows: RowErrors, subject: str, element: str, location: str) 
         summary = f"{subject} has {worst.got} where the reference is finite"
         return Failure(check="finite", kind="not finite", summary=summary, evidence=evidence)
     ratio = rows.worst_ratio if math.isfinite(rows.worst_ratio) else None  # not where nothing is allowed
+    relative = float((worst.got / worst.expected - 1).abs())
     return Failure(
         check="budget",
         kind="wrong result",
         summary=f"{subject} is outside its error budget",
         evidence=evidence if ratio is None else f"{times(ratio)} over budget: {evidence}",
         error_ratio=ratio,
+        relative_error=relative if math.isfinite(relative) else None,
     )
 
 

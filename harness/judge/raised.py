@@ -6,6 +6,7 @@ from pathlib import Path
 
 from moehunt.kernels.interpreter import OutOfBounds
 from moehunt.reports.records.findings import Check, Failure
+from moehunt.reports.records.migration import file_name_of_v1
 
 _LIBRARIES = re.compile(
     r"/(torch|triton|numpy|safetensors|harness/(execute|judge|ops|targets|workers)|kernels/interpreter)/|^<"
@@ -46,6 +47,7 @@ def failure_of(error: BaseException, stage: str) -> Failure:
     # Triton wraps a kernel's errors.
     reported = cause if type(error).__module__.startswith("triton.") else error
     name, message = type(reported).__name__, first_line(reported)
+    file = file_name_of_v1(Path(frame.filename))
     check: Check
     if isinstance(error, OutOfBounds) or _BAD_ADDRESS.search(message):
         check, kind = "bounds", "memory"
@@ -66,5 +68,5 @@ def failure_of(error: BaseException, stage: str) -> Failure:
         summary=f"{name}: {message}" if message else name,
         evidence=f"{frame.filename}:{frame.lineno} in {frame.name}: {line}",
         # A GPU reports a bad address at some later call, so its line says nothing.
-        site=name if _BAD_ADDRESS.search(message) else f"{name} in {Path(frame.filename).name}: {line}",
+        site=name if _BAD_ADDRESS.search(message) else f"{name} in {file}: {line}",
     )

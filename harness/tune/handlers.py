@@ -12,7 +12,7 @@ from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.tensors.problem import TORCH_DTYPES
-from moehunt.cases.tensors.rng import Noise
+from moehunt.cases.tensors.rng import HashRng
 from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.cases.tensors.weights import generate_layer
 from moehunt.harness.execute.loop import Context
@@ -30,7 +30,7 @@ from moehunt.kernels.weights.sharding import Shard
 
 def load_layer(case: Case, device: str) -> tuple[StoredLayer, FusedMoE]:
     """The case's random weights, and the built-in layer loaded from them."""
-    stored = generate_layer(case, Noise(str(case.seed), device))
+    stored = generate_layer(case, HashRng(str(case.seed), device))
     return stored, from_stored(stored, torch.device(device), TORCH_DTYPES[case.dtype], Shard())
 
 

@@ -115,7 +115,7 @@ class FailureRate(Struct, frozen=True):
     failed: Annotated[int, Meta(ge=0)]
     passed: Annotated[int, Meta(ge=0)]
 
-    def tries_to_rule_out(self, risk: float, most: int) -> int:
+    def tries_to_rule_out(self, risk: float = 1e-4, most: int = 500) -> int:
         """How many passes in a row this failure would give with a chance below `risk`, up to `most`.
 
         By Laplace's rule of succession, a try passes with the chance (passed + 1) / (tried + 2).

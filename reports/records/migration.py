@@ -1,6 +1,7 @@
-"""Fields that the first release did not store with a failure, recovered from its sentences."""
+"""What keeps the first release's failures comparable: fields that it did not store, and its file names."""
 
 import re
+from pathlib import PurePath
 
 # These sentences are in users' files, so this table never changes.
 _CODES = {
@@ -27,6 +28,27 @@ _CODES = {
     r"(\w+) uses (\w+)'s weight scales": r"scales_of:\2",
     r"zero points are read as (\w+)'s, off by one": r"zero_points_as:\1",
 }
+# An exception's `site` has the name of its file, so these keep the ones that they had.
+_FILE_NAMES = {
+    "adapters/builtin/layer.py": "builtin.py",
+    "adapters/liger/experts.py": "liger_experts.py",
+    "adapters/sglang/calls.py": "sglang_calls.py",
+    "adapters/sglang/functions.py": "sglang_kernels.py",
+    "adapters/torch/grouped_mm.py": "torch_grouped.py",
+    "adapters/transformers/blocks.py": "transformers_blocks.py",
+    "adapters/triton_kernels/matmul_ogs.py": "triton_kernels_ogs.py",
+    "adapters/triton_kernels/package.py": "triton_kernels_package.py",
+    "adapters/vllm/common.py": "vllm_common.py",
+    "adapters/vllm/dense.py": "vllm_dense.py",
+    "adapters/vllm/functions.py": "vllm_kernels.py",
+    "adapters/vllm/marlin.py": "vllm_marlin.py",
+    "adapters/vllm/quantized.py": "vllm_quantized.py",
+    "adapters/vllm/routing.py": "vllm_routing.py",
+}
+
+
+def file_name_of_v1(path: PurePath) -> str:
+    return _FILE_NAMES.get("/".join(path.parts[-3:]), path.name)
 
 
 def mistake_code_of_v1(sentence: str) -> str:

@@ -141,12 +141,6 @@ class Run(Struct, kw_only=True):
         return [finding for finding in self.findings if finding.known is None]
 
     @property
-    def judged_nothing(self) -> bool:
-        timed = any(timing.outcome != "refused" for timing in self.timings)
-        judged = self.counts.judged or self.findings or timed or any(fault.planted for fault in self.faults)
-        return not judged and self.stopped_by != "interrupt"
-
-    @property
     def has_results(self) -> bool:
         return bool(self.counts.judged or self.findings or self.faults)
 

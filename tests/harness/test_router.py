@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pytest
 import torch
-from support import Judge, function
+from support import DEVICE, Judge, function
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
@@ -52,7 +52,13 @@ def test_a_correct_router_raises_no_alarm(name):
             "bias_in_weights",
             "the experts are right",
         ),
-        (("-torch.inf", "0"), GROUPED.replace(e_score_correction_bias="negative"), "budget", "takes experts"),
+        (
+            ("-torch.inf", "0"),
+            GROUPED.replace(e_score_correction_bias="negative"),
+            # The masked experts tie, and the mistake is named only if the tie is broken as in the reference.
+            "budget" if DEVICE == "cpu" else "groups_masked_with_zero",
+            "takes experts",
+        ),
         (
             (" if bias is None else members.topk(2).values.sum(2)", ""),
             GROUPED.replace(e_score_correction_bias="small"),

@@ -31,7 +31,6 @@ from moehunt.reports.records.extent import SHOWN_VALUES, SMALLEST_TILE, Conditio
 from moehunt.reports.records.findings import CAST, NONDETERMINISM, Failure
 from moehunt.reports.records.known import KnownFinding
 
-_FIXED_RISK, _MOST_RETRIES = 1e-4, 500  # of calling a flaky finding fixed when it is not
 _UNMEASURED_RETRIES = 66  # an entry may not say if it is flaky; one failure in ten gives 0.9^66 < 0.001
 _SEEDS = 4
 # How much larger an error may be, and still be the same bug's. On one case, only the order of sums varies.
@@ -303,7 +302,7 @@ class KnownBugs:
 def _retries(known: KnownFinding) -> int:
     """How many more passes show that the finding is fixed."""
     if known.extent:
-        return known.extent.rate.tries_to_rule_out(_FIXED_RISK, _MOST_RETRIES) if known.extent.rate else 0
+        return known.extent.rate.tries_to_rule_out() if known.extent.rate else 0
     return 0 if is_shipped(known) or (known.after and not known.flaky) else _UNMEASURED_RETRIES
 
 
