@@ -16,7 +16,7 @@ the [settings](settings.md). `python -m moehunt.harness` is the same as `moehunt
 | exit code | meaning |
 |---|---|
 | 0 | nothing was found |
-| 1 | there are findings, or no case could be judged |
+| 1 | there are findings, or the run [proved nothing](hunting.md#read-the-summary) |
 | 2 | wrong usage, bad input, or an internal error of moehunt |
 | 3 | a bisection was inconclusive |
 | 130 | interrupted with nothing found |
