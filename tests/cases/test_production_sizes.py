@@ -120,3 +120,8 @@ def test_probes_alternate_with_cases_and_all_run_before_the_last_example(example
     assert 4 * order[:last_probe].count(case) < (examples or 1000)  # each may lead to three follow-ups
     if examples in (None, 1000):
         assert order.index(case) == 2
+
+
+def test_the_retries_of_a_target_that_refuses_everything_end():
+    steering = Steering(space_of(GIVEN))
+    assert steering.nearer(SMALL.replace(routing="given", tokens=65539), 4) is None

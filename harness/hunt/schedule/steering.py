@@ -79,7 +79,9 @@ class Steering:
         """An accepted case, if possible of this `format`. Before there is one, a guess with round sizes."""
         if self._narrowest:
             return self._narrowest.get(format) or min(self._narrowest.values(), key=_width)
-        return self._space.nearest_valid(_ROUND_SIZES | {"dtype": ("bf16", "fp16", "fp32")[refusals - 1]})
+        return self._space.nearest_valid(
+            _ROUND_SIZES | {"dtype": ("bf16", "fp16", "fp32")[(refusals - 1) % 3]}
+        )
 
 
 def _width(case: Case) -> tuple[bool, int]:
