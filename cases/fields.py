@@ -9,6 +9,7 @@ from typing import Any, get_args
 import msgspec
 
 from moehunt.cases.case import DEFAULTS, FIELD_TABLE, FIELD_TYPES, SIZES, Case, FailureKind, Field
+from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.dtypes import short_name
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.ops import OPS
@@ -101,8 +102,9 @@ def parse_value(name: str, value: object) -> Any:
         if not is_number:
             raise InvalidInput(unknown(name, value, OPTIONS[name])) from error
         raise InvalidInput(f"{name} cannot be {value!r}: {str(error).replace('`', '').lower()}") from error
-    if name in VARIANTS and value not in OPTIONS[name]:
-        raise InvalidInput(unknown(name, value, drawn))
+    known = FAMILIES if name == "family" else drawn
+    if name in VARIANTS and value not in (*OPTIONS[name], *known):
+        raise InvalidInput(unknown(name, value, known))
     return value
 
 

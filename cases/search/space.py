@@ -70,6 +70,10 @@ class Space:
         self.options = OPTIONS | {
             name: limit for name, limit in limits.items() if name not in SIZES and isinstance(limit, tuple)
         }
+        # The sweep, the code paths and repairs use only the core families, unless the limits have none.
+        families = self.options["family"]
+        self.options["family"] = tuple(each for each in families if each in OPTIONS["family"]) or families
+        self.other_families = tuple(each for each in families if each not in self.options["family"])
         self._rules = (*self.extra_rules, *RULES)
         self._rules_of: dict[str, list[Rule]] = defaultdict(list)
         for rule in self._rules:

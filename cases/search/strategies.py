@@ -91,7 +91,13 @@ def _option(space: Space, name: str) -> st.SearchStrategy[Any]:
     default = space.simplest(name)
     others = [value for value in space.options[name] if value != default]
     if name == "family" and default is not None:
-        return _one_of([default, *others])
+        core = _one_of([default, *others])
+        rare = _one_of(space.other_families) if space.other_families else None
+        return (
+            st.sampled_from([*[core] * 7, rare]).flatmap(lambda strategy: strategy)
+            if rare is not None
+            else core
+        )
     if name in _RARE:
         others += 2 * [value for value in others if value not in _RARE[name]]
     weight = FIELDS[name].draw_weight if name in FIELDS else Field.draw_weight
@@ -140,7 +146,12 @@ def partial_cases(space: Space, *, gpu: bool = False) -> st.SearchStrategy[Value
 
     `Space.nearest_valid` turns a result into a valid case.
     """
-    options = {name: _option(space, name) for name, values in space.options.items() if len(values) > 1}
+    varied = [
+        name
+        for name, values in space.options.items()
+        if len(values) > 1 or (name == "family" and space.other_families)
+    ]
+    options = {name: _option(space, name) for name in varied}
     digit = st.sampled_from(range(_MOST_CHOICES))
     shapes = st.sampled_from([_USUAL] * 8 + [*_ONE_LARGE.values(), *(_ON_GPU.values() if gpu else ())])
 

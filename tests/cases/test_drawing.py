@@ -8,9 +8,10 @@ from itertools import islice
 import hypothesis
 import pytest
 
-from moehunt.cases.fields import flatten
+from moehunt.cases.checkpoints.families import CORE_FAMILIES, FAMILIES
+from moehunt.cases.fields import flatten, parse_value
 from moehunt.cases.search.constraints import validate
-from moehunt.cases.search.space import PLAIN_SIZES
+from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import Sweep
 from moehunt.harness.targets.signature import read_signature
@@ -130,3 +131,13 @@ def test_the_literals_of_imported_modules_do_not_change_what_a_seed_draws(tmp_pa
         for first in ("", "import literals\n")
     )
     assert without == with_literals
+
+
+def test_the_other_families_are_drawn_but_add_no_goals():
+    core, every = (
+        Space({"family": tuple(names), "routing": ("router",)}) for names in (CORE_FAMILIES, FAMILIES)
+    )
+    assert every.options == core.options
+    drawn = [partial["family"] for partial in islice(draw_partial_cases(every, 0), 120)]
+    assert 0 < sum(name not in CORE_FAMILIES for name in drawn) < 40
+    assert every.narrowed({"family": (parse_value("family", "step3p5"),)}).options["family"] == ("step3p5",)

@@ -187,6 +187,7 @@ def load(
 
 
 load.supports = {  # type: ignore[attr-defined]
+    "family": [name for name in FAMILIES if name in CONFIG_MAPPING_NAMES],
     "format": "unquantized",
     "knobs": {"experts_implementation": ["eager", "batched_mm", "grouped_mm"]},
 }
