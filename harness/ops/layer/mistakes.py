@@ -135,6 +135,12 @@ def _expert_mistakes(case: Case, problem: Problem) -> Iterator[_Variant]:
 
 
 def _quantization_mistakes(case: Case, problem: Problem) -> Iterator[_Variant]:
+    if problem.layer.experts[0].up.scheme.ue8m0:
+        changed = edits.with_projections(
+            problem, PROJECTIONS, lambda each: edits.with_scheme(each, ue8m0=False)
+        )
+        summary = "the inputs' scales are not rounded up to powers of two, as scale_fmt=ue8m0 asks"
+        yield _Variant("ignored:scale_fmt", summary, DROPPED, "quantizing", changed)
     right = case.input_quant
     others: tuple[InputQuant | None, ...] = (
         ("fp8_tensor", "fp8_token", None) if "fp8" in str(right) else (None,)
