@@ -125,6 +125,8 @@ def _read_config(checkpoint: Path, layer: int) -> Any:
         raise NotImplementedError(f"the adapter has no block for {model_type}")
     if quantization_settings(checkpoint, whole):
         raise NotImplementedError("the adapter loads unquantized checkpoints only")
+    if model_type == "dots3_note_text" and settings.get("n_routed_experts") == 1:
+        raise NotImplementedError("the config of Dots 3 Note asks for at least two experts")
     if "num_attention_heads" in settings:
         config = AutoConfig.for_model(**settings)
     else:  # a config of the MoE layer alone, whose hidden size need not fit the default attention
