@@ -11,8 +11,9 @@ from moehunt.cases.case import SIZES, Case
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.checkpoints.model_config import parse_config
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import Values, parse_value
+from moehunt.cases.fields import Values, active_options, parse_value
 from moehunt.cases.files import read_object
+from moehunt.cases.models.find import family_only_features, find_model
 from moehunt.cases.search.constraints import validate
 from moehunt.cases.shapes import MODEL_SHAPES
 
@@ -36,6 +37,8 @@ FORMATS: dict[str, Values] = {
     "mxfp4": _FOUR_BITS | {"format": "mxfp4", "group_size": 32},
 }
 
+MODEL_FORMAT = "model"  # the shape names a model, whose own quantization, routing and activation are timed
+
 _SOFTMAX: Values = {"family": "qwen3_moe", "renormalize": True}
 _GROUPED: Values = {
     "scoring_func": "sigmoid",
@@ -50,15 +53,18 @@ ROUTINGS: dict[str, Values] = {
     "skewed": _SOFTMAX | {"logit_values": "skewed"},
     "grouped": _GROUPED | {"family": "deepseek_v3"},  # without its shared expert
 }
+_MODEL_ROUTINGS: dict[str, Values] = {"even": {}, "skewed": {"logit_values": "skewed"}}
 
 
+# The format in which a plain function gets the same weights.
+_SAME_NUMBERS = {"packed_int": "int", "fp8_deepseek": "fp8"}
 _FIELDS = SIZES[1:]
 _LITERAL = re.compile(r"(?:\w+-)?(\d+)x(\d+)x(\d+)x(\d+)")
 _SHARDED = re.compile(r"(.+)-tp([1-9]\d*)")
 
 
 class Shape(NamedTuple):
-    """A layer's sizes."""
+    """A layer's sizes. Those of a whole model come with its family and its options."""
 
     name: str  # `find_shape` gives the same sizes for it, with no file at hand
     sizes: Values
@@ -98,11 +104,23 @@ class BenchConfig:
             if self.case.logit_values == "normal":
                 yield self.case.replace(routing="router")
             return
-        format = "int" if self.case.format == "packed_int" else self.case.format
-        plain = self.case.replace(family=None, format=format, scale_dtype=None)
+        if _needs_a_loader(self.case):
+            yield self.case  # every function refuses its family
+            return
+        format = _SAME_NUMBERS.get(self.case.format, self.case.format)
+        plain = self.case.replace(family=None, format=format, scale_dtype=None, left_unquantized=None)
         yield plain
         if not self.case.num_expert_group:
-            yield plain.replace(routing="given", renormalize=False)
+            yield plain.replace(
+                routing="given", renormalize=False, scoring_func="softmax", e_score_correction_bias=None
+            )
+
+
+def _needs_a_loader(case: Case) -> bool:
+    """Whether a function's arguments cannot hold the same layer as the checkpoint of `case`."""
+    family = FAMILIES[str(case.family)]
+    quantized_shared = case.weight_bits and case.shared_experts and case.left_unquantized != "shared"
+    return bool(quantized_shared or case.weight_scales == "tensor" or family_only_features(family))
 
 
 def cells(
@@ -116,12 +134,13 @@ def cells(
 
     Args:
         shapes: as `find_shape` takes them.
-        formats: keys of `FORMATS`.
+        formats: keys of `FORMATS`; or only `MODEL_FORMAT`, with shapes as `find_model` takes them.
         tokens: batch sizes.
         routings: keys of `ROUTINGS`.
         tp_size: each config is one of this many tensor-parallel ranks.
     """
-    found = [find_shape(each, tp_size) for each in shapes]
+    find = _model_shape if list(formats) == [MODEL_FORMAT] else find_shape
+    found = [find(each, tp_size) for each in shapes]
     counts = sorted(parse_value("tokens", each) for each in tokens)
     return list(dict.fromkeys(_config(*each) for each in product(formats, found, routings, counts)))
 
@@ -135,15 +154,16 @@ def parse_cell(text: str) -> BenchConfig:
 
 
 def _config(format: str, shape: Shape, routing: str, tokens: int) -> BenchConfig:
-    for what, value, known in (("format", format, FORMATS), ("routing", routing, ROUTINGS)):
+    formats, routings = ({format: {}}, _MODEL_ROUTINGS) if "family" in shape.sizes else (FORMATS, ROUTINGS)
+    for what, value, known in (("format", format, formats), ("routing", routing, routings)):
         if value not in known:
             raise InvalidInput(unknown(what, value, known))
     name = CellName(shape.name, format, tokens, routing)
-    case = Case(tokens=tokens, **shape.sizes, **FORMATS[format], **ROUTINGS[routing])
+    case = Case(tokens=tokens, **shape.sizes, **formats[format], **routings[routing])
     if not tokens:
         raise InvalidInput(f"{name}: there is nothing to time without a token")
     try:
-        validate(case.replace(family=None))
+        validate(case if format == MODEL_FORMAT else case.replace(family=None))
     except InvalidInput as error:
         raise InvalidInput(f"{name} is {error}") from error
     return BenchConfig(name, case)
@@ -163,6 +183,18 @@ def find_shape(text: str, tp_size: int = 1) -> Shape:
         )
     shard = sizes | {"intermediate": sizes["intermediate"] // tp_size}
     return Shape(name if tp_size == 1 else f"{name}-tp{tp_size}", shard)
+
+
+def _model_shape(text: str, tp_size: int) -> Shape:
+    """One of `tp_size` ranks of a model's layer, with its options. `text` may end in its own ranks."""
+    if (sharded := _SHARDED.fullmatch(text)) and not Path(text).exists():
+        text, tp_size = sharded[1], tp_size * int(sharded[2])
+    case = find_model(text).on_ranks(tp_size, 1).case
+    fields = {name: getattr(case, name) for name in _FIELDS} | active_options(case)
+    del fields["routing"]
+    if case.e_score_correction_bias:
+        fields["e_score_correction_bias"] = _GROUPED["e_score_correction_bias"]
+    return Shape(text if tp_size == 1 else f"{text}-tp{tp_size}", fields)
 
 
 def _is_name(text: str) -> bool:

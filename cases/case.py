@@ -140,10 +140,25 @@ class Case(
     knobs: dict[str, Knob] = field(default_factory=dict)  # the target's own choices, such as its tile
     op: Literal["layer", "router"] = "layer"  # what is computed; `moehunt.cases.ops` has a row for each
     scale_fmt: Literal["ue8m0"] | None = None  # fp8_group inputs' scales are rounded up to powers of two
+    # Set: the weights come from this seed and the inputs from `seed`, so that many cases can share one layer.
+    weights_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    local_experts: Count | None = None  # how many `expert_map` makes local; None: half of them
 
     def replace(self, **changes: Any) -> "Case":
         """A copy with the given fields changed."""
         return structs.replace(self, **changes)
+
+    @property
+    def without_inputs(self) -> "Case":
+        """Equal for the cases with a `weights_seed` that one loaded layer serves."""
+        return self.replace(
+            tokens=0,
+            seed=0,
+            routing="custom" if self.routing == "custom" else "logits",
+            logits_dtype="fp32",
+            hidden_values="normal",
+            logit_values="normal",
+        )
 
     @property
     def output_dtype(self) -> DType:
@@ -206,11 +221,13 @@ class Case(
 
 FIELD_TYPES = get_type_hints(Case, include_extras=True)
 SIZES = ("tokens", "experts", "top_k", "hidden", "intermediate")
-# The default of each option: every field but the sizes, the seed, the knobs and the op.
+# Set only by a hunt of one model. The search does not know them, so a case that it varies loses them.
+MODEL_ONLY = ("weights_seed", "local_experts")
+# The default of each option: every field but the sizes, the seed, the knobs, the op and `MODEL_ONLY`.
 DEFAULTS: dict[str, Any] = {
     each.name: each.default
     for each in structs.fields(Case)
-    if each.name not in (*SIZES, "seed", "knobs", "op")
+    if each.name not in (*SIZES, "seed", "knobs", "op", *MODEL_ONLY)
 }
 
 Stage = Literal["routing", "gate and up", "activation", "down", "combine", "quantizing", "loading"]
@@ -436,4 +453,6 @@ FIELD_TABLE = (
     Field("knobs", None, "other"),
     Field("op", None, "other"),  # never varied: a target's signature decides it
     _quantization("scale_fmt", stage="quantizing", requires=_DEEPSEEK_FP8, own_path=False),
+    Field("weights_seed", None, "other"),
+    Field("local_experts", "routing", "other"),
 )

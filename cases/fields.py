@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from moehunt.cases.case import DEFAULTS, FIELD_TABLE, FIELD_TYPES, SIZES, Case, FailureKind, Field
+from moehunt.cases.case import DEFAULTS, FIELD_TABLE, FIELD_TYPES, MODEL_ONLY, SIZES, Case, FailureKind, Field
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.dtypes import short_name
 from moehunt.cases.errors import InvalidInput, unknown
@@ -63,9 +63,10 @@ _FLAT = {*SIZES, "seed", *DEFAULTS}
 
 
 def flatten(case: Case) -> Values:
-    """The fields and the knobs of `case` in one mapping. Not the op: a knob may have that name."""
+    """The fields and knobs of `case` in one mapping. Not `op` or `MODEL_ONLY`: knobs may be so named."""
     values = msgspec.structs.asdict(case)
-    del values["op"]
+    for name in ("op", *MODEL_ONLY):
+        del values[name]
     return values.pop("knobs") | values  # type: ignore[no-any-return]
 
 

@@ -72,10 +72,17 @@ def reference_device(case: Case, device: str) -> str:
     return "cpu" if is_small else device
 
 
+def shared_layer(case: Case, device: str) -> StoredLayer:
+    """The weights of a case with a `weights_seed`. They do not depend on its inputs."""
+    case = case.without_inputs
+    return generate_layer(case, HashRng(str(case.weights_seed), reference_device(case, device)))
+
+
 def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = None) -> Problem:
     """The tensors of `case`, for a target on `device`. Given a `layer`, only the inputs are generated."""
     rng = HashRng(str(case.seed), reference_device(case, device))
-    layer = layer or generate_layer(case, rng)
+    if layer is None:
+        layer = generate_layer(case, rng) if case.weights_seed is None else shared_layer(case, device)
     logits = weights = ids = None
     if case.routing != "router":
         experts = case.experts + layer.spec.zero_experts
@@ -123,7 +130,7 @@ def _given_routing(case: Case, rng: HashRng, logits: Tensor) -> tuple[Tensor, Te
 def _expert_map(case: Case, rng: HashRng) -> Tensor | None:
     if case.expert_map is None:
         return None
-    local = -(-case.experts // 2)
+    local = min(case.local_experts or -(-case.experts // 2), case.experts)
     index = torch.arange(case.experts, device=rng.device)
     places = {
         "first": index,

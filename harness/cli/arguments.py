@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 _TARGET = "One that `moehunt targets` lists, or your own: file.py:name or package.module:name."
+MODEL = "a name such as kimi-k2, a config.json, or a folder or a hub id that has one."
 Target = Annotated[str, Argument(help=_TARGET)]
 TargetOption = Annotated[str, Option(help=_TARGET)]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes every GPU, if there is one.")]

@@ -14,7 +14,7 @@ from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.benchmark import Benchmark, Settings
 from moehunt.harness.bench.results import Results
-from moehunt.harness.cli.arguments import Device, Formats, Out, Python, Shapes, Tokens, Tp, listed
+from moehunt.harness.cli.arguments import MODEL, Device, Formats, Out, Python, Shapes, Tokens, Tp, listed
 from moehunt.harness.cli.running import exit_code
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.jobs import InternalError, TargetInfo, check_device_name
@@ -136,6 +136,7 @@ def command(
         ),
     ] = None,
     shape: Shapes = None,
+    model: Annotated[str | None, Option(help=f"In place of --shape and --format: {MODEL}")] = None,
     tp: Tp = 1,
     format: Formats = None,
     tokens: Tokens = None,
@@ -159,7 +160,10 @@ def command(
 
     --shape, --format, --tokens and --routing take several values, with commas between them or repeated.
     """
-
+    if model is not None:
+        if shape or format:
+            raise InvalidInput("--model decides the shape and the format; leave out --shape and --format")
+        shape, format = [model], [benchmarks.MODEL_FORMAT]
     chosen = benchmarks.cells(
         listed(shape) or benchmarks.DEFAULT_SHAPES,
         listed(format) or benchmarks.DEFAULT_FORMATS,

@@ -15,6 +15,7 @@ from moehunt.cases.captured.reading import read_dump
 from moehunt.cases.checkpoints.read import locate, read_layer
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
+from moehunt.harness.execute.kept_layer import KeptLayer
 from moehunt.harness.jobs import (
     REPEATED_CALLS,
     SECOND_CALL,
@@ -75,6 +76,7 @@ class CaseRunner:
         on_stage: Callable[[str | None], None] = lambda stage: None,
     ) -> None:
         self.targets, self._device, self.watch = targets, device, Watcher(device, on_stage)
+        self._kept = KeptLayer(device)
 
     @torch.no_grad()
     def run(self, job: CheckJob) -> Verdict:
@@ -102,6 +104,8 @@ class CaseRunner:
             return LayerOp(
                 job.case, replace(problem, target_device=dump.device) if job.captured.output else problem
             )
+        if job.case.weights_seed is not None and job.case.op == "layer" and not job.source:
+            return LayerOp(job.case, generate(job.case, self._device, layer=self._kept.weights(job.case)))
         return self._real_layer(job, job.source) if job.source else generate_op(job.case, self._device)
 
     def _real_layer(self, job: CheckJob, source: Source) -> Op:
@@ -169,7 +173,7 @@ class CaseRunner:
         if job.captured and job.captured.output:
             captured = _read_dump(job.captured.path).tensors["output"][_tokens(job.captured)]
             return _values(job, op, [{"output": captured}])
-        with target.bind(op, self.watch) as bound:
+        with self._kept.bind(target, op, self.watch) as bound:
             if job.case.damage:
                 return Verdict("failed", _accepted_corruption(job.case.damage))
             calls = GuardedCalls(bound, op, self.watch, padded)

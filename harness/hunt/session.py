@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from time import monotonic
 
 from moehunt import cases
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.models.find import Model
+from moehunt.cases.models.fit import Machine, fitted_layers
 from moehunt.cases.search.production import Device, describe_left_out, is_affordable, production_sizes
 from moehunt.cases.search.space import Space
 from moehunt.cases.shapes import LARGE_SIZES, peak_bytes
@@ -80,6 +82,24 @@ def hunt(
         return engine.execute(tasks, limits)
     shipped = (adapted(spaces, file) for file in shipped_cases())
     return explore(engine, spaces, limits, seed, list(shipped), first=list(runnable.values()))
+
+
+def hunt_model(engine: Engine, limits: Limits, seed: int, only: Sequence[str], model: Model) -> Events:
+    """A hunt of one model's layer. The functions take turns, since a worker keeps only one layer."""
+    spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
+    names = [each.name for each in engine.info.signatures]
+    machine = Machine(_device(engine), engine.info.memory // engine.pool.size)
+    layers, notes = fitted_layers(model, spaces, names, machine)
+    for note in notes:
+        engine.note(note)
+    started, shard = monotonic(), engine.run.shard or WHOLE
+    for done, (index, layer) in enumerate(layers.items()):
+        tasks = iter(sharded(shard, (Task(index, case) for case in layer.cases(seed))))
+        if limits.quick:  # no limit was asked for, so wait for each function's first verdicts
+            yield from engine.execute(islice(tasks, engine.pool.size), Limits())
+        examples = limits.examples and -(-limits.examples * (done + 1) // len(layers))
+        seconds = limits.seconds and (limits.seconds - (monotonic() - started)) / (len(layers) - done)
+        yield from engine.execute(tasks, Limits(examples, seconds))
 
 
 def shipped_cases() -> list[CaseFile]:

@@ -66,9 +66,8 @@ class LayerOp(Op):
     def next_call(self, *, new_weights: bool = False) -> Op:
         case = reseeded(self.case, -1)
         if new_weights:
-            return LayerOp(
-                self.case, dataclasses.replace(self.problem, layer=generate(case, self.device).layer)
-            )
+            layer = generate(case.replace(weights_seed=None), self.device).layer
+            return LayerOp(self.case, dataclasses.replace(self.problem, layer=layer))
         following = self._with_inputs_of(case)
         following._previous = self.problem
         return following
