@@ -13,6 +13,7 @@ from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.search.space import Space
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.adapters.transformers import blocks as transformers_blocks
+from moehunt.harness.adapters.transformers import model_types
 from moehunt.harness.adapters.transformers.blocks import load
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.hunt.baseline import SHIPPED
@@ -26,14 +27,21 @@ INTERFACE = read_signature(load, gpu=False)
 SIZES = {"tokens": 5, "experts": 4, "top_k": 2, "hidden": 24, "intermediate": 16}
 
 
-def case_of(family, **wish):
-    wish["family"] = family
+def case_of(family, **partial):
+    partial["family"] = family
     scores = {"scoring_func": "sqrtsoftplus"} if family == "deepseek_v4" else {}
-    return Space(INTERFACE.limits | {"family": (family,)}).nearest_valid(SIZES | scores | wish, wish)
+    return Space(INTERFACE.limits | {"family": (family,)}).nearest_valid(SIZES | scores | partial, partial)
 
 
 def judged(case):
     return CaseRunner([make_target(load, gpu=False)], "cpu").run(CheckJob(case, 0))
+
+
+def test_the_adapter_lists_every_family():
+    assert (model_types.CORE, model_types.CORE + model_types.OTHERS) == (list(CORE_FAMILIES), list(FAMILIES))
+    assert model_types.ALIASES == ALIASES
+    for name, family in FAMILIES.items():
+        assert model_types.HOLDERS.get(name, "model") + ".layers" == family.layers
 
 
 def written(folder, family="mixtral"):

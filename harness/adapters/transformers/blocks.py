@@ -14,14 +14,14 @@ from transformers import AutoConfig, PreTrainedConfig, conversion_mapping
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 from transformers.utils import logging
 
-from moehunt.cases.checkpoints.families import ALIASES, CORE_FAMILIES, FAMILIES
-from moehunt.cases.checkpoints.folder import quantization_settings
-from moehunt.cases.checkpoints.model_config import text_config
+from moehunt.harness.adapters.transformers.model_types import ALIASES, CORE, HOLDERS, OTHERS
 
 logging.disable_progress_bar()
 
 _ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
 _MOST_COPIED_GIB = 2  # by batched_mm, which would ask for hundreds on a real layer's batch
+_FAMILIES = [name for name in (*CORE, *OTHERS) if name in CONFIG_MAPPING_NAMES]
+_QUANTIZATION_FILES = ("quantize_config.json", "hf_quant_config.json")
 _PREFIXES = r"^(?:language_model\.model|model\.language_model|{})\.layers\."
 
 _GRANITE = {"block_sparse_moe": "MoE", "shared_mlp": "MLP"}
@@ -119,11 +119,15 @@ def _model_class(model_type: str) -> Any:
 
 def _read_config(checkpoint: Path, layer: int) -> Any:
     whole, _ = PreTrainedConfig.get_config_dict(checkpoint)  # it has a spelling of its own for infinity
-    settings = text_config(whole)
+    settings = dict(whole)
+    for name in ("thinker_config", "text_config", "llm_config", "language_config"):
+        nested = settings.pop(name, None) or {}
+        settings |= {key: value for key, value in nested.items() if value is not None or key not in settings}
     model_type = settings["model_type"] = ALIASES.get(settings["model_type"], settings["model_type"])
-    if model_type not in FAMILIES or model_type not in CONFIG_MAPPING_NAMES:
+    if model_type not in _FAMILIES:
         raise NotImplementedError(f"the adapter has no block for {model_type}")
-    if quantization_settings(checkpoint, whole):
+    has_side_file = any((checkpoint / name).exists() for name in _QUANTIZATION_FILES)
+    if has_side_file or settings.get("quantization_config") or settings.get("compression_config"):
         raise NotImplementedError("the adapter loads unquantized checkpoints only")
     if model_type == "dots3_note_text" and settings.get("n_routed_experts") == 1:
         raise NotImplementedError("the config of Dots 3 Note asks for at least two experts")
@@ -167,9 +171,7 @@ def load(
         dtype=dtype,
         experts_implementation=experts_implementation,
         attn_implementation="eager",
-        key_mapping={
-            _PREFIXES.format(FAMILIES[config.model_type].layers.removesuffix(".layers")): "model.layers."
-        },
+        key_mapping={_PREFIXES.format(HOLDERS.get(config.model_type, "model")): "model.layers."},
         use_safetensors=True,
         output_loading_info=True,
     )
@@ -179,7 +181,7 @@ def load(
     experts = next(module for name, module in modules.named_modules() if name.rpartition(".")[2] == "experts")
     # The known findings show this fault in the core families. The others have copies of the same router.
     is_grouped = any(getattr(each, "num_group", None) for each in modules.modules())
-    if is_grouped and experts.num_experts == 1 and config.model_type not in CORE_FAMILIES:
+    if is_grouped and experts.num_experts == 1 and config.model_type not in CORE:
         raise NotImplementedError("transformers takes the two best of each group, even of a single expert")
     if experts_implementation == "grouped_mm":
         _check_alignment(experts)
@@ -189,7 +191,7 @@ def load(
 
 
 load.supports = {  # type: ignore[attr-defined]
-    "family": [name for name in FAMILIES if name in CONFIG_MAPPING_NAMES],
+    "family": _FAMILIES,
     "format": "unquantized",
     "knobs": {"experts_implementation": ["eager", "batched_mm", "grouped_mm"]},
 }
