@@ -40,5 +40,5 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_benchmark_update_machine_info(machine_info):
-    """A comparison with a saved run then warns of another card."""
+    """A comparison with a saved run then warns of another GPU."""
     machine_info["gpu"] = torch.cuda.get_device_name() if ON_GPU else None

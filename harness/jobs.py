@@ -163,7 +163,7 @@ class Verdict:
     proven_options: frozenset[str] = frozenset()
     rounding: Rounding | None = None
     hint: Rounding | None = None  # `rounding`, completed from the nearest hint for steps that this case lacks
-    unread: bool = False  # the case could show its rounding, but no profile fits
+    rounding_unidentified: bool = False  # the case could show its rounding, but no profile fits
     seconds: float = field(default=0.0, compare=False)  # of the longest call into the target
 
     @property
@@ -182,7 +182,6 @@ class CheckJob(CaseJob[Verdict]):
     options_to_prove: frozenset[str] = frozenset()  # options for which to see if ignoring them would fail
     rounding: RoundingQuery | None = None
     captured: Captured | None = None
-    second_call: bool = True  # also call it again with the same shapes and new values
 
 
 @dataclass(frozen=True)

@@ -181,7 +181,7 @@ def _outcome_text(verdict: Verdict) -> str:
         ratio = f" ({failure.error_ratio:,.1f}x)" if failure.error_ratio else ""
         return f"fails in another way: {failure.summary}{ratio}"
     if verdict.outcome == "passed":
-        return "passes, but its rounding is not identified" if verdict.unread else "passes"
+        return "passes, but its rounding is not identified" if verdict.rounding_unidentified else "passes"
     return (
         f"is refused: {verdict.refusal}" if verdict.refusal else "has an error budget larger than its output"
     )

@@ -41,7 +41,18 @@ _COMMANDS_OF = {
     "workers": (*_SEARCHING, "faults"),
     "timeout": (*_SEARCHING, "replay", "check"),
 }
-_COMMANDS = (*_SEARCHING, "check", "accept", "faults", "replay", "bench", "tune", "report", "targets")
+_COMMANDS = (
+    *_SEARCHING,
+    "check",
+    "accept",
+    "faults",
+    "replay",
+    "bench",
+    "tune",
+    "report",
+    "targets",
+    "describe",
+)
 _PER_TARGET = ("python", "contract", "known", "cases", "only")
 _LIMITS = {"examples", "time"}
 _ENTRY_KEYS = ("target", "finding", *KnownFinding.__struct_fields__)

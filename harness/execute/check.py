@@ -180,7 +180,7 @@ class CaseRunner:
             for outputs in calls.repeated(atomics=atomics):
                 verdict = _values(job, op, outputs)
             latest = op
-            if job.second_call and job.case.tokens and not job.captured:
+            if job.case.tokens and not job.captured:
                 latest = op.next_call()
                 with _reported_as(
                     SECOND_CALL, "the first call passes; a second has the same shapes and new values"
@@ -197,7 +197,10 @@ class CaseRunner:
             )
         if report:
             verdict = replace(
-                verdict, rounding=report.rounding, hint=report.hint, unread=report.rounding is None
+                verdict,
+                rounding=report.rounding,
+                hint=report.hint,
+                rounding_unidentified=report.rounding is None,
             )
         if report and report.failure:
             verdict = replace(verdict, outcome="failed", failure=report.failure)

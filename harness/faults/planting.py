@@ -37,7 +37,7 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def catalog() -> dict[str, Fault]:
-    files = sorted((_HERE / "catalog").glob("*.toml"), key=lambda path: (path.stem != "founding", path))
+    files = sorted((_HERE / "catalog").glob("*.toml"), key=lambda path: (path.stem != "basic", path))
     return {
         name: fault
         for file in files

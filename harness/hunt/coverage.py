@@ -159,7 +159,7 @@ class FunctionCoverage:
             elif verdict.outcome in ("passed", "inconclusive") and verdict.rounding is None:
                 if signature.atomics:
                     result.unchecked_pins[task.path] = "atomics"
-                elif task.pinned.rounds is not None or verdict.unread:
+                elif task.pinned.rounds is not None or verdict.rounding_unidentified:
                     result.unchecked_pins[task.path] = "unreadable"
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from math import inf
@@ -23,6 +23,7 @@ from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
 from moehunt.harness.hunt.schedule.steering import Steering
 from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.attempts import OutOfTime
+from moehunt.harness.hunt.triage.conditions import is_large
 from moehunt.harness.hunt.triage.triage import Triage
 from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, INCONCLUSIVE_REASON, CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool, Result
@@ -40,6 +41,8 @@ _MAX_FOLLOW_UPS = 3  # cases derived, one from the other, from a case that faile
 # and to finishing the calls and the investigations under way. The rest is for starting Python and the report.
 _FREE_START, _LAST_CALLS, _OVERTIME = 3, 3, 7
 _TRIAGE_SHARE = 0.5
+# A small case is taken to be stuck after these seconds, a third of the run, and thrice its slowest call.
+_STUCK_SECONDS, _STUCK_FACTOR = 10, 3
 # Of a known finding's outcomes in several functions, the last of these is recorded.
 _OUTCOMES = ("refused", "passed", "inconclusive", "failed_otherwise", "failed")
 
@@ -89,6 +92,7 @@ class Engine:
         self._events: deque[Event] = deque()
         self._coverage, self._hints = Coverage(run), RoundingHints()
         self._should_triage, ids = should_triage, [known.id for known in baseline.known]
+        self._longest = 0.0  # seconds, of a call that did not fail
         self._triage = Triage(
             pool, self.spaces, run.counts, self._save, self._events.append, self._follow_up, ids
         )
@@ -142,6 +146,7 @@ class Engine:
         deadline = started + seconds - (0 if limits.quick else max(self.run.seconds - _FREE_START, 0))
         clock.start(deadline + _OVERTIME, max(_TRIAGE_SHARE * seconds, _OVERTIME))
         is_repeatable, overlap = limits.examples is not None or limits.seconds is None, 0
+        began: dict[Future[Result[CheckJob]], float] = {}
         try:
             while not (reason := self._stop_reason(limits, unjudged)):
                 has_verdict = bool(self.run.counts.judged or self.run.counts.refused)
@@ -172,6 +177,7 @@ class Engine:
                 awaited: list[Future[Any]] = [future for _, future in next_up]
                 awaited += () if is_repeatable and in_flight else triage.investigations
                 wait(awaited, min(end - monotonic(), 0.25), FIRST_COMPLETED)
+                began = {each: began.get(each, monotonic()) for _, each in in_flight if each.running()}
                 for task, future in [each for each in next_up if each[1].done()][:1]:
                     in_flight.remove((task, future))
                     unjudged = 0 if future.result().verdict.is_judged else unjudged + 1
@@ -183,10 +189,14 @@ class Engine:
                 if is_due or not is_repeatable:
                     yield from self._collect(until_done=is_repeatable)
             self.run.stopped_by = reason or "done"
-            for _, future in in_flight:
-                future.cancel()
-            if reason == "time":
+            for task, future in in_flight:
+                if task.counted or reason != "examples":
+                    future.cancel()
+            if reason == "examples":
+                self._finish_uncounted(in_flight)
+            elif reason == "time":
                 self._finish_calls(in_flight, min(monotonic() + _LAST_CALLS, clock.deadline))
+                self._note_stuck_calls(in_flight, began, seconds)
             yield from self._collect(until_done=True)
         finally:
             for _, future in in_flight:
@@ -267,7 +277,27 @@ class Engine:
             cases = counted(len(cut), "case")
             self.note(f"the time limit cut off {cases}, neither passed nor hung: {describe(cut[0])}")
 
+    def _finish_uncounted(self, in_flight: _InFlight) -> None:
+        """Saved cases and a known finding's neighbors are checked, however few examples were asked for."""
+        for task, future in in_flight:
+            if not task.counted:
+                self._process(task, future.result())
+        neighbors = [task for task in self._follow_ups if not task.counted]
+        for task, future in [(task, self._submit(task)) for task in neighbors]:
+            self._process(task, future.result())
+
+    def _note_stuck_calls(
+        self, in_flight: _InFlight, began: Mapping[Future[Result[CheckJob]], float], seconds: float
+    ) -> None:
+        """The time limit may come before --timeout does. A hang must not pass for that."""
+        suspicious = max(_STUCK_SECONDS, seconds / _STUCK_FACTOR, _STUCK_FACTOR * self._longest)
+        for task, future in in_flight:
+            running = 0 if future.done() else monotonic() - began.get(future, inf)
+            if running > suspicious and not task.known and not is_large(task.case):
+                self.run.stuck = self.run.stuck or task.case
+
     def _process(self, task: Task, result: Result[CheckJob]) -> None:
+        self._longest = max(self._longest, 0 if result.verdict.failure else result.seconds)
         self._record(task, result.verdict)
         self._hints.learn(result.job, result.verdict)
         self._steer(task, result.verdict)
@@ -345,7 +375,7 @@ class Engine:
             self._events.append(CaseFinished(task, verdict, structs.replace(self.run.counts)))
             return
         self.run.counts.probes += 1
-        if task.path and (verdict.rounding is not None or verdict.unread):
+        if task.path and (verdict.rounding is not None or verdict.rounding_unidentified):
             self.run.roundings[self._path_name(task)] = verdict.rounding
         self._events.append(ProbeFinished(task, verdict, structs.replace(self.run.counts)))
 

@@ -24,7 +24,7 @@ class RoundingHints:
 
     def learn(self, job: CheckJob, verdict: Verdict) -> None:
         by_format, by_dtype = _keys(job)
-        self._unidentified[by_format] += verdict.unread
+        self._unidentified[by_format] += verdict.rounding_unidentified
         if (hint := verdict.hint) is not None:
             for key in (by_format, by_dtype):
                 self._recent[key] = [hint, *(each for each in self._recent[key] if each != hint)][:_KEPT]

@@ -14,7 +14,7 @@ from moehunt.harness.hunt.baseline import MISSING_SITE, refusal_of_pinned_path
 from moehunt.harness.hunt.engine import Engine
 from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.dedupe import is_as_recorded
-from moehunt.harness.hunt.triage.investigation import FLAKY_TRIES
+from moehunt.harness.hunt.triage.known import UNMEASURED_RETRIES
 from moehunt.harness.jobs import (
     Captured,
     CheckJob,
@@ -26,7 +26,7 @@ from moehunt.harness.jobs import (
     Verdict,
 )
 from moehunt.harness.workers.pool import Result
-from moehunt.reports.records.findings import CaseFile, Failure
+from moehunt.reports.records.findings import NONDETERMINISM, CaseFile, Failure
 from moehunt.reports.records.run import Recheck
 
 _WORST_FIRST = ("failed", "passed", "inconclusive", "refused")
@@ -57,7 +57,8 @@ def tries(saved: CaseFile) -> int:
     """How often the case must pass to count as fixed."""
     if saved.extent and saved.extent.rate:
         return saved.extent.rate.tries_to_rule_out()
-    return 2 * FLAKY_TRIES if saved.flaky else 1
+    is_race = saved.failure is not None and saved.failure.kind == NONDETERMINISM
+    return UNMEASURED_RETRIES if saved.flaky or is_race else 1
 
 
 def fails_as_saved(saved: CaseFile, verdict: Verdict) -> bool:
@@ -94,6 +95,12 @@ def worst_verdict(engine: Engine, saved: CaseFile, *, confirm: bool) -> tuple[Ve
     for each in results:
         engine.functions.add(Task(each.job.function_index, saved.case), each.verdict)
     worst = min(results, key=lambda each: _WORST_FIRST.index(each.verdict.outcome), default=None)
+    if worst and worst.verdict.outcome == "passed" and saved.extent:  # another function's pass is no fix
+        names, unjudged = saved.extent.functions, (each for each in results if not each.verdict.is_judged)
+        worst = next(
+            (each for each in unjudged if engine.info.signatures[each.job.function_index].name in names),
+            worst,
+        )
     if worst and worst.verdict.outcome != "refused":
         return worst.verdict, worst.job
     refusal = worst.verdict.refusal if worst else str(engine.spaces[-1].why_unsupported(saved.case))
@@ -123,7 +130,7 @@ def _run(engine: Engine, saved: CaseFile, index: int, confirm: bool) -> Result[C
 def dump_jobs(engine: Engine, case: Case, captured: Captured) -> Iterator[CheckJob | str]:
     """For each plain function: the job that calls it on the dump `captured`, or why it rejects `case`."""
     if all(signature.is_loader for signature in engine.info.signatures):
-        raise InvalidInput(f"target {engine.pool.target} loads checkpoints; a dump needs a plain function")
+        raise InvalidInput(f"target {engine.pool.target} loads checkpoints; a captured call needs a function")
     for index, (signature, space) in enumerate(zip(engine.info.signatures, engine.spaces, strict=True)):
         if signature.is_loader:
             continue

@@ -18,7 +18,7 @@ from moehunt.harness.config.options import RunOptions, parse_only
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Events, Limits
 from moehunt.harness.hunt.events import ProbeFinished, TaskFinished
-from moehunt.harness.hunt.replay import lack_of_memory
+from moehunt.harness.hunt.replay import lack_of_memory, tries
 from moehunt.harness.hunt.schedule import quick
 from moehunt.harness.hunt.schedule.order import Schedule, among
 from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of, sharded
@@ -79,9 +79,16 @@ def hunt(
         engine.note(f"{len(skipped)} of --cases not run, {skipped[0]} first: `moehunt replay` says why")
     if large:
         tasks = shard_of(engine.run.shard or WHOLE, list(large_tasks(engine, spaces, seed)), "large cases")
-        return engine.execute(tasks, limits)
+        return engine.execute(chain(engine.known_tasks(), tasks), limits)
     shipped = (adapted(spaces, file) for file in shipped_cases())
-    return explore(engine, spaces, limits, seed, list(shipped), first=list(runnable.values()))
+    return explore(
+        engine,
+        spaces,
+        limits,
+        seed,
+        list(shipped),
+        first=[each for each in runnable.values() for _ in range(tries(each))],
+    )
 
 
 def hunt_model(engine: Engine, limits: Limits, seed: int, only: Sequence[str], model: Model) -> Events:

@@ -65,7 +65,7 @@ def assert_correct(target: Target, case: Case, /, *, device: str = "auto") -> No
     __tracebackhide__ = True
     from moehunt.harness.testing import judging
 
-    if message := judging.complaint(target, case, device):
+    if message := judging.failure_message(target, case, device):
         raise AssertionError(message)
 
 

@@ -15,7 +15,7 @@ from moehunt.harness.hunt.tasks import narrowed
 from moehunt.harness.testing.local import device_named, functions_of
 from moehunt.harness.testing.naming import Target
 
-# Hypothesis shrinks towards the start of a list, and a wish's lists start with usual sizes. So each size
+# Hypothesis shrinks towards the start of a list, and the drawn lists start with usual sizes. So each size
 # also draws a cap, which is mostly none.
 _CAPS = (1, 2, 3, 4, 8, 16, *[None] * 58)
 
@@ -31,12 +31,12 @@ def cases(target: Target | None, device: str, only: Mapping[str, Any]) -> st.Sea
 
 
 def _cases_in(space: Space, *, gpu: bool) -> st.SearchStrategy[Case]:
-    wished, caps = partial_cases(space, gpu=gpu), st.sampled_from(_CAPS)
+    partials, caps = partial_cases(space, gpu=gpu), st.sampled_from(_CAPS)
 
     @st.composite
     def cases(draw: st.DrawFn) -> Case:
-        wish = draw(wished)
-        capped = {name: min(wish[name], draw(caps) or wish[name]) for name in SIZES}
-        return space.nearest_valid(wish | capped) or reject()
+        partial = draw(partials)
+        capped = {name: min(partial[name], draw(caps) or partial[name]) for name in SIZES}
+        return space.nearest_valid(partial | capped) or reject()
 
     return cases()

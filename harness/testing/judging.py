@@ -32,7 +32,7 @@ from moehunt.reports.records.findings import Failure
 _COMPILED_WITHOUT_GPU = re.compile(r"active drivers|cannot be accessed from Triton")
 
 
-def complaint(target: Target, case: Case, device: str) -> str | None:
+def failure_message(target: Target, case: Case, device: str) -> str | None:
     """The failure message for the case, or None if it passed."""
     case, device = valid_case(case), device_named(device)
     functions = functions_of(target, device)

@@ -35,6 +35,7 @@ from moehunt.reports.render.text import counted
 
 _KILLS_TO_BLAME = 3  # in a row on one case; fewer may come from a person, a scheduler or a lack of memory
 _TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
+_SLOWEST_SLOTS = 2000  # a second, for a Python loop over the tokens
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
 _SLOWEST_LOADING = 2e6  # weights a second, for a loader that repacks them on a busy core
 _TIMEOUT_FACTOR, _MIN_TIMEOUT = 20, 2.0  # once a target has hung, the timeout follows its longest call so far
@@ -230,6 +231,7 @@ class Pool:
             timeout = min(timeout, max(_MIN_TIMEOUT, _TIMEOUT_FACTOR * self._longest))
         flops = (case.tokens * case.top_k + case.experts) * case.hidden * case.intermediate * 6
         weights = 3 * case.experts * case.hidden * case.intermediate
+        timeout += case.tokens * case.top_k // _SLOWEST_SLOTS
         return timeout + (weights // _SLOWEST_LOADING if self.on_gpu else flops // _SLOWEST_FLOPS)
 
     def _end_workers(self) -> None:

@@ -120,6 +120,7 @@ class Run(Struct, kw_only=True):
     only: list[str] = field(default_factory=list)  # the KEY=VALUE filters that narrowed it
     seconds: float = 0.0
     stopped_by: StopReason = "done"
+    stuck: Case | None = None  # its call seemed to hang, but the time was up before --timeout
     sweep_finished: bool | None = None  # every pair of options was tried; None: the run has no sweep
     environment: dict[str, str] = field(default_factory=dict)
     counts: Counts = field(default_factory=Counts)
@@ -160,6 +161,10 @@ class Run(Struct, kw_only=True):
             return "the run ended with an error"
         if self.found_a_problem:
             return None
+        if self.stuck:
+            return "a call seemed to hang when the time was up; raise --time or lower --timeout"
+        if self.stopped_by == "interrupt" and self.shard and self.counts.judged:
+            return "the shard was interrupted"
         if self.faults:
             return None if any(fault.planted for fault in self.faults) else "no fault could be planted"
         timed = {timing.target for timing in self.timings if timing.outcome == "timed"}

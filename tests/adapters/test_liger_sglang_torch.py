@@ -35,7 +35,7 @@ def test_torch_takes_any_width_in_any_layout(orders):
 
 @needs("sglang")
 @pytest.mark.parametrize(
-    ("function", "wish"),
+    ("function", "partial"),
     [
         ("unquantized", {"routing": "logits", "routed_scaling_factor": 2.5, "expert_map": "scattered"}),
         ("swigluoai", {"w1_bias": True}),
@@ -44,10 +44,17 @@ def test_torch_takes_any_width_in_any_layout(orders):
         ("integer_weights", {"weight_bits": 4, "weight_scales": "group", "zero_points": True}),
     ],
 )
-def test_sglang_passes(function, wish):
+def test_sglang_passes(function, partial):
     judge = judges("sglang")[function]
-    wish = wish | {"dtype": "bf16", "tokens": 4, "experts": 4, "top_k": 2, "hidden": 64, "intermediate": 64}
-    assert judge(judge.space.nearest_valid(wish, wish)).outcome == "passed"
+    partial = partial | {
+        "dtype": "bf16",
+        "tokens": 4,
+        "experts": 4,
+        "top_k": 2,
+        "hidden": 64,
+        "intermediate": 64,
+    }
+    assert judge(judge.space.nearest_valid(partial, partial)).outcome == "passed"
 
 
 @needs("sglang")

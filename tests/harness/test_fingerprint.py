@@ -70,7 +70,7 @@ def test_a_cast_to_the_dtype_that_routing_came_in_is_no_finding():
 def test_a_rounding_that_matches_no_candidate_is_not_identified():
     odd = ("linear(h, w2", "linear((h * 3).bfloat16().float() / 3, w2")
     verdict = Judge(function("in_fp32", odd))(BF16)
-    assert (verdict.outcome, verdict.unread, verdict.rounding) == ("passed", True, None)
+    assert (verdict.outcome, verdict.rounding_unidentified, verdict.rounding) == ("passed", True, None)
 
 
 def test_a_pin_makes_a_lost_rounding_a_finding():

@@ -340,3 +340,21 @@ def test_bad_input_gets_one_line(tmp_path, arguments, words):
     (tmp_path / "broken.py").write_text("import no_such_module")
     assert moehunt(tmp_path, *arguments).is_one_line_error(*words)
     assert not (tmp_path / ".moehunt").exists()
+
+
+def test_a_call_that_is_stuck_when_the_time_is_up_makes_the_run_red(tmp_path, monkeypatch):
+    for name, value in {"_LAST_CALLS": 0, "_FREE_START": 600, "_STUCK_SECONDS": 0}.items():
+        monkeypatch.setattr(engine_module, name, value)
+    write_target(tmp_path, first("__import__('time').sleep(3600 * (len(hidden_states) == 3))"))
+    options = RunOptions(
+        target=f"{tmp_path}/kernel.py:minimal", workers=1, timeout=3600, out=tmp_path / "run"
+    )
+    passing, stuck = (SMALL.replace(routing="given", tokens=tokens) for tokens in (2, 3))
+    with session.open_engine("hunt", options, Baseline(), 1) as engine:
+        engine.work([Task(0, passing)], Limits())
+        assert not engine.run.failed
+        engine._longest = 0  # a busy machine makes it anything
+        engine.work([Task(0, stuck)], Limits(seconds=3))
+        list(engine.finish())
+    assert (engine.run.stuck, engine.run.findings, engine.run.failed) == (stuck, [], True)
+    assert "seemed to hang" in engine.run.why_unproven

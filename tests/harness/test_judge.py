@@ -258,12 +258,12 @@ def test_a_refusal_is_not_a_pass():
     assert (verdict.outcome, verdict.refusal) == ("refused", "not yet")
 
 
-@pytest.mark.parametrize(("limit", "powered"), [(0.5, {"swiglu_limit"}), (1000.0, set())])
-def test_a_case_covers_an_option_only_if_ignoring_it_would_fail(limit, powered):
+@pytest.mark.parametrize(("limit", "proven"), [(0.5, {"swiglu_limit"}), (1000.0, set())])
+def test_a_case_covers_an_option_only_if_ignoring_it_would_fail(limit, proven):
     verdict = Judge(function("in_fp32"))(
         SMALL.replace(swiglu_limit=limit), options_to_prove=frozenset(["swiglu_limit"])
     )
-    assert verdict.proven_options == powered
+    assert verdict.proven_options == proven
 
 
 def claiming(claim, *edits):

@@ -20,6 +20,7 @@ from moehunt.harness.config.table import known_from
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Engine, Limits
+from moehunt.harness.hunt.replay import worst_verdict
 from moehunt.harness.hunt.tasks import Task, adapted, supporting_functions
 from moehunt.harness.hunt.triage import conditions
 from moehunt.harness.jobs import TargetInfo
@@ -357,3 +358,31 @@ def test_every_mistake_of_the_first_release_migrates_to_the_code_that_the_judge_
 
 def test_a_sentence_that_no_release_wrote_matches_only_itself():
     assert mistake_code_of_v1("the clamp has no effect") == "the clamp has no effect"
+
+
+def engine_for(hunts, *functions):
+    run = Run(command="hunt", target="layer", started=datetime.now(UTC))
+    return Engine(LocalPool(*functions), run, hunts.folder / "next", Baseline(known=hunts.known))
+
+
+def test_with_no_time_left_a_small_known_error_does_not_excuse_zeros(hunts):
+    hunts.accept(layer_with(("always", "5%")), PLAIN)
+    engine = engine_for(hunts, layer_with(("always", "5%"), ("long", "zeros")))
+    engine.work(engine.known_tasks(), Limits())  # its end stops triage's clock
+    task = Task(0, PLAIN.replace(tokens=50))
+    engine._process(task, engine._submit(task).result())
+    list(engine.finish())
+    assert [each.case.tokens for each in engine.run.new_findings] == [50]
+
+
+def test_a_function_that_now_refuses_its_findings_case_is_not_fixed(hunts):
+    def refusing(hidden_states, w1, w2, topk_weights, topk_ids, activation):
+        raise NotImplementedError("no longer")
+
+    wrong = layer_with(("always", "30%"))
+    for each in (wrong, refusing):
+        each.__name__ = each.__qualname__ = "second"
+    finding = hunts.accept((layer_with(), wrong), PLAIN)
+    saved = load_case(finding_path(hunts.folder, finding.id))
+    verdict, _ = worst_verdict(engine_for(hunts, layer_with(), refusing), saved, confirm=False)
+    assert verdict.outcome == "refused"

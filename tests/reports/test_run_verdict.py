@@ -156,7 +156,7 @@ def test_parameters_and_claims_that_no_case_reached_are_named():
         (
             [plain],
             "cpu",
-            replace(PASSED, unread=True),
+            replace(PASSED, rounding_unidentified=True),
             "on 1 code path: the rounding could not be identified",
         ),
         ([plain], "cpu", INCONCLUSIVE, "on 1 code path: the rounding could not be identified"),

@@ -31,7 +31,7 @@ from moehunt.reports.records.extent import SHOWN_VALUES, SMALLEST_TILE, Conditio
 from moehunt.reports.records.findings import CAST, NONDETERMINISM, Failure
 from moehunt.reports.records.known import KnownFinding
 
-_UNMEASURED_RETRIES = 66  # an entry may not say if it is flaky; one failure in ten gives 0.9^66 < 0.001
+UNMEASURED_RETRIES = 66  # an entry may not say if it is flaky; one failure in ten gives 0.9^66 < 0.001
 _SEEDS = 4
 # How much larger an error may be, and still be the same bug's. On one case, only the order of sums varies.
 # From case to case, a wrong factor keeps its size; other errors were seen to vary by less than this.
@@ -96,8 +96,11 @@ class KnownBugs:
             return verdict, f"its error has grown from {before:.3g} to {now:.3g} times the budget"
         if not self._may_be_in(known, attempt.job.function_index):
             return verdict, f"it now fails in {self._names[attempt.job.function_index]} too"
-        if rate and not passes and not runner.is_flaky_too(attempt, failure, rate):
-            return verdict, "it was flaky, and now fails every time"
+        try:
+            if rate and not passes and not runner.is_flaky_too(attempt, failure, rate):
+                return verdict, "it was flaky, and now fails every time"
+        except OutOfTime:
+            self.unverified.add(known.id)
         self.add(known, attempt, failure, rate)
         return verdict, None
 
@@ -158,7 +161,10 @@ class KnownBugs:
                         if rest and self.excusing(other, rest, (), [*without, bug.known.id]):
                             return bug
                 except OutOfTime:
-                    if can_cause(bug.failure, failure, attempt.case) or bug.rate:
+                    is_grossly_worse = (
+                        (failure.relative_error or 0) > GROSS_ERROR > (bug.failure.relative_error or inf)
+                    )
+                    if bug.rate or (can_cause(bug.failure, failure, attempt.case) and not is_grossly_worse):
                         self.unverified.add(bug.known.id)
                         if is_shipped(bug.known) or all(c.is_met_by(attempt.case) for c in bug.conditions):
                             return bug
@@ -303,7 +309,7 @@ def _retries(known: KnownFinding) -> int:
     """How many more passes show that the finding is fixed."""
     if known.extent:
         return known.extent.rate.tries_to_rule_out() if known.extent.rate else 0
-    return 0 if is_shipped(known) or (known.after and not known.flaky) else _UNMEASURED_RETRIES
+    return 0 if is_shipped(known) or (known.after and not known.flaky) else UNMEASURED_RETRIES
 
 
 def _with_value(runner: AttemptRunner, attempt: Attempt, name: str, value: Any) -> Attempt | None:

@@ -75,6 +75,7 @@ class Triage:
         self._save, self._emit, self._follow_up = save, emit, follow_up
         self._seen = Deduplicator(lambda failure: AttemptRunner(self.clock, spaces, failure))
         self._waiting: deque[_Failed] = deque()
+        self._has_raised = False
         self._running: dict[Symptom, tuple[Future[None], Investigation, _Failed]] = {}
 
     @property
@@ -95,10 +96,12 @@ class Triage:
         """Make findings of the investigations that have ended. With `wait`, of the oldest, once it has."""
         ended = [symptom for symptom, (future, _, _) in self._running.items() if wait or future.done()]
         for symptom in ended[: 1 if wait else None]:
-            error = self._running[symptom][0].exception()
-            _, found, failed = self._running.pop(symptom)
+            future, found, failed = self._running[symptom]
+            error = future.exception()
             self._conclude(found, failed, is_finished=error is None)
-            if error and not isinstance(error, OutOfTime):
+            del self._running[symptom]  # only now, so that Ctrl-C loses none
+            if error and not isinstance(error, OutOfTime) and not self._has_raised:
+                self._has_raised = True  # it ends the run, which must still keep the other findings
                 raise error
         if ended:
             self._attribute_waiting()
@@ -174,7 +177,8 @@ class Triage:
         for bug in (
             self.known.with_cast_in(failure.stage, smallest) if failure.kind == CAST and extent else ()
         ):
-            if bug.runner.symptom != symptom_of(failure):
+            accepted = str(bug.known.failure.rounds or bug.known.failure.code)
+            if bug.runner.symptom != symptom_of(failure) and _cast_format(failure) in accepted:
                 self.known.add(bug.known, smallest, failure, extent=extent)
                 return self._seen_again(bug.known.id)
         finding = Finding(
@@ -221,6 +225,11 @@ class Triage:
         chosen, space = usable[job.case.seed % len(usable)], self.search_spaces[job.function_index]
         value = min(chosen.passing_above) if chosen.passing_above else chosen.passing[0]
         return space.nearest_valid(flatten(job.case) | {chosen.name: value}, [chosen.name])
+
+
+def _cast_format(failure: Failure) -> str:
+    """Empty if the failure's code names none."""
+    return failure.code.rpartition(":")[2] if failure.code.startswith("cast:") else ""
 
 
 def _new_id(finding: Finding, taken: Collection[str]) -> str:
