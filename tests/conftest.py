@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moehunt.cases.search import production
 from moehunt.kernels.interpreter import enable
 
 if not torch.cuda.is_available():
@@ -13,6 +14,13 @@ torch.set_num_threads(1)  # the tensors are small, and threads that wait for a b
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cheap_sizes(monkeypatch):
+    """For hunts that are not about sizes: those of production would take most of their time."""
+    for device in ("cpu", "interpreter"):
+        monkeypatch.setitem(production._LIMITS, device, production._Seconds(0.05, 0.1, 0.1))
 
 
 def pytest_runtest_setup(item):

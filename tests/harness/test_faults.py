@@ -10,6 +10,7 @@ from moehunt.harness.faults.planting import COPY, catalog, plant
 from moehunt.harness.hunt.session import SAVED_CASES
 from moehunt.reports.records.findings import load_case
 
+pytestmark = pytest.mark.usefixtures("cheap_sizes")
 FAULTS = catalog()
 
 
@@ -33,7 +34,7 @@ def test_no_patch_is_caught_merely_for_using_a_name_that_is_gone(tmp_path):
 
 def test_the_faults_with_an_expected_kind_are_caught_and_diagnosed(tmp_path):
     kinds = {name: fault.kind for name, fault in FAULTS.items() if fault.kind}
-    ran = moehunt(tmp_path, "faults", *kinds, "--seed", 1)
+    ran = moehunt(tmp_path, "faults", *kinds, "--seed", 1, "--workers", 1)
     assert ran.code == 0, ran
     assert {each.name: each.finding.failure.kind for each in ran.run.faults} == kinds
     assert sorted(kinds.values()) == ["cast", "dropped option", "missing symbol", "wrongly refused input"]
@@ -41,6 +42,16 @@ def test_the_faults_with_an_expected_kind_are_caught_and_diagnosed(tmp_path):
 
 
 def test_a_fault_that_survives_fails_the_run(tmp_path):
-    ran = moehunt(tmp_path, "faults", "k-whole-taken-from-either-projection", "--examples", 1, "--seed", 1)
+    ran = moehunt(
+        tmp_path,
+        "faults",
+        "k-whole-taken-from-either-projection",
+        "--examples",
+        1,
+        "--seed",
+        1,
+        "--workers",
+        1,
+    )
     assert ran.code == 1
     assert "MISSED" in ran.out

@@ -6,6 +6,7 @@ from support import SMALL, Judge, function, moehunt, write_target
 from moehunt.harness.hunt.schedule.paths import code_paths
 from moehunt.harness.jobs import RoundingQuery
 
+pytestmark = pytest.mark.usefixtures("cheap_sizes")
 BF16 = SMALL.replace(dtype="bf16", top_k=3, hidden=64)
 GIVEN = BF16.replace(routing="given")
 CAST = ("* topk_weights[tokens", "* topk_weights.to(dtype)[tokens")
@@ -84,7 +85,9 @@ def test_a_pin_makes_a_lost_rounding_a_finding():
 def test_a_pinned_contract_is_enforced(tmp_path):
     def hunt(*edits):
         write_target(tmp_path, CAST, *edits)
-        return moehunt(tmp_path, "hunt", "kernel.py:like_a_kernel", "--examples", 20, "--seed", 1)
+        return moehunt(
+            tmp_path, "hunt", "kernel.py:like_a_kernel", "--examples", 20, "--seed", 1, "--workers", 1
+        )
 
     assert [each.failure.kind for each in hunt().run.findings] == ["cast"]
     pinned = moehunt(tmp_path, "fingerprint", "kernel.py:like_a_kernel", "--pin")

@@ -17,7 +17,7 @@ from moehunt.harness.execute.reproducer import literals
 from moehunt.harness.jobs import CheckJob, RoundingQuery, Script, ScriptJob
 from moehunt.harness.targets.resolve import ADAPTERS, import_target
 from moehunt.harness.targets.target import make_target
-from moehunt.reports.records.findings import CaseFile, Failure
+from moehunt.reports.records.findings import CaseFile, Failure, printable
 from moehunt.reports.records.known import KnownFinding, save_known
 
 GIVEN = SMALL.replace(routing="given")
@@ -285,7 +285,7 @@ def test_the_runtime_is_whole_and_its_names_stay_apart(bench):
 def test_any_message_stays_text(bench, message):
     bench.edit()
     bench.write("minimal", TINY, Failure(check="exception", kind="exception", summary=message))
-    assert message in ast.get_docstring(ast.parse(bench.script.read_text()))
+    assert printable(message) in ast.get_docstring(ast.parse(bench.script.read_text()))
     assert bench.run()[0] == 0
 
 
