@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moehunt.cases.search import production
+from moehunt.cases.search.production import ProductionCases
 from moehunt.kernels.interpreter import enable
 
 if not torch.cuda.is_available():
@@ -17,10 +17,9 @@ def _seeded():
 
 
 @pytest.fixture
-def cheap_sizes(monkeypatch):
+def no_production_sizes(monkeypatch):
     """For hunts that are not about sizes: those of production would take most of their time."""
-    for device in ("cpu", "interpreter"):
-        monkeypatch.setitem(production._LIMITS, device, production._Seconds(0.05, 0.1, 0.1))
+    monkeypatch.setattr(ProductionCases, "__iter__", lambda self: iter(()))
 
 
 def pytest_runtest_setup(item):

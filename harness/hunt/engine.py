@@ -366,7 +366,9 @@ class Engine:
             job = replace(job, rounding=RoundingQuery(hints, self._accepted[index], pinned, repeat_small))
         if task.known and task.known.failure.mistake_code:
             job = replace(job, explain=True, suspect=task.known.failure.mistake_code)
-        return self.pool.submit(job, after=earlier_calls(self.spaces, task.after) or None)
+        after = earlier_calls(self.spaces, task.after)
+        # Only in a fresh process does a larger call surely grow a cached workspace under a captured graph.
+        return self.pool.submit(job, after=after if after or task.case.claim == "cuda_graph" else None)
 
     def _record(self, task: Task, verdict: Verdict) -> None:
         self.functions.add(task, verdict)

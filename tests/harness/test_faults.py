@@ -10,7 +10,7 @@ from moehunt.harness.faults.planting import COPY, catalog, plant
 from moehunt.harness.hunt.session import SAVED_CASES
 from moehunt.reports.records.findings import load_case
 
-pytestmark = pytest.mark.usefixtures("cheap_sizes")
+pytestmark = pytest.mark.usefixtures("no_production_sizes")
 FAULTS = catalog()
 
 

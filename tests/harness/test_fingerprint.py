@@ -6,7 +6,7 @@ from support import SMALL, Judge, function, moehunt, write_target
 from moehunt.harness.hunt.schedule.paths import code_paths
 from moehunt.harness.jobs import RoundingQuery
 
-pytestmark = pytest.mark.usefixtures("cheap_sizes")
+pytestmark = pytest.mark.usefixtures("no_production_sizes")
 BF16 = SMALL.replace(dtype="bf16", top_k=3, hidden=64)
 GIVEN = BF16.replace(routing="given")
 CAST = ("* topk_weights[tokens", "* topk_weights.to(dtype)[tokens")

@@ -20,7 +20,7 @@ from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.records.run import load_run
 
-pytestmark = pytest.mark.usefixtures("cheap_sizes")
+pytestmark = pytest.mark.usefixtures("no_production_sizes")
 TESTS = Path(__file__).parents[1]
 NO_LIMIT = ("if limit is not None:", "if False:")
 START = "    return like_a_kernel("

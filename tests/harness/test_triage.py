@@ -386,3 +386,11 @@ def test_a_function_that_now_refuses_its_findings_case_is_not_fixed(hunts):
     saved = load_case(finding_path(hunts.folder, finding.id))
     verdict, _ = worst_verdict(engine_for(hunts, layer_with(), refusing), saved, confirm=False)
     assert verdict.outcome == "refused"
+
+
+def test_a_graph_is_captured_before_any_long_batch_has_grown_a_workspace(hunts, monkeypatch):
+    hunts.run(layer_with())
+    engine = engine_for(hunts, layer_with())
+    monkeypatch.setattr(engine.pool, "submit", lambda job, after: after is not None)
+    claims = (None, "cuda_graph")
+    assert [engine._submit(Task(0, PLAIN.replace(claim=each))) for each in claims] == [False, True]
