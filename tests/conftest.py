@@ -1,5 +1,7 @@
 """The tests run on the GPU where there is one, and else on Triton's interpreter."""
 
+import signal
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from moehunt.kernels.interpreter import enable
 
 if not torch.cuda.is_available():
     enable()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and tests send it
 torch.set_num_threads(1)  # the tensors are small, and threads that wait for a busy core spin
 
 

@@ -120,7 +120,8 @@ def upwards(folder: Path) -> Iterator[Path]:
 def hunt_only(command: str) -> Mapping[str, Any] | None:
     """The `OptionTypes` outside the command line, where the pytest plugin reads the table of `hunt`."""
     shared = {name: kind for name, kind in OPTIONS.items() if name != "target"}
-    return shared | {"large": bool, "ray": str, "shard": str, "out": Path} if command == "hunt" else None
+    own = {"large": bool, "model": str, "tp": int, "ep": int, "ray": str, "shard": str, "out": Path}
+    return shared | own if command == "hunt" else None
 
 
 def find_settings(folder: Path, types_of: OptionTypes = hunt_only) -> Settings:
