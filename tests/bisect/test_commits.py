@@ -252,8 +252,6 @@ def test_the_built_in_kernels_and_what_they_import_come_from_each_commit(repo, p
     wrapped = """
 import functools
 from moehunt.cases.since_removed import OFFSET
-
-pytestmark = pytest.mark.usefixtures("no_production_sizes")
 fused_moe = functools.wraps(fused_moe)(lambda hidden_states, **others: hidden_states + OFFSET)
 """
     files = {
