@@ -125,12 +125,13 @@ def _cuda_graph(test: ClaimTest) -> str | None:
 
     if not test.agrees(replay(), test.tokens):
         return "a CUDA graph's replay differs from the eager call"
-    test.call(test.of_tokens(test.tokens.repeat(_LARGER_CALL)))
     flipped = test.of_tokens(order)
     expected = test.call(flipped)
-    freed = _fill_freed_memory(order.device)
     for name in test.per_token:
         static[name].copy_(flipped[name])
+    # Nothing of ours is allocated between these two lines, or it could take the freed workspace's block.
+    test.call(test.of_tokens(test.tokens.repeat(_LARGER_CALL)))
+    freed = _fill_freed_memory(order.device)
     if not (test.agrees(replay(), order) if test.atomics else first_difference(replay(), expected) is None):
         return "after a larger call, a CUDA graph's replay on new inputs differs from the eager call"
     if not all((each == LARGE).all() for each in freed):
@@ -140,8 +141,8 @@ def _cuda_graph(test: ClaimTest) -> str | None:
 
 def _fill_freed_memory(device: torch.device) -> list[Tensor]:
     """Take every free block of the caching allocator, where a graph's stale workspace would now be."""
-    sizes = [
-        block["size"]
+    blocks = [
+        (block["size"], segment["segment_type"] == "small")
         for segment in torch.cuda.memory_snapshot()
         if tuple(segment["segment_pool_id"]) == (0, 0)
         for block in segment["blocks"]
@@ -150,8 +151,8 @@ def _fill_freed_memory(device: torch.device) -> list[Tensor]:
     small = 2**20  # the allocator serves requests up to this size from a pool of their own
     pieces = [
         piece
-        for size in sizes
-        for piece in ([size] if size > 2 * small else [min(size, small), max(0, size - small)])
+        for size, is_small in blocks
+        for piece in ([small, size - small] if is_small and size > small else [size])
     ]
     return [
         torch.full((size,), LARGE, dtype=torch.uint8, device=device) for size in sorted(pieces, reverse=True)
