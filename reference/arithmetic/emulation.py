@@ -22,6 +22,17 @@ NUMBER_FORMATS = {**{str(name): each for name, each in FLOATS.items()}, "tf32": 
 _GEMMS = {"gate_up": "gemm1", "down": "gemm2"}
 
 
+def rounded(values: Tensor, how: str) -> Tensor:
+    """`values` as a kernel stores them, from fp32.
+
+    Going through fp32 decides ties. A saturated sigmoid is exactly 1 there, so a product with it can lie
+    midway between two bf16 numbers, where float64 has it just below.
+    """
+    name, _, manner = how.partition(" ")
+    number, held = NUMBER_FORMATS[name], values.float().double()
+    return number.truncated(held) if "truncated" in manner else number.nearest(held)
+
+
 class Emulation:
     """An `Arithmetic` on float64 tensors that rounds only at the steps that `contract` names.
 
@@ -79,11 +90,7 @@ class Emulation:
     def stored(self, step: str, values: Tensor) -> Tensor:
         """`values`, rounded as the contract says for `step`."""
         self.steps[step] = None
-        if step not in self.contract:
-            return values
-        name, _, manner = self.contract[step].partition(" ")
-        number = NUMBER_FORMATS[name]
-        return number.truncated(values) if "truncated" in manner else number.nearest(values)
+        return rounded(values, self.contract[step]) if step in self.contract else values
 
     def exact(self, values: Tensor) -> Tensor:
         return values.double()

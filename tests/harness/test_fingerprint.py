@@ -68,6 +68,15 @@ def test_a_cast_to_the_dtype_that_routing_came_in_is_no_finding():
     assert Judge(function("eager", edit))(BF16.replace(logits_dtype="bf16")).outcome == "passed"
 
 
+def test_a_score_that_is_1_in_fp32_is_not_taken_for_a_cast():
+    """Times 2.5, it puts many of the weighted inputs midway between two bf16 numbers."""
+    routing = {"scoring_func": "sigmoid", "logit_values": "huge", "routed_scaling_factor": 2.5}
+    case = BF16.replace(experts=15, top_k=8, seed=1, apply_router_weight_on_input=True, **routing)
+    verdict = Judge(function("eager"))(case)
+    assert verdict.failure is None
+    assert list(verdict.rounding) == "weighted_input gemm1 activation product gemm2 partial_sums".split()
+
+
 def test_a_rounding_that_matches_no_candidate_is_not_identified():
     odd = ("linear(h, w2", "linear((h * 3).bfloat16().float() / 3, w2")
     verdict = Judge(function("in_fp32", odd))(BF16)

@@ -14,7 +14,7 @@ from torch import Tensor
 from moehunt.cases.tensors.problem import Problem, dtype_of
 from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS
 from moehunt.harness.ops.layer.compare import LayerComparison, shares_a_scale
-from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS, Emulation
+from moehunt.reference.arithmetic.emulation import Emulation, rounded
 from moehunt.reference.arithmetic.floats import FP32
 from moehunt.reference.decode import Decoder
 from moehunt.reference.layer import router_logits
@@ -104,8 +104,7 @@ class RoundingSearch:
             inner = {step: how for step, how in rounding.items() if step != OUTPUT}
             emulation = Emulation(self.problem, inner, self._conventions, self._decoder)
             value = emulation.run(self._ids)[self._rows]
-            number = NUMBER_FORMATS[self.problem.out_dtype]
-            bits = number.truncated(value) if OUTPUT in rounding else number.nearest(value)
+            bits = rounded(value, rounding.get(OUTPUT, self.problem.out_dtype))
             squares = (value - self._got).square().mean(1).nan_to_num(torch.inf)
             noise = squares.clamp(min=torch.finfo(value.dtype).tiny).log().mean()
             self._fits[key] = Fit(int((bits != self._got).sum()), float(squares.mean()), float(noise))

@@ -12,7 +12,7 @@ from moehunt.harness.judge.raised import Refused
 from moehunt.harness.ops.layer.compare import LayerOracle, shares_a_scale
 from moehunt.harness.ops.layer.rounding_policy import CLEAR_GAP, CLEAR_RATIO, policy_violation
 from moehunt.harness.ops.layer.rounding_search import FITS, OUTPUT, RoundingSearch
-from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS, Emulation
+from moehunt.reference.arithmetic.emulation import Emulation, rounded
 from moehunt.reference.arithmetic.estimate import SIGMAS
 from moehunt.reference.expectation import Expectation
 from moehunt.reports.records.contracts import Rounding
@@ -58,13 +58,13 @@ def rounding_table(
         raise Refused("there is no rounding to compare: name the contract with --contract")
     faulty = search.pruned(search.best([pinned or {}])) if faulty is None else faulty
     allowed = {step: how for step, how in faulty.items() if policy_violation(step, how, problem) is None}
-    rows, number = comparison.rows.regular.nonzero()[:, 0], NUMBER_FORMATS[problem.out_dtype]
+    rows = comparison.rows.regular.nonzero()[:, 0]
     steps, bits = {}, {}
     for name, rounding in (("faulty", faulty), ("right", allowed if pinned is None else pinned)):
         inner = {step: how for step, how in rounding.items() if step != OUTPUT}
         value = Emulation(problem, inner, comparison.conventions).run(comparison.ids)[rows]
-        rounded = number.truncated(value) if OUTPUT in rounding else number.nearest(value)
-        steps[name], bits[name] = contract_text(rounding), rounded.to(TORCH_DTYPES[problem.out_dtype])
+        stored = rounded(value, rounding.get(OUTPUT, problem.out_dtype))
+        steps[name], bits[name] = contract_text(rounding), stored.to(TORCH_DTYPES[problem.out_dtype])
     limits = {"fits": FITS, "clear_ratio": CLEAR_RATIO, "clear_gap": CLEAR_GAP}
     return {"rows": rows, "steps": steps, "bits": bits, "pinned": pinned is not None, "limits": limits}
 
