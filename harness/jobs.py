@@ -164,6 +164,8 @@ class Verdict:
     rounding: Rounding | None = None
     hint: Rounding | None = None  # `rounding`, completed from the nearest hint for steps that this case lacks
     rounding_unidentified: bool = False  # the case could show its rounding, but no profile fits
+    backend: str = ""  # the value of the target's knob of that name
+    backend_used: str = ""  # as the loaded layer names it
     seconds: float = field(default=0.0, compare=False)  # of the longest call into the target
 
     @property

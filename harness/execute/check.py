@@ -41,6 +41,7 @@ from moehunt.harness.targets.target import PADDED_INPUTS, Bound, Checkpoint, Tar
 from moehunt.kernels.interpreter.masked_loads import poisoning
 from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reports.records.findings import LOADING_STAGE, Failure, Source
+from moehunt.reports.records.run import NOT_RUN
 
 _CONFIRMATIONS = 2  # fresh seeds on which a statistical check must fail too
 _ALWAYS_EXPLAINED = ("exception", "bounds")
@@ -76,18 +77,19 @@ class CaseRunner:
         on_stage: Callable[[str | None], None] = lambda stage: None,
     ) -> None:
         self.targets, self._device, self.watch = targets, device, Watcher(device, on_stage)
-        self._kept = KeptLayer(device)
+        self._kept, self._backend_used = KeptLayer(device), ""
 
     @torch.no_grad()
     def run(self, job: CheckJob) -> Verdict:
-        self.watch.longest = 0.0
+        self.watch.longest, self._backend_used = 0.0, ""
         verdict = self._confirmed(job)
         # Wrong values are common while shrinking, so their cause is sought only on request.
         if (failure := verdict.failure) and failure.check in (
             _EXPLAINED if job.explain else _ALWAYS_EXPLAINED
         ):
             verdict = replace(verdict, failure=self._with_cause(job, failure))
-        return replace(verdict, seconds=self.watch.longest)
+        asked = self.targets[job.function_index].backend_asked(job.case)
+        return replace(verdict, seconds=self.watch.longest, backend=asked, backend_used=self._backend_used)
 
     @torch.no_grad()
     def write_script(self, job: ScriptJob) -> Path:
@@ -162,7 +164,8 @@ class CaseRunner:
             ):
                 return self._judge(job, padded)
         except Refused as refusal:
-            return Verdict("passed") if job.case.damage else Verdict("refused", refusal=str(refusal))
+            is_rejection = job.case.damage and not str(refusal).startswith(NOT_RUN)
+            return Verdict("passed") if is_rejection else Verdict("refused", refusal=str(refusal))
         except Failed as failed:
             rejected = (failed.failure.check, failed.failure.stage) == ("exception", LOADING_STAGE)
             return Verdict("passed") if job.case.damage and rejected else Verdict("failed", failed.failure)
@@ -174,6 +177,7 @@ class CaseRunner:
             captured = _read_dump(job.captured.path).tensors["output"][_tokens(job.captured)]
             return _values(job, op, [{"output": captured}])
         with self._kept.bind(target, op, self.watch) as bound:
+            self._backend_used = bound.backend_used
             if job.case.damage:
                 return Verdict("failed", _accepted_corruption(job.case.damage))
             calls = GuardedCalls(bound, op, self.watch, padded)

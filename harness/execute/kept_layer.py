@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from moehunt.cases.case import Case
 from moehunt.cases.tensors.generate import shared_layer
 from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.raised import Refused
-from moehunt.harness.targets.target import Bound, Call, Target, Watch
+from moehunt.harness.targets.target import Bound, Target, Watch
 
 
 class KeptLayer:
@@ -18,7 +19,7 @@ class KeptLayer:
         self._device = device
         self._case: Case | None = None
         self._weights: StoredLayer | None = None
-        self._loaded: dict[Target, list[Call] | str] = {}  # the ranks, or why the loader refused
+        self._loaded: dict[Target, Bound | str] = {}  # or why the loader refused
 
     def weights(self, case: Case) -> StoredLayer:
         if case.without_inputs != self._case:
@@ -34,7 +35,7 @@ class KeptLayer:
         if isinstance(loaded, str):
             raise Refused(loaded)
         if loaded:
-            yield Bound(loaded, op.call_arguments())
+            yield replace(loaded, arguments=op.call_arguments())
             return
         with ExitStack() as stack:
             try:
@@ -44,5 +45,5 @@ class KeptLayer:
                     self._loaded[target] = str(refusal)
                 raise
             if is_kept:
-                self._loaded[target] = bound.ranks
+                self._loaded[target] = replace(bound, arguments={})
             yield bound

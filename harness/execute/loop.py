@@ -51,6 +51,7 @@ DEFAULT_THREADS = torch.get_num_threads()  # torch's own choice, before `preload
 _MAX_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
 _MAX_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
 _MAX_NEW_PAGES = 2**13  # 32 MiB, after which a worker returns freed memory to the system
+_PROBE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,28 @@ def preload(*, on_cpu: bool) -> Runtime:
     runtime = _set_up_triton(on_cpu=on_cpu)
     gc.freeze()  # or each worker's first collection copies every page
     return runtime
+
+
+def preload_adapter(module: str, *, on_gpu: bool) -> bool:
+    """Imports it in the fork server. False if that fails, or if forked workers then cannot use the GPU."""
+    try:
+        importlib.import_module(module)
+    except (Exception, SystemExit):  # noqa: BLE001 (a worker meets it again, and reports it)
+        return False
+    gc.freeze()
+    return not on_gpu or works_after_fork(lambda: torch.zeros(1, device="cuda").item())
+
+
+def works_after_fork(probe: Callable[[], object]) -> bool:
+    """CUDA does not, once anything in this process has initialized the driver."""
+    if (pid := os.fork()) == 0:
+        try:
+            signal.alarm(_PROBE_SECONDS)
+            probe()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def use_device(asked: str, index: int = 0, runtime: Runtime | None = None) -> str:

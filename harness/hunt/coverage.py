@@ -10,7 +10,7 @@ from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import TargetInfo, Verdict
-from moehunt.reports.records.run import FunctionResult, OptionResult, PathResult, Run
+from moehunt.reports.records.run import NOT_RUN, BackendResult, FunctionResult, OptionResult, PathResult, Run
 
 _MAX_REASONS = 200
 _TENSOR_FIELDS = ("e_score_correction_bias", "w1_bias", "w2_bias", "shared_gate", "expert_map")
@@ -26,6 +26,7 @@ class Coverage:
     def __init__(self, run: Run, spaces: Sequence[Space] = (), searched: Sequence[Space | None] = ()) -> None:
         self._run = run
         self._paths: dict[tuple[object, ...], PathResult] = {}
+        self._backends: dict[tuple[object, ...], BackendResult] = {}
         values = _reachable(spaces)
         wanted = _reachable(list(filter(None, searched))) if run.only else values
         varied = {name for name, value in values + wanted if value != DEFAULTS.get(name)}
@@ -50,13 +51,14 @@ class Coverage:
 
     def add(self, case: Case, verdict: Verdict) -> None:
         counts, path = self._run.counts, self._path(case)
+        self._add_to_backend(case, verdict)
         if verdict.outcome == "inconclusive":
             counts.inconclusive += 1
             return
         if verdict.outcome == "refused":
             counts.refused += 1
             path.refused += 1
-            self._count_refusal(verdict.refusal)
+            _count_reason(self._run.refusals, verdict.refusal)
             return
         failed = verdict.outcome == "failed"
         for each in (counts, path):
@@ -78,13 +80,25 @@ class Coverage:
                 exercised = compared or (not failed and name == "damage")
                 result.covered |= name in verdict.proven_options if _needs_proof(name, value) else exercised
 
-    def _count_refusal(self, reason: str) -> None:
-        """Reasons that differ only in their numbers are counted together."""
-        refusals = self._run.refusals
-        alike = re.sub(r"\d+", "N", reason)
-        key = next((each for each in refusals if re.sub(r"\d+", "N", each) == alike), reason)
-        key = key if key in refusals or len(refusals) < _MAX_REASONS else "other reasons"
-        refusals[key] = refusals.get(key, 0) + 1
+    def _add_to_backend(self, case: Case, verdict: Verdict) -> None:
+        """A case without an output to compare vouches for no backend."""
+        backend = verdict.backend or str(case.knobs.get("backend", ""))  # a crash has only its case
+        shows_nothing = verdict.outcome == "passed" and not _has_output(case)
+        if not backend or shows_nothing or verdict.outcome == "inconclusive":
+            return
+        key = case.format, case.input_quant, backend
+        if key not in self._backends:
+            self._backends[key] = BackendResult(format=key[0], input_quant=key[1], backend=backend)
+            self._run.backends.append(self._backends[key])
+        result, not_run = self._backends[key], verdict.refusal.startswith(NOT_RUN)
+        result.passed += verdict.outcome == "passed"
+        result.failed += verdict.outcome == "failed"
+        result.not_run += not_run
+        result.refused += verdict.outcome == "refused" and not not_run
+        if verdict.outcome == "refused":
+            _count_reason(result.reasons, verdict.refusal)
+        elif verdict.backend_used:
+            result.used[verdict.backend_used] = result.used.get(verdict.backend_used, 0) + 1
 
     def _path(self, case: Case) -> PathResult:
         key = (case.format, case.input_quant, case.dtype, case.output_dtype)
@@ -92,6 +106,14 @@ class Coverage:
             self._paths[key] = PathResult(format=key[0], input_quant=key[1], dtype=key[2], out_dtype=key[3])
             self._run.paths.append(self._paths[key])
         return self._paths[key]
+
+
+def _count_reason(counts: dict[str, int], reason: str) -> None:
+    """Reasons that differ only in their numbers are counted together."""
+    alike = re.sub(r"\d+", "N", reason)
+    key = next((each for each in counts if re.sub(r"\d+", "N", each) == alike), reason)
+    key = key if key in counts or len(counts) < _MAX_REASONS else "other reasons"
+    counts[key] = counts.get(key, 0) + 1
 
 
 def _reachable(spaces: Sequence[Space]) -> list[tuple[str, object]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from moehunt.kernels.interpreter import OutOfBounds
 from moehunt.reports.records.findings import Check, Failure
 from moehunt.reports.records.migration import file_name_of_v1
+from moehunt.reports.records.run import NOT_RUN
 
 _LIBRARIES = re.compile(
     r"/(torch|triton|numpy|safetensors|harness/(execute|judge|ops|targets|workers)|kernels/interpreter)/|^<"
@@ -14,11 +15,17 @@ _LIBRARIES = re.compile(
 _LOST_ARGUMENT = re.compile(r"missing \d+ required|unexpected keyword argument|Argument .* missing")
 _BAD_ADDRESS = re.compile(r"illegal memory access|misaligned address|illegal instruction|device-side assert")
 _MISSING_NAME = re.compile(r"has no attribute|is not defined|NameError|AttributeError")
+# As Python's subprocess, torch's cpp_extension, Triton and FlashInfer say that a build tool is absent.
+_NO_COMPILER = re.compile(
+    r"No such file or directory: (PosixPath\()?'(\S*/)?(nvcc|ninja|ptxas|gcc|g\+\+|c\+\+)'"
+    r"|Ninja is required to load|CUDA_HOME environment variable is not set"
+    r"|Failed to find C(\+\+)? compiler|Could not find nvcc"
+)
 _LONGEST_MESSAGE = 240
 
 
 class Refused(Exception):
-    """The target raised NotImplementedError: it does not support the case."""
+    """The target raised NotImplementedError: it does not support the case, or cannot run it here."""
 
 
 class Failed(Exception):
@@ -34,6 +41,12 @@ def first_line(error: BaseException) -> str:
     line = lines[-1] if lines[0].startswith("at ") else lines[0]  # Triton's compiler puts the cause last
     # A message may quote a C buffer with its NULs, or a file name that is not UTF-8.
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line[:_LONGEST_MESSAGE])
+
+
+def missing_compiler(error: BaseException) -> str | None:
+    """The reason to count the case as not run, if `error` only says that this machine lacks a compiler."""
+    message = first_line(error)
+    return f"{NOT_RUN}a compiler is missing: {message}" if _NO_COMPILER.search(message) else None
 
 
 def failure_of(error: BaseException, stage: str) -> Failure:

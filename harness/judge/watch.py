@@ -6,7 +6,7 @@ from time import monotonic
 
 import torch
 
-from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
+from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line, missing_compiler
 
 _STANDARD = torch.float32, torch.device("cpu")
 
@@ -59,6 +59,8 @@ class Watcher:
         except NotImplementedError as error:
             raise Refused(first_line(error) or "NotImplementedError") from error
         except (Exception, SystemExit) as error:
+            if reason := missing_compiler(error):
+                raise Refused(reason) from error
             raise Failed(failure_of(error, stage)) from error
         finally:
             self.longest = max(self.longest, monotonic() - started)

@@ -30,6 +30,7 @@ class Adapter:
     packages: tuple[Package, ...]  # it uses the first that is installed; the last is the one to install
     summary: str
     needs_gpu: bool = False
+    slow_import: bool = False  # the fork server imports it once, for all workers
 
     def installed(self) -> Package | None:
         return next(filter(Package.is_installed, self.packages), None)
@@ -39,9 +40,9 @@ class Adapter:
         return f"pip install {self.packages[-1].name}"
 
 
-def _own(place: str, summary: str, *packages: str, needs_gpu: bool = False) -> Adapter:
+def _own(place: str, summary: str, *packages: str, **traits: bool) -> Adapter:
     needed = tuple(Package(name, name.replace("-", "_")) for name in packages)
-    return Adapter(f"moehunt.harness.adapters.{place}", needed, summary, needs_gpu)
+    return Adapter(f"moehunt.harness.adapters.{place}", needed, summary, **traits)
 
 
 OWN = {
@@ -53,7 +54,7 @@ OWN = {
         "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True
     ),
     "torch": _own("torch.grouped_mm:ENTRIES", "a layer around _grouped_mm", "torch"),
-    "sglang": _own("sglang.functions:ENTRIES", "its router and Triton experts", "sglang"),
+    "sglang": _own("sglang.functions:ENTRIES", "its router and Triton experts", "sglang", slow_import=True),
     "liger": _own("liger.experts:fused_experts", "its fused experts", "liger-kernel"),
 }
 
@@ -72,6 +73,12 @@ def _added(point: metadata.EntryPoint) -> tuple[str, Adapter]:
 
 def names() -> list[str]:
     return [*OWN, *(name for name, _ in added())]
+
+
+def module_to_preload(name: str) -> str:
+    """Empty if each worker is to import the target by itself."""
+    adapter = OWN.get(name)
+    return adapter.place.partition(":")[0] if adapter and adapter.slow_import else ""
 
 
 def find(name: str) -> Adapter | None:

@@ -45,6 +45,7 @@ class Bound:
 
     ranks: list[Call]
     arguments: Arguments
+    backend_used: str = ""  # as the loaded layers name it
 
 
 class Target(ABC):
@@ -65,6 +66,10 @@ class Target(ABC):
             name: arguments[name] if name in arguments else self._knob(case, name)
             for name in self.signature.parameters
         }
+
+    def backend_asked(self, case: Case) -> str:
+        """Empty unless the function has a knob called `backend`."""
+        return str(self._knob(case, "backend")) if "backend" in self.signature.parameters else ""
 
     def _call(self, case: Case, arguments: Arguments) -> Any:
         named = self.named(case, arguments)
@@ -101,12 +106,14 @@ class LoaderTarget(Target):
     @contextmanager
     def bind(self, inputs: Inputs, watch: Watch) -> Iterator[Bound]:
         self._check_knobs(inputs.case)
-        ranks: list[Call] = []
+        layers = []
         with inputs.checkpoint() as checkpoint:
             for arguments in self.load_arguments(inputs, checkpoint):
                 with watch("loading"):
-                    ranks.append(partial(_call_layer, inputs.case, self._call(inputs.case, arguments)))
-            yield Bound(ranks, inputs.call_arguments())
+                    layers.append(self._call(inputs.case, arguments))
+            ranks: list[Call] = [partial(_call_layer, inputs.case, each) for each in layers]
+            used = {str(each.backend_used) for each in layers if hasattr(each, "backend_used")}
+            yield Bound(ranks, inputs.call_arguments(), "+".join(sorted(used)))
 
     def load_arguments(self, inputs: Inputs, checkpoint: Checkpoint) -> Iterator[Arguments]:
         """For each rank."""

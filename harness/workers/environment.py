@@ -86,7 +86,8 @@ def find_environment(python: Path) -> Environment:
 def server_variables(setup: WorkerSetup, origin: Revision | None, *, foreign: bool) -> dict[str, str]:
     """The fork server's os.environ. It gets a PYTHONPATH only if its own imports may come from there.
 
-    They may with the revision `origin`, and in a `foreign` environment, whose packages are unknown here.
+    They may with the revision `origin`, and with `foreign` libraries, which are unknown here: those of
+    another environment, or of a preloaded adapter.
     """
     variables = {name: value for name, value in setup.variables.items() if name != "PYTHONPATH"}
     folders = [*(origin.path if origin else ()), *setup.python_path]

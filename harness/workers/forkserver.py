@@ -1,8 +1,9 @@
 """The fork server: a process that imports torch once, and forks a fresh worker on each request.
 
-`ForkServer` is the parent's handle. The rest runs in the server, as `python -m ... FD KIND`. A request on FD
-carries three descriptors: the worker's job connection, its log, and a status socket. On the status socket the
-server writes the worker's pid and later its exit code. Closing that socket asks it to kill the worker.
+`ForkServer` is the parent's handle. The rest runs in the server, as `python -m ... FD KIND MODULE`.
+A request on FD carries three descriptors: the worker's job connection, its log, and a status socket. On the
+status socket the server writes the worker's pid and later its exit code. Closing that socket asks it to kill
+the worker. MODULE may be empty, or name an adapter that the server imports too.
 """
 
 import atexit
@@ -38,7 +39,7 @@ _IMPORT_TIME_VARIABLES = (
 class ForkServer:
     """One running fork server. Workers share it, also those of later pools, and it ends with this process."""
 
-    def __init__(self, command: Sequence[str], kind: str, variables: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], kind: str, variables: Mapping[str, str], module: str) -> None:
         self.users = 0
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
         self._control, theirs = socket.socketpair()
@@ -47,7 +48,7 @@ class ForkServer:
         with theirs:
             self._process = self._launcher.submit(
                 lambda: subprocess.Popen(
-                    [*command, str(theirs.fileno()), kind],
+                    [*command, str(theirs.fileno()), kind, module],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
@@ -86,22 +87,28 @@ _servers_lock = threading.Lock()
 os.register_at_fork(after_in_child=_servers.clear)
 
 
-def acquire(command: Sequence[str], kind: str, variables: Mapping[str, str]) -> ForkServer:
+def acquire(command: Sequence[str], kind: str, variables: Mapping[str, str], module: str = "") -> ForkServer:
     """A running server that has loaded its libraries as a new one would. Give it back with `release`.
 
     Args:
         command: starts the server, without its own arguments.
         kind: "cpu" if Triton is to be interpreted even where there is a GPU, else "gpu".
         variables: the server's environment. Only those that are read at import time tell servers apart.
+        module: an adapter to import as well. Its library may read any variable.
     """
-    relevant = {name: value for name, value in variables.items() if name.startswith(_IMPORT_TIME_VARIABLES)}
-    key = list(command), kind, relevant
+    read = "" if module else _IMPORT_TIME_VARIABLES
+    key = (
+        list(command),
+        kind,
+        module,
+        {name: value for name, value in variables.items() if name.startswith(read)},
+    )
     with _servers_lock:
         entry = next((each for each in _servers if each[0] == key and each[1].is_running), None)
         if entry:
             _servers.remove(entry)
         else:
-            entry = key, ForkServer(command, kind, variables)
+            entry = key, ForkServer(command, kind, variables, module)
         _servers.append(entry)
         entry[1].users += 1
         return entry[1]
@@ -206,13 +213,16 @@ def _serve(control: socket.socket, run_worker: Callable[[Connection], NoReturn])
             os.waitpid(pid, 0)
 
 
-def main(descriptor: str, kind: str) -> None:
+def main(descriptor: str, kind: str, module: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _die_with_parent(signal.SIGTERM)
     variables = dict(os.environ)
     from moehunt.harness.execute import loop
 
     runtime = loop.preload(on_cpu=kind == "cpu")
+    if module and not loop.preload_adapter(module, on_gpu=kind != "cpu" and runtime.gpus > 0):
+        # An import cannot be undone. Each worker now imports the adapter, and reports what goes wrong.
+        os.execve(sys.executable, [*sys.orig_argv[:-1], ""], variables)
     added = dict(os.environ.items() - variables.items())
     _serve(socket.socket(fileno=int(descriptor)), lambda jobs: loop.serve_and_exit(jobs, runtime, added))
     os._exit(0)  # unloading torch would take a second

@@ -102,7 +102,7 @@ class Pool:
         self.origin: Revision | None = None
         with ExitStack() as stack:
             if ray is None:
-                self._roster = Roster(_local(range(workers or default_workers()), device, python))
+                self._roster = Roster(_local(range(workers or default_workers()), device, python, target))
             else:
                 from moehunt.harness.workers.ray_cluster import Cluster  # Ray is an extra
 
@@ -120,7 +120,7 @@ class Pool:
                 starting.result()
                 wanted = default_workers(int(self.info.environment.get("gpus", 1)))
                 if not (workers or ray) and wanted > self.size:  # only a worker could count the GPUs
-                    self._roster.add(_local(range(self.size, wanted), device, python))
+                    self._roster.add(_local(range(self.size, wanted), device, python, target))
                     self._threads = ThreadPoolExecutor(self.size)
                     self.switch_to(target)
             self._ending = stack.pop_all()
@@ -250,7 +250,10 @@ class Pool:
         self.close()
 
 
-def _local(indices: range, device: str, python: Path | None) -> list[AnyWorker]:
+def _local(indices: range, device: str, python: Path | None, target: str | None) -> list[AnyWorker]:
     environment = find_environment(python) if python else None
     threads = max(1, usable_cores() // indices.stop)
-    return [Worker(device, threads, index=index, environment=environment) for index in indices]
+    return [
+        Worker(device, threads, index=index, environment=environment, target=target or "")
+        for index in indices
+    ]

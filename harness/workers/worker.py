@@ -29,6 +29,7 @@ from moehunt.harness.jobs import (
     TargetInfo,
     WorkerSetup,
 )
+from moehunt.harness.targets import registry
 from moehunt.harness.workers import forkserver
 from moehunt.harness.workers.environment import Environment, server_variables, with_local_source
 from moehunt.reports.records.findings import Failure
@@ -52,15 +53,22 @@ class Worker:
         threads: for torch, on large cases.
         index: its number among this machine's workers, which decides its GPU.
         environment: the target's own Python environment, if it has one.
+        target: if it is known already, so that the right fork server starts at once.
     """
 
     machine = ""
 
     def __init__(
-        self, device: str, threads: int, *, index: int = 0, environment: Environment | None = None
+        self,
+        device: str,
+        threads: int,
+        *,
+        index: int = 0,
+        environment: Environment | None = None,
+        target: str = "",
     ) -> None:
         self.history: list[Job[Any]] = []  # what the current process has run
-        self.target = ""  # without one, its jobs import what they need
+        self.target = target  # without one, its jobs import what they need
         self.origin: Revision | None = None
         self._connection: Connection | None = None
         self._status: socket.socket | None = None
@@ -73,11 +81,16 @@ class Worker:
         self._imported: tuple[str, Revision | None] | None = None  # the last target that imported
         self._forking, self._killed = threading.Lock(), False
         self._server_origin: Revision | None = None
-        self._server = self._acquire_server(None)
+        self._server, self._server_module = self._acquire_server(None), self._module_to_preload
 
     @property
     def is_running(self) -> bool:
         return self._status is not None
+
+    @property
+    def _module_to_preload(self) -> str:
+        """A revision's modules are only found in the worker, after its imports have been redirected."""
+        return "" if self.origin else registry.module_to_preload(self.target)
 
     def start(self) -> TargetInfo:
         """Replaces the current process with a fresh one, which imports the target."""
@@ -143,18 +156,23 @@ class Worker:
         with contextlib.suppress(WorkerLost):
             self.stop()
         self._log.close()
-        forkserver.release(self._server, keep=self._server_origin is None)
+        self._release_server()
 
     def _acquire_server(self, origin: Revision | None) -> forkserver.ForkServer:
         command = self._environment.server_command() if self._environment else forkserver.COMMAND
-        variables = server_variables(self._setup, origin, foreign=self._environment is not None)
-        return forkserver.acquire(command, "cpu" if self._setup.device == "cpu" else "gpu", variables)
+        module = self._module_to_preload
+        variables = server_variables(self._setup, origin, foreign=bool(self._environment or module))
+        return forkserver.acquire(command, "cpu" if self._setup.device == "cpu" else "gpu", variables, module)
+
+    def _release_server(self) -> None:
+        """One that holds a target's code is not kept for later pools, since that code may be edited."""
+        forkserver.release(self._server, keep=self._server_origin is None and not self._server_module)
 
     def _change_server(self, origin: Revision | None) -> None:
         """To a fork server whose libraries come from `origin`, if that has them."""
         server = self._acquire_server(origin)
-        forkserver.release(self._server, keep=self._server_origin is None)
-        self._server, self._server_origin = server, origin
+        self._release_server()
+        self._server, self._server_origin, self._server_module = server, origin, self._module_to_preload
 
     def _fork(self) -> TargetInfo | None:
         with contextlib.suppress(WorkerLost):  # it gets a new fork server
@@ -162,7 +180,10 @@ class Worker:
         with self._forking:
             if self._killed:
                 raise WorkerLost("the run is over")
-            if self._server_origin not in (None, self.origin):
+            if (
+                self._server_origin not in (None, self.origin)
+                or self._server_module != self._module_to_preload
+            ):
                 self._change_server(None)
             elif not self._server.is_running:
                 self._change_server(self._server_origin)

@@ -13,6 +13,7 @@ from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.timings import Timing
 
 RUN_FORMAT = "moehunt-run"
+NOT_RUN = "not run: "  # starts a refusal that is due to the machine, such as a missing GPU or compiler
 # One of several functions makes a run red if it passes none of so many cases. One that passes half of all
 # cases has such a streak once in a million runs; in a shorter run it is only listed as not checked.
 _FAIR_TRIAL = 20
@@ -48,6 +49,20 @@ class PathResult(Struct, kw_only=True):
     # Error over budget, among the cases that passed.
     max_error_ratio: float = field(default=0.0, name="worst_share")
     mean_error_ratio: float = field(default=0.0, name="mean_share")
+
+
+class BackendResult(Struct, kw_only=True, omit_defaults=True):
+    """The cases of one format for one value of the target's `backend` knob."""
+
+    format: str
+    input_quant: str | None
+    backend: str  # the one that was asked for
+    passed: int = 0
+    failed: int = 0
+    refused: int = 0
+    not_run: int = 0
+    used: dict[str, int] = field(default_factory=dict)  # the backends that really ran the judged cases
+    reasons: dict[str, int] = field(default_factory=dict)  # of the refusals and the cases not run
 
 
 class OptionResult(Struct, kw_only=True):
@@ -125,6 +140,7 @@ class Run(Struct, kw_only=True):
     environment: dict[str, str] = field(default_factory=dict)
     counts: Counts = field(default_factory=Counts)
     paths: list[PathResult] = field(default_factory=list)
+    backends: list[BackendResult] = field(default_factory=list)
     options: list[OptionResult] = field(default_factory=list)
     functions: list[FunctionResult] = field(default_factory=list)
     refusals: dict[str, int] = field(default_factory=dict)

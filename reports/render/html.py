@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from moehunt.reports.records.findings import ERROR_LEVELS, ErrorMap
 from moehunt.reports.records.run import Run
-from moehunt.reports.render import tables, text
+from moehunt.reports.render import backends, tables, text
 from moehunt.reports.render.coverage import coverage_rows
 from moehunt.reports.render.timing_text import slowdown_text
 from moehunt.reports.speed import change
@@ -42,6 +42,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
     )
     templates.globals |= {
+        "backends": backends,
         "text": text,
         "tables": tables,
         "ERROR_LEVELS": ERROR_LEVELS,

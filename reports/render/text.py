@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from moehunt.cases.case import SIZES
 from moehunt.cases.fields import describe
 from moehunt.reports.records.findings import Finding
-from moehunt.reports.records.run import FaultResult, FunctionResult, PinGap, Run
+from moehunt.reports.records.run import NOT_RUN, FaultResult, FunctionResult, PinGap, Run
+from moehunt.reports.render import backends
 from moehunt.reports.render.coverage import coverage_rows
 from moehunt.reports.speed import change
 
@@ -115,7 +116,8 @@ def _benchmark_verdict(run: Run) -> str:
 
 def summary(run: Run) -> list[str]:
     """The lines that end a run: its verdict, then what it did not check."""
-    return [status_line(run), *unchecked_lines(run), *_refusal_lines(run), *_uncovered(run), *remarks(run)]
+    limits = [*unchecked_lines(run), *_refusal_lines(run), *_uncovered(run)]
+    return [status_line(run), *backends.table_lines(run.backends), *limits, *remarks(run)]
 
 
 def status_line(run: Run) -> str:
@@ -134,14 +136,17 @@ def status_line(run: Run) -> str:
 
 
 def remarks(run: Run) -> list[str]:
-    return run.notes + [no_longer_fails(name) for name in run.fixed]
+    return [*backends.switches(run.backends), *run.notes, *map(no_longer_fails, run.fixed)]
 
 
 def _refusal_lines(run: Run) -> Iterator[str]:
-    reasons = sorted(run.refusals.items(), key=lambda item: -item[1])
-    yield from (f"refused {counted(count, 'time')}: {reason}" for reason, count in reasons[:_SHOWN])
-    if len(reasons) > _SHOWN:
-        yield f"refused for {len(reasons) - _SHOWN} more reasons: see report.html"
+    ranked = sorted(run.refusals.items(), key=lambda item: -item[1])
+    for what, not_run in (("refused", False), ("not run", True)):
+        reasons = [each for each in ranked if each[0].startswith(NOT_RUN) == not_run]
+        for reason, count in reasons[:_SHOWN]:
+            yield f"{what} {counted(count, 'time')}: {reason.removeprefix(NOT_RUN)}"
+        if len(reasons) > _SHOWN:
+            yield f"{what} for {len(reasons) - _SHOWN} more reasons: see report.html"
 
 
 def _uncovered(run: Run) -> Iterator[str]:
