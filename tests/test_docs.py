@@ -100,10 +100,15 @@ def test_the_command_reference_is_current():
     assert page("cli.md") == generated, "run `python docs/generate_cli.py`"
 
 
-def test_the_defects_page_has_exactly_the_shipped_findings():
+def test_the_defects_page_is_current():
+    generated = runpy.run_path(ROOT / "docs" / "generate_defects.py")["text"]()
+    assert page("defects.md") == generated, "run `python docs/generate_defects.py`"
+
+
+def test_the_readme_claims_only_the_defects_that_a_published_model_reaches():
     files = (ROOT / "harness" / "adapters").glob("*/*.known.json")
-    shipped = {finding.id for file in files for finding in load_known(file)}
-    assert set(re.findall(r"F-[0-9a-f]{4}", page("defects.md"))) == shipped
+    reached = [each for file in files for each in load_known(file) if each.defect.reach == "published"]
+    assert f"It found [{len(reached)} defects that a published model reaches]" in README
 
 
 def rows(text, heading):

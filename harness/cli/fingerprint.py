@@ -14,6 +14,7 @@ from moehunt.harness.hunt.baseline import Baseline, own_file
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.events import ProbeFinished
 from moehunt.harness.jobs import TargetInfo
+from moehunt.harness.targets import registry
 from moehunt.reports.records.contracts import PinnedPath, save_contract
 from moehunt.reports.render.text import counted, roundings_text
 
@@ -21,7 +22,7 @@ app = Typer(add_completion=False, rich_markup_mode=None)
 
 
 def _pin(
-    probes: Sequence[ProbeFinished], info: TargetInfo, before: Baseline, file: Path, partly: bool
+    target: str, probes: Sequence[ProbeFinished], info: TargetInfo, before: Baseline, file: Path, partly: bool
 ) -> None:
     """Write the probes' roundings to `file`. With `partly`, the paths that were not probed stay pinned."""
     earlier = [before.paths(info, index) for index in range(len(info.signatures))]
@@ -37,7 +38,9 @@ def _pin(
             continue
         pinned += 1
     if pinned:
-        save_contract(before.repinned(info, paths), file)
+        adapter = registry.find(target) if target != "triton" else None  # its kernels ship with their pins
+        packages = [each.module for each in adapter.packages] if adapter else []
+        save_contract(before.repinned(info, paths, None if partly and any(earlier) else packages), file)
         print(f"pinned {counted(pinned, 'path')} for {info.architecture} in {file}")
 
 
@@ -78,5 +81,5 @@ def command(
                 probes.append(event)
         print(roundings_text(engine.run.roundings), end="\n\n")
         if pin:
-            _pin(probes, engine.info, before, file, partly=bool(only))
+            _pin(target, probes, engine.info, before, file, partly=bool(only))
     return exit_code(engine.run)

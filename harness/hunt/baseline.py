@@ -1,6 +1,6 @@
 """The files that a user commits beside a target: its pinned contract and its known findings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from moehunt.harness.jobs import TargetInfo
 from moehunt.harness.targets.resolve import split_name
 from moehunt.reports.records.contracts import PinnedContract, PinnedFunction, PinnedPath, load_contract
 from moehunt.reports.records.findings import Failure
-from moehunt.reports.records.known import KnownFinding, load_known
+from moehunt.reports.records.known import KnownFinding, Versions, load_known
 
 # The adapters' own contracts and known findings, by file name.
 SHIPPED = {path.name: path for path in (Path(__file__).parents[1] / "adapters").glob("*/*.json")}
@@ -132,8 +132,36 @@ class Baseline:
                 summary = f"the target no longer has its function {name}"
                 yield _missing("missing symbol", summary, name), sample
 
-    def repinned(self, info: TargetInfo, paths: Mapping[int, dict[str, PinnedPath]]) -> PinnedContract:
-        """The contract with `paths`, by function index, for this architecture. Other architectures' stay."""
+    def notes_on_known(self, info: TargetInfo) -> Iterator[str]:
+        """Names the known findings that are for other versions of a package than the one that runs."""
+        ids: dict[str, list[str]] = {}
+        for known in self.known:
+            for mismatch in _mismatches(known.versions, info):
+                ids.setdefault(mismatch, []).append(known.id)
+        for mismatch, some in ids.items():
+            subject = f"finding {some[0]} is" if len(some) == 1 else f"findings {', '.join(some)} are"
+            yield f"known {subject} for {mismatch}: such a bug may be fixed here, or show as a new finding"
+
+    def notes_on_pins(self, info: TargetInfo) -> Iterator[str]:
+        """Says so if the pins are for another version of a package than the one that runs."""
+        versions = self.contract.versions.get(info.architecture, {}) if self.contract else {}
+        for mismatch in _mismatches(versions, info):
+            yield (
+                f"the pinned rounding is for {mismatch}: a changed rounding may be a change between "
+                "these versions, and no bug; `moehunt fingerprint --pin` pins this one"
+            )
+
+    def repinned(
+        self,
+        info: TargetInfo,
+        paths: Mapping[int, dict[str, PinnedPath]],
+        packages: Collection[str] | None = None,
+    ) -> PinnedContract:
+        """The contract with `paths`, by function index, for this architecture. Other architectures' stay.
+
+        It records the running versions of `packages`, and of those that it named before. With None, as when
+        only some paths are pinned anew, its versions stay.
+        """
         here = info.architecture
         functions = {
             name: PinnedFunction(function.parameters, elsewhere)
@@ -144,7 +172,23 @@ class Baseline:
         for index, signature in enumerate(info.signatures):
             before = pinned.paths if (pinned := self.pinned(info, index)) else {}
             functions[signature.name] = PinnedFunction(signature.parameters, before | {here: paths[index]})
-        return PinnedContract(functions)
+        versions = dict(self.contract.versions) if self.contract else {}
+        if packages is not None:
+            names = sorted({*packages, *versions.pop(here, ())})
+            if running := {name: (release,) for name in names if (release := _release(name, info))}:
+                versions[here] = running
+        return PinnedContract(functions, versions)
+
+
+def _release(package: str, info: TargetInfo) -> str:
+    """Empty if the target has not imported `package`."""
+    return info.environment.get(package, "").partition("+")[0]
+
+
+def _mismatches(versions: Versions, info: TargetInfo) -> Iterator[str]:
+    for package, releases in versions.items():
+        if (running := _release(package, info)) and running not in releases:
+            yield f"{package} {' and '.join(releases)}, and this is {running}"
 
 
 def _missing(kind: str, summary: str, name: str) -> Failure:

@@ -109,6 +109,8 @@ class Engine:
 
     def known_tasks(self) -> Iterator[Task]:
         """The case of each accepted finding, for every function that supports it."""
+        for text in self.baseline.notes_on_known(self.info):
+            self.note(text)
         for known in self.baseline.known:
             functions = supporting_functions(self.spaces, known.case)
             if not functions:
@@ -121,6 +123,8 @@ class Engine:
 
         Without it, a function that has no pinned path gets one probe for each dtype.
         """
+        for text in self.baseline.notes_on_pins(self.info):
+            self.note(text)
         missing = list(self.baseline.losses(self.info))
         for failure, sample in missing:
             self.add_broken_contract(failure, sample.case)

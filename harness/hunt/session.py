@@ -24,6 +24,7 @@ from moehunt.harness.hunt.schedule.order import Schedule, among
 from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of, sharded
 from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
 from moehunt.harness.provenance import machine, provenance
+from moehunt.harness.targets import registry
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.folder import claim_folder, write_unfinished
 from moehunt.reports.records.findings import CaseFile, case_files, load_case
@@ -56,6 +57,8 @@ def open_engine(
     ):
         run.environment, run.seconds = run.environment | machine(on_gpu=pool.on_gpu), monotonic() - started
         engine = Engine(pool, run, folder, baseline, run.flags)
+        if not pool.on_gpu and (adapter := registry.find(options.target)) and adapter.unchecked_on_cpu:
+            engine.note(f"not checked without a GPU: {adapter.unchecked_on_cpu}")
         engine.on_save = partial(write_unfinished, run, folder)
         write_unfinished(run, folder)  # now with the device
         yield engine

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
+from typing import Any
 
 from moehunt.cases.errors import InvalidInput
 
@@ -31,6 +32,7 @@ class Adapter:
     summary: str
     needs_gpu: bool = False
     slow_import: bool = False  # the fork server imports it once, for all workers
+    unchecked_on_cpu: str = ""  # the package's code that a run without a GPU replaces or skips
 
     def installed(self) -> Package | None:
         return next(filter(Package.is_installed, self.packages), None)
@@ -40,7 +42,7 @@ class Adapter:
         return f"pip install {self.packages[-1].name}"
 
 
-def _own(place: str, summary: str, *packages: str, **traits: bool) -> Adapter:
+def _own(place: str, summary: str, *packages: str, **traits: Any) -> Adapter:
     needed = tuple(Package(name, name.replace("-", "_")) for name in packages)
     return Adapter(f"moehunt.harness.adapters.{place}", needed, summary, **traits)
 
@@ -54,7 +56,15 @@ OWN = {
         "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True
     ),
     "torch": _own("torch.grouped_mm:ENTRIES", "a layer around _grouped_mm", "torch"),
-    "sglang": _own("sglang.functions:ENTRIES", "its router and Triton experts", "sglang", slow_import=True),
+    "sglang": _own(
+        "sglang.functions:ENTRIES",
+        "its router and Triton experts",
+        "sglang",
+        slow_import=True,
+        unchecked_on_cpu="SGLang's CUDA kernels for the activation, the sort, and the grouped and softmax "
+        "routers. The torch softmax router that runs instead keeps a selection bias, which the CUDA one "
+        "drops in 0.5.17 and, by its source, in 1.0.1",
+    ),
     "liger": _own("liger.experts:fused_experts", "its fused experts", "liger-kernel"),
 }
 

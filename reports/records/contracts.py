@@ -3,12 +3,13 @@
 import re
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.versioned import load, store
 from moehunt.reports.records.findings import checked_case
+from moehunt.reports.records.known import Versions
 
 CONTRACT_FORMAT = "moehunt-contract"
 Rounding = dict[str, str]  # from a step to its format, then any of "truncated", "by expert" and "every N"
@@ -24,8 +25,9 @@ class PinnedFunction(Struct, frozen=True, forbid_unknown_fields=True):
     paths: dict[str, dict[str, PinnedPath]]  # by architecture, then by name
 
 
-class PinnedContract(Struct, frozen=True, forbid_unknown_fields=True):
+class PinnedContract(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     functions: dict[str, PinnedFunction]
+    versions: dict[str, Versions] = field(default_factory=dict)  # by architecture: what the pins are for
 
 
 def save_contract(contract: PinnedContract, path: Path) -> None:

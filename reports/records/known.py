@@ -2,9 +2,9 @@
 
 from math import isclose
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
@@ -13,6 +13,20 @@ from moehunt.reports.records.extent import Extent
 from moehunt.reports.records.findings import CaseFile, Failure, checked_case
 
 KNOWN_FORMAT = "moehunt-known"
+# From a package's name in `Run.environment` to its releases, each without a build suffix such as +cu130.
+Versions = dict[str, tuple[str, ...]]
+
+
+class Defect(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What docs/defects.md says of a finding that ships with an adapter. The texts are Markdown."""
+
+    # A published model, uncommon settings, no model that we know; or it is no fault of the package.
+    reach: Literal["published", "uncommon", "none", "no_defect"]
+    who: Annotated[str, Meta(min_length=1)]  # the models or settings, or what keeps every model from it
+    seen_on: str  # the device: "H200", "CPU", "interpreter"
+    example: str = ""  # empty: the finding's own case
+    wrong: str
+    right: str
 
 
 class KnownFinding(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -23,6 +37,8 @@ class KnownFinding(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     failure: Failure
     flaky: bool = False
     extent: Extent | None = None
+    versions: Versions = field(default_factory=dict)  # in which it was seen
+    defect: Defect | None = None
 
     def as_case_file(self) -> CaseFile:
         return CaseFile(

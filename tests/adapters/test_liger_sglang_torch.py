@@ -60,8 +60,8 @@ def test_sglang_passes(function, partial):
 @needs("sglang")
 @pytest.mark.parametrize("known", Baseline.of("sglang").known, ids=lambda each: each.id)
 def test_sglangs_known_findings_still_fail(known):
-    here = f"SGLang {OWN['sglang'].installed().version()}{' on a GPU' * (DEVICE == 'cuda')}:"
-    if not known.reason.startswith(here):
-        pytest.skip(f"it was found in {known.reason.partition(':')[0]}")
+    seen_here = ("H200" if DEVICE == "cuda" else "interpreter") in known.defect.seen_on
+    if not seen_here or OWN["sglang"].installed().version() not in known.versions["sglang"]:
+        pytest.skip(f"it was seen in {known.versions}, on: {known.defect.seen_on}")
     judge = next(each for each in judges("sglang").values() if each.space.why_unsupported(known.case) is None)
     assert symptom_of(judge(known.case).failure) == symptom_of(known.failure)
