@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from moehunt.harness.cli.running import running
+from moehunt.harness.cli.common.running import running
 from moehunt.harness.config.options import RunOptions
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from typer import Argument, Option, Typer
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.cli import arguments as args
+from moehunt.harness.cli.common import arguments as args
 from moehunt.harness.config.editing import add_known
 from moehunt.harness.config.table import find_settings, known_from, read_settings
 from moehunt.harness.hunt.baseline import Baseline, known_in_json, own_file

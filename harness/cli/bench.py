@@ -14,8 +14,18 @@ from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.benchmark import Benchmark, Settings
 from moehunt.harness.bench.results import Results
-from moehunt.harness.cli.arguments import MODEL, Device, Formats, Out, Python, Shapes, Tokens, Tp, listed
-from moehunt.harness.cli.running import exit_code
+from moehunt.harness.cli.common.arguments import (
+    MODEL,
+    Device,
+    Formats,
+    Out,
+    Python,
+    Shapes,
+    Tokens,
+    Tp,
+    listed,
+)
+from moehunt.harness.cli.common.running import exit_code
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.jobs import InternalError, TargetInfo, check_device_name
 from moehunt.harness.provenance import provenance

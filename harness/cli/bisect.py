@@ -7,7 +7,7 @@ from typer import Option, Typer
 from typer.core import TyperCommand
 
 from moehunt.harness.bisect.session import BisectOptions, bisect
-from moehunt.harness.cli.arguments import (
+from moehunt.harness.cli.common.arguments import (
     Contract,
     Device,
     Known,
@@ -18,7 +18,7 @@ from moehunt.harness.cli.arguments import (
     Timeout,
     Workers,
 )
-from moehunt.harness.cli.running import with_progress
+from moehunt.harness.cli.common.running import with_progress
 from moehunt.harness.config.options import parse_duration
 
 app = Typer(add_completion=False, rich_markup_mode=None)

@@ -8,8 +8,8 @@ from typer import Argument, Option, Typer
 from moehunt.cases.checkpoints.corruption import check_values
 from moehunt.cases.checkpoints.read import first_layer, locate, read_layer
 from moehunt.cases.fields import describe
-from moehunt.harness.cli import arguments as args
-from moehunt.harness.cli.running import exit_code, running, show, with_progress
+from moehunt.harness.cli.common import arguments as args
+from moehunt.harness.cli.common.running import exit_code, running, show, with_progress
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.config.table import find_settings
 from moehunt.harness.hunt.baseline import Baseline

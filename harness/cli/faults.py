@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from moehunt.harness.cli import arguments as args
-from moehunt.harness.cli.running import exit_code, running
+from moehunt.harness.cli.common import arguments as args
+from moehunt.harness.cli.common.running import exit_code, running
 from moehunt.harness.config.options import RunOptions, choose_seed, parse_shard
 from moehunt.harness.faults.planting import faults_named, unplantable
 from moehunt.harness.faults.scoring import score_faults

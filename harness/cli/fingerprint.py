@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from moehunt.harness.cli import arguments as args
-from moehunt.harness.cli.running import exit_code, running, show, with_progress
+from moehunt.harness.cli.common import arguments as args
+from moehunt.harness.cli.common.running import exit_code, running, show, with_progress
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.hunt import session
 from moehunt.harness.hunt.baseline import Baseline, own_file

@@ -9,8 +9,8 @@ from typer import Option, Typer
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.models.find import Model, find_model
-from moehunt.harness.cli import arguments as args
-from moehunt.harness.cli.running import exit_code, running, show, with_progress
+from moehunt.harness.cli.common import arguments as args
+from moehunt.harness.cli.common.running import exit_code, running, show, with_progress
 from moehunt.harness.config.options import RunOptions, choose_seed, parse_duration, parse_shard
 from moehunt.harness.hunt import session
 from moehunt.harness.hunt.baseline import Baseline

@@ -16,8 +16,8 @@ from moehunt.cases.captured.reading import read_dump
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import describe
 from moehunt.cases.files import read_object
-from moehunt.harness.cli import arguments as args
-from moehunt.harness.cli.running import exit_code, running, show
+from moehunt.harness.cli.common import arguments as args
+from moehunt.harness.cli.common.running import exit_code, running, show
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.replay import (

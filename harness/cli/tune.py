@@ -17,7 +17,7 @@ from moehunt.cases import benchmarks as configs
 from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.cli.arguments import Device, Formats, Python, Shapes, Tokens, Tp, listed
+from moehunt.harness.cli.common.arguments import Device, Formats, Python, Shapes, Tokens, Tp, listed
 from moehunt.harness.config.options import parse_duration
 from moehunt.harness.jobs import InternalError, failure_in
 from moehunt.harness.tune.jobs import CompileJob, Progress, SearchJob

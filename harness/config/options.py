@@ -20,7 +20,7 @@ _PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The options of every command that runs a target. cli/arguments.py describes them."""
+    """The options of every command that runs a target. cli/common/arguments.py describes them."""
 
     target: str
     device: str = "auto"

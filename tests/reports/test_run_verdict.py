@@ -12,7 +12,7 @@ from markupsafe import Markup
 from support import SMALL
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.cli.running import exit_code
+from moehunt.harness.cli.common.running import exit_code
 from moehunt.harness.config.options import RunOptions, parse_duration, parse_only
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.coverage import Coverage, FunctionCoverage

@@ -17,7 +17,7 @@ import pytest
 from support import SMALL, edited, moehunt
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.harness.cli.running import running
+from moehunt.harness.cli.common.running import running
 from moehunt.harness.config.options import RunOptions
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
