@@ -18,7 +18,8 @@ from moehunt.cases import benchmarks as cells
 from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.bench.benchmark import Settings
-from moehunt.harness.cli.common import arguments, bench, faults, hunt, replay, report
+from moehunt.harness.cli import bench, faults, hunt, replay, report
+from moehunt.harness.cli.common import arguments
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.faults.planting import catalog
 from moehunt.harness.hunt.engine import Limits

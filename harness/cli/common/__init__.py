@@ -1,0 +1,1 @@
+"""What several commands share: their arguments, and how a run is shown."""
