@@ -138,7 +138,10 @@ class Case(
         | None
     ) = None
     knobs: dict[str, Knob] = field(default_factory=dict)  # the target's own choices, such as its tile
-    op: Literal["layer", "router"] = "layer"  # what is computed; `moehunt.cases.ops` has a row for each
+    # What is computed; `moehunt.cases.ops` has a row for each.
+    op: Literal[
+        "layer", "router", "align", "permute", "grouped_gemm", "activation", "quantize", "combine"
+    ] = "layer"
     scale_fmt: Literal["ue8m0"] | None = None  # fp8_group inputs' scales are rounded up to powers of two
     # Set: the weights come from this seed and the inputs from `seed`, so that many cases can share one layer.
     weights_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None

@@ -3,7 +3,9 @@
 This half of an op needs no torch. Its inputs and its check are in `moehunt.harness.ops`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,7 +14,27 @@ class OpSpec:
     sizes: tuple[str, ...]  # the sizes of a case that it has; the others are 1
     dtype: str  # the case field with the dtype of its main input
     fields: tuple[str, ...] | None = None  # the other case fields that it has; None: all of them
+    optional: tuple[str, ...] = ()  # its parameters besides the required ones and those named as its fields
+    needs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a parameter, and any one of others
+    as_layer: Mapping[str, str] = field(default_factory=dict)  # a parameter, and the layer's name for it
+    drawn: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # fields with fewer values than usual
+    # Sizes of its own, with the values to draw. A case keeps them among its knobs, and not as fields,
+    # because a layer may have a knob of the same name.
+    knobs: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    grouped: str | None = None  # the size that is a multiple of `QUANT_GROUP`
+    claims: tuple[str, ...] | None = None  # those that can be tested on it; None: all
 
+    @property
+    def is_layer(self) -> bool:
+        return self.fields is None
+
+
+QUANT_GROUP = "quant_group_size"
+_QUANT_GROUPS = (16, 32, 64, 128)
+# Where the logits only decide which experts get the rows.
+_LOADS = {"logit_values": ("normal", "skewed", "last_win")}
+_IDS = ("topk_ids_dtype", "empty_slots", "repeated_ids", "logit_values")
+_ROW_CLAIMS = ("independent_tokens", "token_order", "cuda_graph", "compile", "bounded_compiles")
 
 # A function's op is the first one here whose required parameters it names.
 OPS = {
@@ -39,4 +61,94 @@ OPS = {
             "claim",
         ),
     ),
+    "align": OpSpec(
+        required=("topk_ids", "num_experts", "block_size"),
+        sizes=("tokens", "experts", "top_k"),
+        dtype="topk_ids_dtype",
+        fields=(*_IDS, "expert_map"),
+        drawn=_LOADS,
+        knobs={"block_size": (16, 4, 8, 32, 64, 128, 256)},
+        claims=(),
+    ),
+    "permute": OpSpec(
+        required=("hidden_states", "topk_ids", "num_experts"),
+        sizes=("tokens", "experts", "top_k", "hidden"),
+        dtype="dtype",
+        fields=(*_IDS, "hidden_values", "row_padding"),
+        drawn=_LOADS,
+        claims=(),
+    ),
+    "grouped_gemm": OpSpec(
+        required=("x", "w", "group_sizes"),
+        sizes=("tokens", "experts", "hidden", "intermediate"),  # M, E, K and N
+        dtype="dtype",
+        fields=(
+            "out_dtype",
+            "w1_bias",
+            "format",
+            "weight_bits",
+            "weight_scales",
+            "group_size",
+            "block_rows",
+            "zero_points",
+            "input_quant",
+            "hidden_values",
+            "logit_values",
+            "weight_values",
+            "row_padding",
+            "claim",
+        ),
+        optional=("bias", "x_scale", "w_scale", "block_shape", "w_zp"),
+        needs={
+            "x_scale": ("w_scale",),
+            "block_shape": ("x_scale",),
+            "weight_bits": ("w_scale",),
+            "w_zp": ("weight_bits",),
+            "w_scale": ("x_scale", "weight_bits"),
+        },
+        as_layer={"bias": "w1_bias", "w_scale": "w1_scale", "w_zp": "w1_zp"},
+        drawn=_LOADS | {"weight_values": ("normal", "uneven", "small")},
+        claims=("weight_updates",),
+    ),
+    "activation": OpSpec(
+        required=("gate_up",),
+        sizes=("tokens", "intermediate"),
+        dtype="dtype",
+        fields=(
+            "activation",
+            "swiglu_limit",
+            "swiglu_alpha",
+            "swiglu_beta",
+            "hidden_values",
+            "row_padding",
+            "claim",
+        ),
+        optional=(QUANT_GROUP,),
+        knobs={QUANT_GROUP: (None, *_QUANT_GROUPS)},
+        grouped="intermediate",
+        claims=_ROW_CLAIMS,
+    ),
+    "quantize": OpSpec(
+        required=("x", QUANT_GROUP),
+        sizes=("tokens", "hidden"),
+        dtype="dtype",
+        fields=("hidden_values", "row_padding", "claim"),
+        knobs={QUANT_GROUP: _QUANT_GROUPS},
+        grouped="hidden",
+        claims=_ROW_CLAIMS,
+    ),
+    "combine": OpSpec(
+        required=("expert_outputs", "topk_weights"),
+        sizes=("tokens", "experts", "top_k", "hidden"),
+        dtype="dtype",
+        fields=(*_IDS, "topk_weights_dtype", "expert_map", "routed_scaling_factor", "hidden_values", "claim"),
+        optional=("topk_ids",),
+        needs={"expert_map": ("topk_ids",)},
+        drawn=_LOADS,
+        claims=_ROW_CLAIMS,
+    ),
 }
+
+
+def with_article(op: str) -> str:
+    return f"{'an' if op[0] in 'aeiou' else 'a'} {op}"

@@ -5,16 +5,17 @@ The order of `RULES` is the order of repair, so changing it changes the cases th
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
-from moehunt.cases.case import DEFAULTS, Case
+from moehunt.cases.case import DEFAULTS, MAX_WIDTH, Case
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import FIELDS, flatten, names_where
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS, UNQUANTIZED
+from moehunt.cases.ops import OPS, QUANT_GROUP
 from moehunt.cases.spec import is_gated
 
 MAX_ELEMENTS = 2**35  # in the weights, or in one activation buffer: three times DeepSeek-V3's layer
@@ -27,6 +28,7 @@ class Rule:
     message: str
     fields: tuple[str, ...]
     holds: Callable[[Mapping[str, Any]], bool]
+    layer_only: bool = False  # a single stage is free of it
 
 
 def rule(message: str, check: Callable[..., object], *fields: str) -> Rule:
@@ -34,6 +36,11 @@ def rule(message: str, check: Callable[..., object], *fields: str) -> Rule:
     fields = fields or tuple(inspect.signature(check).parameters)
     values = itemgetter(*fields)
     return Rule(message, fields, lambda case: bool(check(*values(case))))
+
+
+def for_layers(each: Rule, only: bool = True) -> Rule:
+    """The rule for whole layers alone, if `only`."""
+    return replace(each, layer_only=only)
 
 
 def only_where(fields: Sequence[str], condition: str, check: Callable[..., object]) -> Iterator[Rule]:
@@ -88,9 +95,10 @@ def _routing_rules() -> Iterator[Rule]:
         "routing from logits",
         lambda routing, family: routing in ("logits", "router") or family,
     )
-    yield from only_where(
+    given = only_where(
         ["empty_slots", "repeated_ids"], "ids from the caller", lambda routing: routing in ("given", "custom")
     )
+    yield from map(for_layers, given)
     yield rule("only a checkpoint has a router", lambda routing, family: routing != "router" or family)
     yield rule(
         "a router's own logits are normal, huge or tied",
@@ -203,14 +211,9 @@ def _format_rules() -> Iterator[Rule]:
         ),
     )
     for width in ("hidden", "intermediate", "shared_intermediate", "latent"):
-        yield rule(
-            f"{width} fills the format's words and groups",
-            _fits_packing,
-            width,
-            "format",
-            "weight_scales",
-            "group_size",
-        )
+        message = f"{width} fills the format's words and groups"
+        fills = rule(message, _fits_packing, width, "format", "weight_scales", "group_size")
+        yield for_layers(fills, width != "hidden")  # one GEMM has only one K
     yield from only_where(["block_rows"], "block scales", lambda weight_scales: weight_scales == "block")
     yield from only_where(["act_order"], "group scales", lambda weight_scales: weight_scales == "group")
     yield from only_where(["joint_order"], "act-order", lambda act_order: act_order)
@@ -259,6 +262,29 @@ def _claim_rules() -> Iterator[Rule]:
 RULES = (*_format_rules(), *_checkpoint_rules(), *_routing_rules(), *_expert_rules(), *_claim_rules())
 
 
+@cache
+def rules_of(op: str) -> tuple[Rule, ...]:
+    """The rules that every case of `op` satisfies."""
+    spec = OPS[op]
+    rules = [each for each in RULES if spec.is_layer or not each.layer_only]
+    if width := spec.grouped:
+        rules.append(
+            Rule(
+                f"{width} is a multiple of {QUANT_GROUP}",
+                (width, QUANT_GROUP),
+                lambda case: case[width] % (case.get(QUANT_GROUP) or 1) == 0,
+            )
+        )
+    return tuple(rules)
+
+
+def check_knob(op: str, name: str, value: object) -> None:
+    """Raises `InvalidInput` unless `value` suits `name`, which is one of the op's own knobs."""
+    is_size = type(value) is int and 1 <= value <= MAX_WIDTH
+    if not is_size and (value is not None or None not in OPS[op].knobs[name]):
+        raise InvalidInput(f"the {name} of the op {op} must be from 1 to {MAX_WIDTH}, not {value!r}")
+
+
 def check_sizes(case: Case, *, drawn_weights: bool = True) -> None:
     """Raises `InvalidInput` if a buffer of `case` would be too large. It also applies to real layers.
 
@@ -284,7 +310,12 @@ def check_sizes(case: Case, *, drawn_weights: bool = True) -> None:
 def validate(case: Case) -> Case:
     """Returns `case`, or raises `InvalidInput` with the first rule that it breaks."""
     values = flatten(case)
-    for each in RULES:
+    for name in OPS[case.op].knobs:
+        try:
+            check_knob(case.op, name, case.knobs.get(name))
+        except InvalidInput as error:
+            raise InvalidInput(f"not a valid case: among its knobs, {error}") from error
+    for each in rules_of(case.op):
         if not each.holds(values):
             shown = ", ".join(f"{name}={values[name]}" for name in each.fields)
             raise InvalidInput(f"not a valid case: {each.message} ({shown})")

@@ -1,14 +1,15 @@
 """The parameters that a target may name, and the cases that naming each one asks for."""
 
 from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from typing import Any
 
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import LOADER_OPT_IN, OPTIONS, PASSED, drawn_for
 from moehunt.cases.formats.table import UNQUANTIZED
-from moehunt.cases.ops import OPS
-from moehunt.cases.search.constraints import Rule, rule
+from moehunt.cases.ops import OPS, with_article
+from moehunt.cases.search.constraints import Rule, for_layers, rule
 
 Limits = dict[str, tuple[Any, ...]]
 
@@ -74,22 +75,45 @@ LOADER_PARAMETERS = (
 )
 
 
-def op_of(declared: Collection[str], asked: object) -> str:
-    """The op of a function with these parameters. `asked` is its `supports["op"]`, or None."""
+def op_of(declared: Collection[str], unfilled: Collection[str], asked: object) -> str:
+    """The op of a function. Raises `InvalidInput`, with the op that it comes nearest to, if it has none.
+
+    Args:
+        declared: Its parameters.
+        unfilled: Those that have no default and are no knobs.
+        asked: Its `supports["op"]`, or None.
+    """
     if asked is not None and (not isinstance(asked, str) or asked not in OPS):
         raise InvalidInput(unknown("op in supports", asked, OPS))
     if "checkpoint" in declared and asked in (None, "layer"):
+        for name in (name for name in unfilled if name not in LOADER_PARAMETERS):
+            raise InvalidInput(unknown("parameter", name, LOADER_PARAMETERS))
         return "layer"
-    # Naming any parameter that only an earlier op requires rules the later ones out.
-    nearest = asked or next((name for name, op in OPS.items() if set(op.required) & set(declared)), "layer")
-    if missing := [name for name in OPS[nearest].required if name not in declared]:
-        others = "; ".join(
-            f"a {name} names {', '.join(op.required)}" for name, op in OPS.items() if name != nearest
-        )
+    # Naming one of the layer's inputs rules out each op that does not take it.
+    inputs = set(OPS["layer"].required).intersection(declared)
+    possible = [asked] if asked else [op for op in OPS if inputs <= set(parameters_of(op))]
+    complete = [op for op in possible if set(OPS[op].required) <= set(declared)]
+    if fitting := [op for op in complete if set(unfilled) <= set(parameters_of(op))]:
+        return fitting[0]
+    nearest = max(complete or possible, key=lambda op: _nearness(op, declared))
+    if not asked and not _nearness(nearest, declared):
+        ops = "; ".join(f"{with_article(op)} names {', '.join(spec.required)}" for op, spec in OPS.items())
+        raise InvalidInput(f"its parameters are those of no op ({ops}; a loader names checkpoint)")
+    known, required = parameters_of(nearest), OPS[nearest].required
+    for name in (name for name in unfilled if name not in known):
         raise InvalidInput(
-            f"as a {nearest}, it must name {' and '.join(missing)} ({others}; a loader names checkpoint)"
+            f"it is nearest to {with_article(nearest)}, which names {', '.join(required)}: "
+            + unknown(f"{nearest} parameter", name, known)
         )
-    return nearest
+    missing = " and ".join(name for name in required if name not in declared)
+    raise InvalidInput(f"as {with_article(nearest)}, it must name {missing}")
+
+
+def _nearness(op: str, declared: Collection[str]) -> float:
+    """How many of the op's parameters are named. A required one counts double, and a similar name half."""
+    known, required = parameters_of(op), OPS[op].required
+    matches = ((name, match) for name in declared for match in get_close_matches(name, known, n=1))
+    return sum((1 + (match in required)) / (1 + (name != match)) for name, match in matches)
 
 
 def parameters_of(op: str) -> tuple[str, ...]:
@@ -97,7 +121,13 @@ def parameters_of(op: str) -> tuple[str, ...]:
     spec = OPS[op]
     if spec.fields is None:
         return FUNCTION_PARAMETERS
-    return *spec.required, *(name for name in spec.fields if name in FUNCTION_PARAMETERS)
+    plain = set(FUNCTION_PARAMETERS).difference(spec.as_layer.values())
+    return *spec.required, *spec.optional, *(name for name in spec.fields if name in plain)
+
+
+def as_layer(op: str, named: Collection[str]) -> list[str]:
+    """The parameters by the layer's names for them, which the table of case fields uses."""
+    return [OPS[op].as_layer.get(name, name) for name in named]
 
 
 def has_field(op: str, name: str) -> bool:
@@ -105,12 +135,14 @@ def has_field(op: str, name: str) -> bool:
     return spec.fields is None or name in (*spec.sizes, spec.dtype, *spec.fields)
 
 
-def check_companions(named: Collection[str]) -> None:
-    needs = [*_REQUIRES.items(), *_TOGETHER, *(pair[::-1] for pair in _TOGETHER)]
-    for name, companion in needs:
-        if name in named and companion not in named:
-            raise InvalidInput(f"it names {name}, so it must name {companion} too")
-    if "checkpoint" not in named and not routings(named):
+def check_companions(op: str, named: Collection[str]) -> None:
+    spec = OPS[op]
+    pairs = [*_REQUIRES.items(), *_TOGETHER, *(pair[::-1] for pair in _TOGETHER)]
+    needs = [(name, [other]) for name, other in pairs if name not in (*spec.required, *spec.needs)]
+    for name, companions in (*needs, *spec.needs.items()):
+        if name in named and not any(each in named for each in companions):
+            raise InvalidInput(f"it names {name}, so it must name {' or '.join(companions)} too")
+    if spec.is_layer and "checkpoint" not in named and not routings(named):
         raise InvalidInput("it must name router_logits and top_k, or topk_weights and topk_ids")
 
 
@@ -121,10 +153,13 @@ def routings(named: Collection[str]) -> tuple[str, ...]:
 
 def function_limits(op: str, named: Collection[str], optional: Collection[str]) -> Limits:
     """The values of each case field that a function gets. What it does not name stays at its default."""
+    spec, named = OPS[op], as_layer(op, named)
     free = [name for name in drawn_for(named) if has_field(op, name)]
     limits: Limits = {name: (default,) for name, default in DEFAULTS.items() if name not in free}
-    limits |= {name: (1,) for name in SIZES if name not in OPS[op].sizes}
-    limits["routing"] = routings(named)
+    limits |= {name: (1,) for name in SIZES if name not in spec.sizes} | dict(spec.drawn)
+    limits |= {name: values if name in named else (None,) for name, values in spec.knobs.items()}
+    if spec.is_layer:
+        limits["routing"] = routings(named)
     if "scoring_func" in named:
         limits["scoring_func"] = ("softmax", "sigmoid")
     if "w1_scale" in named:
@@ -132,7 +167,21 @@ def function_limits(op: str, named: Collection[str], optional: Collection[str]) 
         limits.pop("weight_bits", None)
         limits["format"] = ("int",) if "weight_bits" in named else ("fp8",)
         limits |= _scale_limits(named, optional)
+    if "x_scale" in named:
+        limits |= _given_scale_limits(named, optional)
     return limits
+
+
+def _given_scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
+    """For an input that comes quantized. It has one scale for all rows only if `supports` asks for that."""
+    blocks, others = "block_shape" in named, "block_shape" not in named or "block_shape" in optional
+    scales = {"tensor": others, "channel": others, "group": "group_size" in named, "block": blocks}
+    inputs = {"fp8_token": others, "int8_token": others, "fp8_group": blocks}
+    return {
+        "format": ("fp8", "int") if "weight_bits" in named else ("fp8",),
+        "weight_scales": (None, *filter(scales.get, scales)),
+        "input_quant": (None, *filter(inputs.get, inputs)),
+    }
 
 
 def _scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
@@ -156,8 +205,35 @@ def _scale_limits(named: Collection[str], optional: Collection[str]) -> Limits:
     }
 
 
-def function_rules(named: Collection[str]) -> Iterator[Rule]:
-    """Which quantized layers can be passed as plain tensors."""
+def function_rules(named: Collection[str], op: str = "layer") -> Iterator[Rule]:
+    """Which cases of `op` can be passed through these parameters."""
+    is_layer = OPS[op].is_layer
+    yield from (each for each in _tensor_rules(named) if is_layer or not each.layer_only)
+    if not is_layer:
+        yield from _stage_rules(named)
+
+
+def _stage_rules(named: Collection[str]) -> Iterator[Rule]:
+    def has_parameters(input_quant: str | None, weight_scales: str | None) -> bool:
+        is_given = input_quant in ("fp8_tensor", "fp8_token", "fp8_group", "int8_token")
+        needed = {"x_scale": is_given, "block_shape": weight_scales == "block"}
+        return (is_given or not input_quant) and all(name in named for name in needed if needed[name])
+
+    yield rule("an 8-bit input comes with dynamic scales, in x_scale and block_shape", has_parameters)
+    yield rule(
+        "with an 8-bit input the result is in the case's dtype, which is bf16 unless out_dtype is named",
+        lambda input_quant, out_dtype, dtype: (
+            not input_quant or (not out_dtype and (dtype == "bf16" or "out_dtype" in named))
+        ),
+    )
+    if "topk_ids" not in named:
+        yield Rule(
+            "only topk_ids can mark a slot empty", ("empty_slots",), lambda case: not case["empty_slots"]
+        )
+
+
+def _tensor_rules(named: Collection[str]) -> Iterator[Rule]:
+    """Which quantized weights can be passed as plain tensors."""
     weight_only = "weight_bits" in named
 
     def takes_inputs(format: str, input_quant: str | None) -> bool:
@@ -179,19 +255,22 @@ def function_rules(named: Collection[str]) -> Iterator[Rule]:
         ),
     )
     yield rule("W8A8 weights have 8 bits", lambda format, weight_bits: weight_only or weight_bits != 4)
-    yield rule(
-        "a block of w1 does not straddle gate and up",
-        lambda weight_scales, intermediate, group_size, block_rows: (
-            weight_scales != "block" or intermediate % (block_rows or group_size or 1) == 0
-        ),
+    yield for_layers(
+        rule(
+            "a block of w1 does not straddle gate and up",
+            lambda weight_scales, intermediate, group_size, block_rows: (
+                weight_scales != "block" or intermediate % (block_rows or group_size or 1) == 0
+            ),
+        )
     )
     for width in ("hidden", "intermediate"):
-        yield rule(
+        even = rule(
             "4-bit rows fill whole bytes",
             lambda width, bits: bits != 4 or width % 2 == 0,
             width,
             "weight_bits",
         )
+        yield for_layers(even, width != "hidden")
 
 
 def loader_limits(named: Collection[str]) -> Limits:

@@ -7,12 +7,13 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, combinations, cycle, islice, zip_longest
 from typing import Literal, NamedTuple
 
 from moehunt.cases.case import DEFAULTS, SIZES, Case
 from moehunt.cases.fields import Values, flatten, names_where
+from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.shapes import MODEL_ROUTINGS, REAL_HIDDEN, REAL_INTERMEDIATE
@@ -124,6 +125,13 @@ def _partial_blocks(group: int) -> _Goal:
     options = {"weight_scales": "block", "input_quant": "fp8_group", "group_size": group}
     thin = {"tokens": 5, "experts": 2, "top_k": 2, "intermediate": group * 3 // 2}
     return _Goal({"hidden": group * 5 // 2}, thin, options, needs=tuple(options))
+
+
+def _with_a_row_for_each_slot(goal: _Goal) -> _Goal:
+    """For an op that gets the rows after the permutation, and so has no top-k."""
+    sizes, thin = dict(goal.sizes), dict(goal.thin)
+    (sizes if "tokens" in sizes else thin)["tokens"] *= sizes.pop("top_k")
+    return replace(goal, sizes=sizes, thin=thin)
 
 
 def _alternating(*lists: list[_Goal]) -> list[_Goal]:
@@ -242,7 +250,7 @@ class ProductionCases:
 
     def _reused_kernels(self) -> Iterator[Values]:
         """Values that decide which kernels are compiled. A GPU spends most of a hunt's time compiling."""
-        knobs = [name for name in self._space.options if name not in DEFAULTS]
+        knobs = [name for name in self._space.options if name not in (*DEFAULTS, *OPS[self._space.op].knobs)]
         if self._device != "gpu":  # the interpreter is slow with a forced tile
             return cycle([dict.fromkeys(knobs) if self._device == "interpreter" else {}])
         drawn = [{"dtype": "bf16"}, *islice(self._partials, _GPU_KERNEL_SETS - 1)]
@@ -252,6 +260,8 @@ class ProductionCases:
 
     def _case_for(self, goal: _Goal) -> Case | None:
         space = self._space
+        if "top_k" in goal.sizes and "top_k" not in OPS[space.op].sizes:
+            goal = _with_a_row_for_each_slot(goal)
         allowed = {name: _allowed_size(space, name, size) for name, size in goal.sizes.items()}
         sizes = {name: size for name, size in allowed.items() if size}
         options = {name: value for name, value in goal.options.items() if space.allows(name, value)}

@@ -9,7 +9,8 @@ from typing import Any
 from moehunt.cases.case import DEFAULTS, MAX_TOKENS, MAX_WIDTH, SIZES, Case
 from moehunt.cases.fields import OPTIONS, Values, flatten, unflatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
-from moehunt.cases.search.constraints import RULES, Rule
+from moehunt.cases.ops import OPS, QUANT_GROUP, with_article
+from moehunt.cases.search.constraints import Rule, rules_of
 from moehunt.cases.spec import MAX_EXPERTS
 
 _MOST_REPAIRS = 150  # for one partial case; one that can be repaired takes a few dozen at most
@@ -27,7 +28,7 @@ _FIRST = (
     "scoring_func",
 )
 _LAST = ("experts", "top_k", "hidden", "intermediate", "tokens")
-PRIORITY = (*_FIRST, *(name for name in OPTIONS if name not in _FIRST), *_LAST)
+PRIORITY = (*_FIRST, *(name for name in OPTIONS if name not in _FIRST), QUANT_GROUP, *_LAST)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Space:
     """
 
     def __init__(self, limits: Mapping[str, Limit], rules: Sequence[Rule] = (), op: str = "layer") -> None:
-        self.op = op
+        self.op, limits = op, {**OPS[op].knobs, **limits}
         self.limits: dict[str, Limit] = {**SIZE_RANGES, **limits}
         self.extra_rules = tuple(rules)
         self.options = OPTIONS | {
@@ -74,7 +75,7 @@ class Space:
         families = self.options["family"]
         self.options["family"] = tuple(each for each in families if each in OPTIONS["family"]) or families
         self.other_families = tuple(each for each in families if each not in self.options["family"])
-        self._rules = (*self.extra_rules, *RULES)
+        self._rules = (*self.extra_rules, *rules_of(op))
         self._rules_of: dict[str, list[Rule]] = defaultdict(list)
         for rule in self._rules:
             for name in rule.fields:
@@ -105,8 +106,8 @@ class Space:
     def why_unsupported(self, case: Case) -> str | None:
         """Why `case` is not in this space, or None if it is. Another target's knobs are ignored."""
         if case.op != self.op:
-            return f"it is a {self.op}, and the case is for a {case.op}"
-        values = flatten(case)
+            return f"it is {with_article(self.op)}, and the case is for {with_article(case.op)}"
+        values = dict.fromkeys(OPS[self.op].knobs) | flatten(case)
         for name, limit in self.limits.items():
             if name in values and values[name] not in limit:
                 return f"it does not take {name}={values[name]}"

@@ -12,6 +12,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from moehunt.cases.case import Field
 from moehunt.cases.fields import FIELDS, Values
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
+from moehunt.cases.ops import OPS, QUANT_GROUP
 from moehunt.cases.search.space import Space
 
 # After ten examples Hypothesis mostly mutates earlier ones, which here gives the same case again.
@@ -138,6 +139,8 @@ def fit_to_format(
             several = group * choose((2, 3, 2, 4) if group < 64 else (2, 2, 3)) - choose((0, 0, 8))
             values[name] = max(values[name], several)
         values["experts"] = values["experts"] if group < 64 else min(values["experts"], 4)
+    if (width := OPS[space.op].grouped) and (size := values.get(QUANT_GROUP, space.simplest(QUANT_GROUP))):
+        values[width] = max(values[width], size * choose((2, 3, 1, 4, 5)))
     return values | fixed
 
 

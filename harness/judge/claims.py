@@ -21,6 +21,7 @@ from moehunt.harness.judge.outputs import Outputs, first_difference
 from moehunt.harness.judge.poison import LARGE
 
 _PER_EXPERT = ("w1", "w2", "w1_bias", "w2_bias", "w1_scale", "w2_scale", "w1_zp", "w2_zp")
+_ROWS = {"hidden_states", "router_logits", "x", "gate_up", "expert_outputs"}
 _TOKEN_COUNTS = range(17, 25)  # within one power of two, so that bucketing by size passes
 _LARGER_CALL = 8  # times the tokens
 
@@ -77,7 +78,7 @@ def _independent_tokens(test: ClaimTest) -> str | None:
     kept = test.tokens[::2]
     for what, filler in (("other values", 3.0), ("NaN", torch.nan), ("inf", torch.inf)):
         arguments = test.of_tokens(test.tokens)
-        for name in {"hidden_states", "router_logits"}.intersection(test.per_token):
+        for name in _ROWS.intersection(test.per_token):
             arguments[name][1::2] = filler
         outputs = [{name: each[kept] for name, each in rank.items()} for rank in test.call(arguments)]
         if not test.agrees(outputs, kept):

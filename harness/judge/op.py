@@ -1,9 +1,10 @@
 """What the judge needs from an operation. `moehunt.harness.ops` has the implementations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -83,11 +84,24 @@ class Op(ABC):
     An instance depends on its case alone, never on the target. `outputs` always holds one dict for each rank.
     """
 
-    # Puts outputs in one order where several are valid. Scripts embed its source, so it uses only torch.
-    canonical = staticmethod(as_returned)
-
     def __init__(self, case: Case, device: str) -> None:
         self.case, self.device = case, device
+
+    @property
+    def canonical(self) -> Callable[[Outputs], Outputs]:
+        """Puts outputs in one order where several are valid. A function, or a `partial` with keywords.
+
+        Scripts embed its source, so it uses only torch.
+        """
+        return as_returned
+
+    @property
+    def validity(self) -> "partial[tuple[str, str] | None] | None":
+        """For outputs that no table of rows can list: a check that says what is wrong, and where.
+
+        Scripts embed its module, so that imports only torch.
+        """
+        return None
 
     @classmethod
     @abstractmethod
@@ -100,7 +114,7 @@ class Op(ABC):
 
     @abstractmethod
     def call_arguments(self) -> Arguments:
-        """The inputs that change from call to call. Each tensor among them has one row for each token."""
+        """The inputs that change from call to call. For a claim, each tensor has a row for each token."""
 
     @abstractmethod
     def fixed_arguments(self, names: Collection[str]) -> Arguments:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-Outputs = dict[str, Tensor]  # one rank's results by name, each [rows, columns]
+Outputs = dict[str, Tensor]  # one rank's results by name
 
 
 class OutputSpec(NamedTuple):
-    shape: list[int]
+    shape: Sequence[int | None]  # None: any length
     dtypes: tuple[torch.dtype, ...]  # any of them
     device: str  # "cpu" or "cuda"
 
@@ -39,8 +39,10 @@ def checked_outputs(result: Any, specs: Mapping[str, OutputSpec]) -> Outputs:
     outputs = by_name(result, list(specs))
     for name, spec in specs.items():
         tensor, subject = outputs[name], "the output" if len(specs) == 1 else name
+        free = dict(enumerate(tensor.shape))
+        shape = [free.get(axis, "n") if size is None else size for axis, size in enumerate(spec.shape)]
         aspects: dict[str, tuple[object, Sequence[object]]] = {
-            "shape": (list(tensor.shape), [spec.shape]),
+            "shape": (list(tensor.shape), [shape]),
             "dtype": (tensor.dtype, spec.dtypes),
             "device": (tensor.device.type, [spec.device]),
         }
@@ -74,11 +76,14 @@ def first_difference(first: Sequence[Outputs], second: Sequence[Outputs]) -> str
     for ours, theirs in zip(first, second, strict=True):
         for name in ours:
             one, other = ours[name], theirs[name]
+            if one.shape != other.shape:
+                return f"{name} has shape {list(one.shape)} in one call, and {list(other.shape)} in the next"
             if not same_bits(one, other):
                 differs = (one != other) | (one.signbit() != other.signbit())
-                row, column = divmod(int(differs.flatten().to(torch.uint8).argmax()), one.shape[1])
+                index = differs.flatten().to(torch.uint8).argmax()
+                at = tuple(int(each) for each in torch.unravel_index(index, one.shape))
                 return (
                     f"{int(differs.sum())} of {one.numel()} elements differ between two calls; "
-                    f"{name}[{row}, {column}] is {one[row, column]:.6g}, then {other[row, column]:.6g}"
+                    f"{name}{list(at)} is {one[at]:.6g}, then {other[at]:.6g}"
                 )
     return None

@@ -4,8 +4,23 @@ from moehunt.cases.case import Case
 from moehunt.harness.judge.op import Op
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.ops.router import RouterOp
+from moehunt.harness.ops.stages.activation import ActivationOp
+from moehunt.harness.ops.stages.align import AlignOp
+from moehunt.harness.ops.stages.combine import CombineOp
+from moehunt.harness.ops.stages.grouped_gemm import GroupedGemmOp
+from moehunt.harness.ops.stages.permute import PermuteOp
+from moehunt.harness.ops.stages.quantize import QuantizeOp
 
-OP_CLASSES: dict[str, type[Op]] = {"layer": LayerOp, "router": RouterOp}
+OP_CLASSES: dict[str, type[Op]] = {
+    "layer": LayerOp,
+    "router": RouterOp,
+    "align": AlignOp,
+    "permute": PermuteOp,
+    "grouped_gemm": GroupedGemmOp,
+    "activation": ActivationOp,
+    "quantize": QuantizeOp,
+    "combine": CombineOp,
+}
 
 
 def generate_op(case: Case, device: str) -> Op:

@@ -1,6 +1,6 @@
 """The router as an op: from logits to each token's experts and their weights, in any order."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
@@ -51,11 +51,13 @@ def sorted_by_expert(outputs: Outputs) -> Outputs:
 class RouterOp(Op):
     """Any choice of experts passes that is the top k for some scores within their error bounds."""
 
-    canonical = staticmethod(sorted_by_expert)
-
     def __init__(self, case: Case, device: str, router: Router, previous: Router | None = None) -> None:
         super().__init__(case, device)
         self._router, self._previous = router, previous
+
+    @property
+    def canonical(self) -> Callable[[Outputs], Outputs]:
+        return sorted_by_expert
 
     @classmethod
     def generate(cls, case: Case, device: str) -> Self:

@@ -1,7 +1,7 @@
 """What one of a target's functions takes, read from its signature and its `supports`."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
+from moehunt.cases.ops import OPS, with_article
 from moehunt.cases.search import parameters
+from moehunt.cases.search.constraints import check_knob
 from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
 
@@ -36,7 +38,7 @@ class Signature:
         return "checkpoint" in self.parameters
 
     def space(self) -> Space:
-        rules = parameters.loader_rules if self.is_loader else parameters.function_rules
+        rules = parameters.loader_rules if self.is_loader else partial(parameters.function_rules, op=self.op)
         return Space(self.limits, list(rules(self.parameters)), self.op)
 
 
@@ -53,15 +55,15 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     ]
     is_loader = any(each.name == "checkpoint" for each in declared)
-    required = [each.name for each in declared if each.default is each.empty]
-    _check_known(required, (*(LOADER_PARAMETERS if is_loader else FUNCTION_PARAMETERS), *knobs))
-    op = parameters.op_of([each.name for each in declared], supports.get("op"))
+    unfilled = [each.name for each in declared if each.default is each.empty and each.name not in knobs]
+    op = parameters.op_of([each.name for each in declared], unfilled, supports.get("op"))
+    if taken := knobs.keys() & set(parameters.parameters_of(op)):
+        raise InvalidInput(f"the knob {min(taken)} has a name that moehunt uses")
     known = (*(LOADER_PARAMETERS if is_loader else parameters.parameters_of(op)), *knobs)
-    _check_known(required, known, f"{op} parameter")
     named = tuple(each.name for each in declared if each.name in known)
     if unnamed := knobs.keys() - set(named):
         raise InvalidInput(f"supports has the knob {min(unnamed)}, but no parameter has that name")
-    parameters.check_companions(named)
+    parameters.check_companions(op, named)
     optional = [each.name for each in declared if each.default is not each.empty]
     limits: dict[str, Limit] = dict(
         parameters.loader_limits(named) if is_loader else parameters.function_limits(op, named, optional)
@@ -70,19 +72,25 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
         if name in _SWITCHES:
             continue
         if name in (*SIZES, *OPTIONS) and not parameters.has_field(op, name):
-            raise InvalidInput(f"supports has {name}, which a {op} does not have")
-        if name in SIZES:
+            raise InvalidInput(f"supports has {name}, which {with_article(op)} does not have")
+        if name in OPS[op].knobs:
+            limits[name] = _own_knob(op, name, wanted, is_named=name in named)
+        elif name in SIZES:
             limits[name] = _size_limit(name, wanted)
         elif name in OPTIONS:
             limits[name] = _values(name, wanted)
             if not is_loader:
-                _check_passable(name, _values(name, wanted), named)
+                _check_passable(name, _values(name, wanted), named, op)
         else:
-            raise InvalidInput(unknown("key in supports", name, [*_SWITCHES, *SIZES, *OPTIONS]))
+            raise InvalidInput(
+                unknown("key in supports", name, [*_SWITCHES, *SIZES, *OPTIONS, *OPS[op].knobs])
+            )
     if supports.get("contiguous"):
         limits["row_padding"] = (0,)
     claims = supports.get("claims", ())
     limits |= knobs | _claims(claims, is_loader=is_loader, gpu=gpu)
+    if (testable := OPS[op].claims) is not None and (others := set(listed(claims)) - set(testable)):
+        raise InvalidInput(f"it claims {min(others)}, which cannot be tested on {with_article(op)}")
     return Signature(
         getattr(inner, "__name__", type(inner).__name__),
         named,
@@ -95,10 +103,16 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
     )
 
 
-def _check_known(names: Sequence[str], known: Sequence[str], what: str = "parameter") -> None:
-    for name in names:
-        if name not in known:
-            raise InvalidInput(unknown(what, name, known))
+def _own_knob(op: str, name: str, wanted: object, *, is_named: bool) -> tuple[Any, ...]:
+    """The values that `supports` lists for a size of the op's own, such as block_size."""
+    values = tuple(listed(wanted))
+    if not values:
+        raise InvalidInput(f"supports lists no value for {name}")
+    if len(values) > 1 and not is_named:
+        raise InvalidInput(f"supports asks for {name}, so it must name {name}")
+    for value in values:
+        check_knob(op, name, value)
+    return values
 
 
 def python_signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -133,10 +147,11 @@ def _size_limit(name: str, wanted: object) -> Limit:
     return Range(bounds["min"], bounds["max"], max(1, bounds["multiple_of"]))
 
 
-def _check_passable(name: str, values: tuple[Any, ...], named: tuple[str, ...]) -> None:
+def _check_passable(name: str, values: tuple[Any, ...], named: tuple[str, ...], op: str) -> None:
     """A fixed option needs no parameter, unless it comes with a tensor."""
     is_plain_argument = (FIELDS[name].passed and name != "weight_bits") or name == "out_dtype"
     needed = FIELDS[name].parameter or (name if is_plain_argument and len(values) > 1 else None)
+    needed = next((own for own, layers in OPS[op].as_layer.items() if layers == needed), needed)
     if needed and needed not in named and values != (DEFAULTS[name],):
         raise InvalidInput(f"supports asks for {name}, so it must name {needed}")
     if name == "routing" and (ways := set(values) - set(parameters.routings(named))):

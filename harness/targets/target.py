@@ -19,7 +19,7 @@ Arguments = dict[str, Any]
 Call = Callable[[Arguments], Any]
 Watch = Callable[[str], AbstractContextManager[None]]  # goes around the target's own code, with the stage
 
-PADDED_INPUTS = ("hidden_states", "router_logits")  # those that `Case.row_padding` applies to
+PADDED_INPUTS = ("hidden_states", "router_logits", "x", "gate_up")  # `Case.row_padding` applies to these
 
 
 class Checkpoint(NamedTuple):

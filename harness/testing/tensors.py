@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, function_rules
+from moehunt.cases.search.parameters import function_rules, parameters_of
 from moehunt.cases.search.space import Space
 from moehunt.harness.judge.poison import NAN, Guarded
 from moehunt.harness.judge.watch import TargetDefaults
@@ -28,7 +28,7 @@ def inputs(case: Case, target: Target | None, device: str) -> dict[str, Any]:
     with defaults_restored(device):
         TargetDefaults()
         op = generate_op(case, device)
-        every = op.call_arguments() | op.fixed_arguments(FUNCTION_PARAMETERS)
+        every = op.call_arguments() | op.fixed_arguments(parameters_of(case.op))
         if function is None:
             named = {name: value for name, value in every.items() if isinstance(value, Tensor)}
         else:
@@ -36,7 +36,7 @@ def inputs(case: Case, target: Target | None, device: str) -> dict[str, Any]:
         return named | {
             name: Guarded(named[name], NAN, case.row_padding).tensor.copy_(named[name])
             for name in PADDED_INPUTS
-            if case.row_padding and named.get(name) is not None
+            if case.row_padding and isinstance(named.get(name), Tensor)
         }
 
 
@@ -57,5 +57,6 @@ def _taking(functions: list[targets.Target], case: Case) -> targets.Target:
 
 def _why_no_function_takes(case: Case) -> str | None:
     weight_only = case.format == "int" and case.input_quant is None
-    rules = function_rules(["weight_bits"] if weight_only else [])
+    named = [name for name in parameters_of(case.op) if name != "weight_bits" or weight_only]
+    rules = function_rules(named, case.op)
     return Space({}, list(rules), case.op).why_unsupported(case)

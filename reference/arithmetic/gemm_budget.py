@@ -18,9 +18,9 @@ _TERMS_PER_TRUNCATION = 8
 # Hopper's fp8 product keeps fewer bits. Measured: 1.3e-4 at K = 128, 5.6e-4 at 1,024, 2e-3 at 8,192.
 _FP8_ERROR_AT_128, _FP8_ERROR_POWER = 1.3e-4, 0.7
 # amax / 448 and x / scale may each be done as a reciprocal and a product.
-_SCALE_ERROR = 4 * FP32.unit
+SCALE_ERROR = 4 * FP32.unit
 # vLLM and SGLang keep a dynamic scale above 1 / (448 * 512), for the sake of all-zero rows.
-_LARGEST_SCALE_FLOOR = 1 / (448 * 512)
+LARGEST_SCALE_FLOOR = 1 / (448 * 512)
 _SMALLEST_E4M3 = 2 * E4M3.floor
 
 
@@ -48,11 +48,11 @@ def product(
             relative_variance[rows] = dtype.unit**2 / 3  # for kernels that dequantize in some other order
         quantized_inputs = projection.scheme.inputs
         if tensor_cores and (dtype is not FP32 or quantized_inputs):
-            relative_bound[rows] = -(-k // _TERMS_PER_TRUNCATION) * 2 * FP32.unit
+            relative_bound[rows] = tensor_core_error(k)
             if quantized_inputs and INPUT_FORMATS[quantized_inputs].element is E4M3:
                 # The columns under one scale.
                 run = projection.scheme.input_group if quantized_inputs == "fp8_group" else k
-                relative_bound[rows] += _FP8_ERROR_AT_128 * max(1, run / 128) ** _FP8_ERROR_POWER
+                relative_bound[rows] = tensor_core_error(k, run)
                 relative_variance[rows] += relative_bound[rows].square()
 
     value, one_signed, value_signed = by_weight
@@ -61,14 +61,25 @@ def product(
     # They may all have one sign, or the sign of their own element: those two sums are computed exactly.
     aligned = torch.maximum(one_signed.abs(), value_signed.abs())
     like_noise = aligned + SIGMAS * bounds_squared.sqrt() < worst
-    partial_sums = value.square() + terms  # a partial sum's square is at most about this
     result = Estimate(value, variance + bounds_squared * like_noise, torch.where(like_noise, aligned, worst))
-    return result.add_error(
-        variance=partial_sums * ((k + _EXTRA_FP32_ROUNDINGS) * FP32.unit**2 / 3) + terms * relative_variance,
-        bound=weight_error
-        + partial_sums.sqrt() * relative_bound
-        + (partial_sums > 0) * (k * FP32.floor)
-        + (0 if x.gain is None else x.gain * value.abs()),
+    return accumulated(result, terms, k, relative_bound).add_error(
+        variance=terms * relative_variance,
+        bound=weight_error + (0 if x.gain is None else x.gain * value.abs()),
+    )
+
+
+def tensor_core_error(k: int, fp8_run: int | None = None) -> float:
+    """Of a sum of `k` products, relative to a partial sum. `fp8_run` is how many FP8 terms share a scale."""
+    fp8 = 0 if fp8_run is None else _FP8_ERROR_AT_128 * max(1, fp8_run / 128) ** _FP8_ERROR_POWER
+    return float(-(-k // _TERMS_PER_TRUNCATION) * 2 * FP32.unit + fp8)
+
+
+def accumulated(total: Estimate, terms: Tensor, k: int, relative_bound: Tensor | float) -> Estimate:
+    """`total`, with the error of adding its `k` terms in fp32. `terms` is the sum of their squares."""
+    partial_sums = total.value.square() + terms  # a partial sum's square is at most about this
+    return total.add_error(
+        variance=partial_sums * ((k + _EXTRA_FP32_ROUNDINGS) * FP32.unit**2 / 3),
+        bound=partial_sums.sqrt() * relative_bound + (partial_sums > 0) * (k * FP32.floor),
     )
 
 
@@ -92,16 +103,16 @@ def quantized(x: Estimate, quantizer: Quantizer) -> Estimate:
     """x after `quantizer`. Both ends of each element's interval are tried with both ends of the scale's."""
     element, magnitude, allowed = quantizer.element, x.value.abs(), x.allowed
     scale = quantizer.scale(quantizer.amax(magnitude))
-    slack = 0 if quantizer.scaling == "mx" else _SCALE_ERROR
+    slack = 0 if quantizer.scaling == "mx" else SCALE_ERROR
     low_scale = quantizer.scale(quantizer.amax((magnitude - allowed).clamp(min=0)) * (1 - slack))
     high_scale = quantizer.scale(quantizer.amax(magnitude + allowed) * (1 + slack))
     if quantizer.kind == "nvfp4":
         high_scale = torch.maximum(high_scale, _SMALLEST_E4M3 * quantizer.stored)
     elif quantizer.follows_amax:
-        high_scale = high_scale.clamp(min=_LARGEST_SCALE_FLOOR)
+        high_scale = high_scale.clamp(min=LARGEST_SCALE_FLOOR)
 
     exact_division = (low_scale == high_scale) & (scale == binade(scale))
-    margin = allowed + magnitude * _SCALE_ERROR * ~exact_division
+    margin = allowed + magnitude * SCALE_ERROR * ~exact_division
     ends = torch.stack([x.value - margin, x.value + margin])
     codes = element.saturated(torch.cat([ends / low_scale, ends / high_scale]))
     value = element.saturated(x.value / scale) * scale
@@ -122,8 +133,8 @@ def quantized_in_any_groups(x: Estimate, quantizer: Quantizer) -> Estimate:
     cut them, or take whole groups. Each scale then comes from an amax between the element and its row's, so
     no code is known and none is clipped: quantizing is one rounding, with the underflow of the row's scale.
     """
-    row_scale = quantizer.scale(x.max_magnitude.amax(1, keepdim=True) * (1 + _SCALE_ERROR))
-    high_scale = row_scale.clamp(min=_LARGEST_SCALE_FLOOR)
+    row_scale = quantizer.scale(x.max_magnitude.amax(1, keepdim=True) * (1 + SCALE_ERROR))
+    high_scale = row_scale.clamp(min=LARGEST_SCALE_FLOOR)
     return _as_rounding(x, quantizer, x.max_magnitude, torch.zeros_like(high_scale), high_scale)
 
 
@@ -144,7 +155,7 @@ def _as_rounding(
     near = ((largest * high_scale / low_scale - magnitude) / step).nan_to_num(1).clamp(max=1)
     return x.add_error(
         variance=step.square() * (1 - near + near.square() / 3) * ~correlated,
-        bound=step * correlated + clipped + largest * _SCALE_ERROR,
+        bound=step * correlated + clipped + largest * SCALE_ERROR,
     )
 
 

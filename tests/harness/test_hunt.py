@@ -324,7 +324,7 @@ def test_a_loader_of_ones_own_is_hunted_though_it_refuses_most_checkpoints(tmp_p
         (["hunt", "absent.py:f"], ["no file absent.py"]),
         (["hunt", "broken.py:f"], ["fails to import", "no_such_module"]),
         (["hunt", "kernel.py:minmal"], ["minmal", "'minimal'"]),
-        (["hunt", "kernel.py:linear"], ["unknown parameter 'x'"]),
+        (["hunt", "kernel.py:linear"], ["nearest to a grouped_gemm", "parameter 'weights'"]),
         (["hunt", "kernel.py:minimal", "--only", "dtyp=bf16"], ["dtyp", "'dtype'"]),
         (["hunt", "kernel.py:minimal", "--only", "activation=gelu"], ["takes no case with activation=gelu"]),
         (["hunt", "--time", "soon"], ["--time", "soon"]),

@@ -6,6 +6,8 @@ from operator import attrgetter
 from pathlib import Path
 from textwrap import indent
 
+from torch import Tensor
+
 from moehunt.harness import adapters
 from moehunt.harness.execute.reproducer.literals import Literals, source_literal, table
 from moehunt.harness.judge.op import Op
@@ -69,7 +71,7 @@ def call_source(
     lines = []
     for name, value in inputs.items():
         literal = literals.of(name + suffix, value)
-        is_padded = case.row_padding and name in PADDED_INPUTS and value is not None
+        is_padded = case.row_padding and name in PADDED_INPUTS and isinstance(value, Tensor)
         lines.append(f"{name}=padded({literal}, {case.row_padding})," if is_padded else f"{name}={literal},")
     source = table(f"inputs{suffix}", lines)
     return source if not ranks else source + f"\n\n\ndef ranks{suffix}():\n{indent(body, '    ')}"

@@ -65,6 +65,7 @@ class Test:
     rows: Tensor
     values: Outputs
     allowed: Outputs
+    validity: Callable[[Outputs], tuple[str, str] | None] | None = None  # says what is wrong, and where
 
     @cached_property
     def ranks(self) -> Sequence[Rank]:
@@ -95,10 +96,18 @@ class Test:
         }
         return sorted(nearest.values(), reverse=True)
 
+    def why_invalid(self, outputs: Sequence[Outputs]) -> tuple[str, str] | None:
+        return (
+            self.validity({name: each.cpu() for name, each in outputs[0].items()}) if self.validity else None
+        )
+
     def is_right(self, outputs: Sequence[Outputs]) -> bool:
-        return all(excess <= 1 for excess, _ in self.errors(outputs))
+        return not self.why_invalid(outputs) and all(excess <= 1 for excess, _ in self.errors(outputs))
 
     def checked(self, outputs: list[Outputs]) -> list[Outputs]:
+        if invalid := self.why_invalid(outputs):
+            print(invalid[1])
+            raise Defect(invalid[0])
         errors = self.errors(outputs)
         wrong = [each for each in errors if each[0] > 1]
         for _, text in wrong[:4] or errors[:1]:
@@ -185,12 +194,19 @@ class Test:
             raise Defect("no element is far off, but together they are further than roundings explain")
 
     def check_rounding(
-        self, rows: Tensor, steps: dict[str, str], bits: Outputs, pinned: bool, limits: dict[str, float]
+        self,
+        rows: Tensor,
+        steps: dict[str, str],
+        bits: Outputs,
+        pinned: bool,
+        limits: dict[str, float],
+        output: str = "output",
     ) -> None:
         """`bits` is the float64 result, rounded only at the `steps`. The target's own steps give its bits."""
-        got, match = self.checked(self.call(self.inputs()))[0]["output"].cpu()[rows], {}
+        got, match = self.checked(self.call(self.inputs()))[0][output].cpu()[rows], {}
         for name in ("faulty", "right"):
-            match[name] = 1 - int((got != bits[name]).sum()) / max(1, int(got.count_nonzero()))
+            same = torch.isclose(got, bits[name], rtol=limits.get("tolerance", 0), atol=0)
+            match[name] = 1 - int((~same).sum()) / max(1, int(got.count_nonzero()))
             print(f"{match[name]:.1%} of the outputs have the bits that come from rounding {steps[name]}")
         clearly = 1 - match["right"] >= limits["clear_ratio"] * (1 - match["faulty"]) + limits["clear_gap"]
         if (match["faulty"] >= limits["fits"] and clearly) or (pinned and match["right"] < limits["fits"]):
@@ -300,7 +316,7 @@ def of_layer(layer: Callable[..., Tensor], adapt: Callable[[Arguments], Argument
 
 def padded(rows: Tensor, padding: int) -> Tensor:
     """The same rows, further apart in memory."""
-    return torch.nn.functional.pad(rows, (0, padding), value=torch.nan)[:, :-padding]
+    return Guarded(rows, NAN, padding).tensor.copy_(rows)
 
 
 def packed_file(archive: Path | BytesIO, name: str) -> bytes:

@@ -2,9 +2,11 @@
 
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +32,7 @@ _START = '''import os
 import sys
 import traceback
 from base64 import b64decode
+from functools import partial
 from importlib import import_module, util
 from math import inf, nan
 
@@ -76,6 +79,13 @@ def write_script(
         lines = [f"{key}={literals.of(f'{name}.{key}', value, _HOST)}," for key, value in values.items()]
         return table(name, lines, docstring)
 
+    def spelled(name: str, function: Callable[..., Any]) -> str:
+        """The source of a function of the op's. The keywords of a `partial` become the table `name`."""
+        if not isinstance(function, partial):
+            return function.__name__
+        parts.append(host_table(name, function.keywords, f"For `{function.func.__name__}`."))
+        return f"partial({function.func.__name__}, **{name}())"
+
     if check == "damage":
         steps.append("check_refusal(ranks)")
     else:
@@ -95,7 +105,9 @@ def write_script(
         ranks = (
             f"lambda: [in_batches(each, {batch}, {op.per_token()}) for each in ranks()]" if batch else "ranks"
         )
-        steps.append(f"test = Test({ranks}, inputs, {op.canonical.__name__}, **right())")
+        canonical = spelled("ordering", op.canonical)
+        validity = f", validity={spelled('facts', op.validity)}" if op.validity else ""
+        steps.append(f"test = Test({ranks}, inputs, {canonical}{validity}, **right())")
         steps += (
             [f"for _ in range({_REPEATS}):  # it does not show every time", f"    {call}"]
             if script.flaky
@@ -113,7 +125,7 @@ def write_script(
         *map(
             _embedded, (outputs, poison, claims, runtime) if check == "claim" else (outputs, poison, runtime)
         ),
-        inspect.getsource(op.canonical).strip(),
+        _op_source(op),
         literals.archive(script.path.with_suffix(".zip")),
         "# ---- The target ----" + ("\ncontinue_in_child()" if check in ("crash", "bounds") else ""),
         _INTERPRETER.format("zero_masked_loads=True" if target.signature.zero_masked_loads else "")
@@ -130,6 +142,13 @@ def _embedded(module: ModuleType) -> str:
     """Its source without its docstring, and without its imports of the other embedded modules."""
     body = inspect.getsource(module).split('"""', 2)[2]
     return re.sub(r"^from moehunt\S* import (\([^)]*\)|.*)\n", "", body, flags=re.MULTILINE).strip()
+
+
+def _op_source(op: Op) -> str:
+    """Defines the op's `canonical` and `validity`."""
+    canonical = inspect.getsource(getattr(op.canonical, "func", op.canonical)).strip()
+    validity = _embedded(sys.modules[op.validity.func.__module__]) if op.validity else ""
+    return validity if canonical in validity else f"{validity}\n\n\n{canonical}".strip()
 
 
 def _check_for(
@@ -157,7 +176,7 @@ def _check_for(
         return op.statistical_check(failure, got, job.rounding.pinned if job.rounding else None)
     if got and op.compare(got).error_ratio <= 1:  # so it is fixed, or it goes wrong only on poison
         return "check_memory", {"atomics": atomics}
-    if got and runtime.Test(list, dict, op.canonical, **_on_host(right)).is_right(got):
+    if got and not op.validity and runtime.Test(list, dict, op.canonical, **_on_host(right)).is_right(got):
         raise Refused("the wrong tokens have too many valid routings to list in a script")
     return "check_values", {}
 

@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ from moehunt.harness.ops.layer.arguments import PER_TOKEN, call_arguments, layer
 from moehunt.harness.ops.layer.compare import LayerComparison, LayerOracle, shares_a_scale
 from moehunt.harness.ops.layer.error_map import error_map
 from moehunt.harness.ops.layer.mistakes import layer_mistakes
-from moehunt.harness.ops.layer.rounding_policy import judge_rounding, narrow_cast, stage_of
+from moehunt.harness.ops.layer.rounding_policy import judge_rounding, narrow_cast, policy_violation, stage_of
 from moehunt.harness.ops.layer.rounding_search import RoundingSearch, shows_rounding
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reference.arithmetic.emulation import Emulation
@@ -148,7 +149,8 @@ class LayerOp(Op):
         search = RoundingSearch(
             self.problem, outputs[0]["output"], self.compare(outputs), self._oracle.decoder
         )
-        return judge_rounding(search, query) if search.is_readable else None
+        violation = partial(policy_violation, problem=self.problem)
+        return judge_rounding(search, query, violation) if search.is_readable else None
 
     def accepted_rows(self) -> AcceptedRows:
         return script_tables.accepted_rows(self._oracle)

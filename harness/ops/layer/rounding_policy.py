@@ -1,13 +1,16 @@
 """Which roundings are findings, by default or under a pinned contract."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 
+from moehunt.cases.spec import DType
 from moehunt.cases.tensors.problem import Problem, dtype_of
 from moehunt.harness.jobs import RoundingQuery
 from moehunt.harness.judge.op import RoundingReport
-from moehunt.harness.ops.layer.rounding_search import FITS, ROUTING_STEPS, RoundingSearch
+from moehunt.harness.ops.layer.rounding_search import FITS, ROUTING_STEPS, Allowed, RoundingSearch
 from moehunt.reference.arithmetic.emulation import NUMBER_FORMATS
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Failure
@@ -34,16 +37,29 @@ _STAGES = {
         "weighted_product",
     ),
     "down": ("gemm2",),
+    "grouped_gemm": ("gemm_",),
 }
 
 
-def judge_rounding(search: RoundingSearch, query: RoundingQuery) -> RoundingReport:
+class Search(Protocol):
+    """What the policy needs of a search for a rounding profile, as `RoundingSearch` documents it."""
+
+    @property
+    def steps(self) -> list[str]: ...
+    def best(self, hints: Sequence[Rounding], allowed: Allowed = ...) -> Rounding: ...
+    def match_rate(self, rounding: Rounding) -> float: ...
+    def pruned(self, rounding: Rounding) -> Rounding: ...
+
+
+def judge_rounding(
+    search: Search, query: RoundingQuery, violation: Callable[[str, str], str | None]
+) -> RoundingReport:
     """A forbidden rounding is a failure only if it clearly fits better than the best profile without one."""
     hints = query.hints if query.pinned is None else (query.pinned, *query.hints)
 
     def allowed(step: str, how: str) -> bool:
         accepted = query.accepted is None or (step, how) in query.accepted
-        return accepted or policy_violation(step, how, search.problem) is None
+        return accepted or violation(step, how) is None
 
     best = search.best(hints)
     if query.pinned is not None:
@@ -65,7 +81,7 @@ def judge_rounding(search: RoundingSearch, query: RoundingQuery) -> RoundingRepo
         check="rounding",
         kind="cast",
         stage=stage_of(step),
-        summary=str(policy_violation(step, best[step], search.problem)),
+        summary=str(violation(step, best[step])),
         evidence=f"{search.match_rate(best):.0%} of the outputs match when rounding {contract_text(best)}\n"
         f"at most {search.match_rate(best_allowed):.0%} do without {step}",
         site=_site(step, best[step]),
@@ -81,7 +97,7 @@ def _site(step: str, how: str) -> str:
     return stage_of(step) if step in ROUTING_STEPS or step.endswith("_scales") else step
 
 
-def _against_pin(search: RoundingSearch, pinned: Rounding, best: Rounding) -> RoundingReport:
+def _against_pin(search: Search, pinned: Rounding, best: Rounding) -> RoundingReport:
     if search.match_rate(pinned) >= FITS and not _clearly_beats(search, best, pinned):
         return RoundingReport(pinned, pinned, None)
     allows = f"rounding {contract_text(pinned)}" if pinned else "no rounding before the output"
@@ -147,29 +163,29 @@ def stage_of(step: str) -> str:
     return next((stage for stage, steps in _STAGES.items() if step.startswith(steps)), "combine")
 
 
-def _clearly_beats(search: RoundingSearch, one: Rounding, other: Rounding) -> bool:
+def _clearly_beats(search: Search, one: Rounding, other: Rounding) -> bool:
     return 1 - search.match_rate(other) >= CLEAR_RATIO * (1 - search.match_rate(one)) + CLEAR_GAP
 
 
 def policy_violation(step: str, how: str, problem: Problem) -> str | None:
-    """Why the default policy forbids this rounding, or None if it allows it."""
+    """Why the default policy forbids this rounding in a layer, or None if it allows it."""
+    parts = {**problem.layer.experts[0].down.parts, **problem.layer.experts[0].up.parts}
+    wide = any(parts[each].dtype == torch.float32 for each in parts.keys() & {"weight_scale", "scales"})
+    given = (problem.topk_weights, problem.router_logits, problem.hidden_states)
+    return why_forbidden(step, how, dtype_of(next(each for each in given if each is not None)), wide)
+
+
+def why_forbidden(step: str, how: str, came_in: DType, wide_scales: bool) -> str | None:
+    """The default policy, where routing `came_in` this dtype. `wide_scales`: the weights' are fp32."""
     name = how.partition(" ")[0]
     if "truncated" in how:
         return f"{step} is truncated to {name}, not rounded to nearest"
     if step.endswith("accumulator"):
         return f"{step.removesuffix('_accumulator')} accumulates in {name}"
     if step.endswith("_scales"):
-        parts = problem.layer.experts[0].down.parts | problem.layer.experts[0].up.parts  # type: ignore[operator]
-        wide = any(parts[each].dtype == torch.float32 for each in parts.keys() & {"weight_scale", "scales"})
-        return f"the fp32 weight scales are cast to {name}" if wide else None
+        return f"the fp32 weight scales are cast to {name}" if wide_scales else None
     if step not in ROUTING_STEPS:
         return None
-    given = (
-        each
-        for each in (problem.topk_weights, problem.router_logits, problem.hidden_states)
-        if each is not None
-    )
-    came_in = dtype_of(next(given))
     if NUMBER_FORMATS[name].mantissa_bits >= NUMBER_FORMATS[came_in].mantissa_bits:
         return None
     subject = {"score_sum": "score sum is", "logits": "logits are", "scores": "scores are"}

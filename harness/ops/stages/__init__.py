@@ -1,0 +1,1 @@
+"""The stages after the router, each as an op of its own."""
