@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta, Struct, field, structs
 
-from moehunt.cases.checkpoints.families import CORE_FAMILIES
+from moehunt.cases.checkpoints.families import CORE_FAMILIES, FAMILIES
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.scheme import DENSE, Granularity, InputQuant, Scheme
 from moehunt.cases.spec import (
@@ -146,6 +146,7 @@ class Case(
     # Set: the weights come from this seed and the inputs from `seed`, so that many cases can share one layer.
     weights_seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     local_experts: Count | None = None  # how many `expert_map` makes local; None: half of them
+    hash_routing: bool = False  # a table in the checkpoint gives the experts of each token id
 
     def replace(self, **changes: Any) -> "Case":
         """A copy with the given fields changed."""
@@ -220,6 +221,11 @@ class Case(
             # The config that goes with e8m0 weight scales always has this `scale_fmt`.
             ue8m0=self.input_quant == "fp8_group" and (bool(self.scale_fmt) or self.scale_dtype == "e8m0"),
         )
+
+    @property
+    def shared_scheme(self) -> Scheme:
+        """How the shared expert's projections are quantized, in a checkpoint."""
+        return FORMATS[self.format].shared or self.scheme
 
 
 FIELD_TYPES = get_type_hints(Case, include_extras=True)
@@ -350,6 +356,10 @@ _DEEPSEEK_FP8 = Condition(
         FORMATS[format].tool == "fp8" if family else input_quant == "fp8_group"
     ),
 )
+_HAS_HASH_LAYERS = Condition(
+    "a family with hash layers, and routing by the layer itself",
+    lambda family, routing: family and FAMILIES[family].token_table and routing in ("router", "logits"),
+)
 _SILU = Condition("silu", lambda activation: activation == "silu")
 
 # One row for each field of `Case`, in the same order. `moehunt.cases.fields` has the queries.
@@ -458,4 +468,14 @@ FIELD_TABLE = (
     _quantization("scale_fmt", stage="quantizing", requires=_DEEPSEEK_FP8, own_path=False),
     Field("weights_seed", None, "other"),
     Field("local_experts", "routing", "other"),
+    Field(
+        "hash_routing",
+        "routing",
+        draw_weight=4,
+        requires=_HAS_HASH_LAYERS,
+        loader_opt_in=True,
+        in_router=True,
+        needs_proof=True,
+        failure_kind="routing",
+    ),
 )

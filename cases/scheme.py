@@ -6,7 +6,18 @@ from msgspec import Struct
 
 # Which tensors hold a weight [N, K]; `moehunt.cases.formats.parts` has their names, dtypes and shapes.
 Storage = Literal[
-    "dense", "gptq", "gptq_v2", "awq", "packed_int", "int", "fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4_modelopt"
+    "dense",
+    "gptq",
+    "gptq_v2",
+    "awq",
+    "packed_int",
+    "int",
+    "fp8",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+    "nvfp4_modelopt",
+    "signed_int4",
 ]
 Granularity = Literal["tensor", "channel", "group", "block"]
 
@@ -61,3 +72,14 @@ class Scheme(Struct, frozen=True, kw_only=True):
 
 
 DENSE = Scheme()
+# SGLang's `w4afp8` method: its routed experts, and its other projections.
+W4AFP8 = Scheme(storage="signed_int4", bits=4, granularity="group", group_columns=128, inputs="fp8_static")
+BLOCK_FP8 = Scheme(
+    storage="fp8",
+    bits=8,
+    granularity="block",
+    group_rows=128,
+    group_columns=128,
+    inputs="fp8_group",
+    input_group=128,
+)

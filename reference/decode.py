@@ -145,6 +145,11 @@ def _fp8(projection: Projection, parts: Parts) -> Decoded:
     return _scaled(_e4m3(parts["weight"]), projection, parts)
 
 
+def _signed_int4(projection: Projection, parts: Parts) -> Decoded:
+    nibbles = _fields(parts["weight"], 4, projection.columns)
+    return _scaled(torch.where(nibbles < 8, nibbles, nibbles - 16).double(), projection, parts)
+
+
 def _mxfp4(projection: Projection, parts: Parts) -> Decoded:
     return _scaled(_e2m1(parts["weight_packed"], projection.columns), projection, parts)
 
@@ -172,4 +177,5 @@ DECODERS: dict[Storage, Callable[[Projection, Parts], Decoded]] = {
     "mxfp4": _mxfp4,
     "nvfp4": _nvfp4,
     "nvfp4_modelopt": _nvfp4_modelopt,
+    "signed_int4": _signed_int4,
 }

@@ -10,7 +10,7 @@ from moehunt.reference.arithmetic.budget import Budget
 from moehunt.reference.arithmetic.estimate import Estimate
 from moehunt.reference.arithmetic.floats import FLOATS
 from moehunt.reference.decode import Decoder
-from moehunt.reference.layer import USUAL, Conventions, forward, router_logits
+from moehunt.reference.layer import USUAL, Conventions, forward, router_logits, table_ids
 from moehunt.reference.stages.permute import is_local
 from moehunt.reference.stages.routing_budget import RouterBudget, scaled
 from moehunt.reference.stages.routing_ties import Ties
@@ -37,6 +37,7 @@ class Expectation:
         if problem.topk_ids is None:
             logits, layer = router_logits(problem, self._budget), problem.layer
             self._router = RouterBudget(logits, layer.spec.routing, layer.selection_bias, self._precision)
+            ids = table_ids(problem) if ids is None else ids
             self.ids: Tensor = self._router.ids() if ids is None else ids
         else:
             self.ids = problem.topk_ids.long() if ids is None else ids
@@ -51,7 +52,9 @@ class Expectation:
 
     @cached_property
     def ties(self) -> Ties | None:
-        return None if self._router is None else Ties(self._router, self.ids)
+        if self._router is None or self.problem.input_ids is not None:
+            return None
+        return Ties(self._router, self.ids)
 
     def rerouted(self, tokens: Tensor, ids: Tensor) -> "Expectation":
         """Of these tokens, repeats allowed, each under a routing of its own."""

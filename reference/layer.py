@@ -80,6 +80,14 @@ def router_logits(problem: Problem, a: Arithmetic[N]) -> N:
     return a.linear(inputs, GroupedWeights.single("router", _dense(layer.router, layer.router_bias), len(x)))
 
 
+def table_ids(problem: Problem) -> Tensor | None:
+    """In a hash layer, each token's experts, [T, k]."""
+    table = problem.layer.token_table
+    if problem.input_ids is None or table is None:
+        return None
+    return table.to(problem.input_ids.device)[problem.input_ids].long()
+
+
 def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
     """The layer's output [T, H]: the sum over slots of weight * expert(x), plus the shared expert.
 

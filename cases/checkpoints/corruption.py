@@ -54,7 +54,10 @@ def damage_files(case: Case, folder: Path) -> None:
 
 
 def check_values(layer: StoredLayer) -> None:
-    """Raises if `layer` has a group index out of range, or different input scales for gate and up."""
+    """Raises if `layer` has an index out of range, or different input scales for gate and up."""
+    table, experts = layer.token_table, layer.spec.experts
+    if table is not None and (table.min() < 0 or table.max() >= experts):
+        raise InvalidCheckpoint(f"the token table (tid2eid) names an expert outside 0 to {experts - 1}")
     for mlp in (*layer.experts, *filter(None, [layer.shared])):
         for projection in mlp.projections.values():
             groups = projection.scheme.scale_grid(projection.rows, projection.columns)[1]

@@ -49,6 +49,7 @@ class Family:
         shared_names: Its projections, where they are not `names`: (gate, up, down) or (gate and up, down).
         clamps_shared: `swiglu_limit` also applies to the shared expert.
         zero_experts_key: The key that counts its zero experts, which return their input.
+        token_table: In its hash layers, the tensor that gives the experts of each token id.
         group_score: How groups are ranked, where the selection bias does not decide that.
         sum_epsilon: What transformers, but not vLLM, adds to the sum before it renormalizes.
         activation_key: The key that names the activation, or None if the model's code ignores it.
@@ -74,6 +75,7 @@ class Family:
     shared_names: tuple[str, ...] | None = None
     clamps_shared: bool = True
     zero_experts_key: str | None = None
+    token_table: str | None = None
     group_score: GroupScore | None = None
     sum_epsilon: float = 0.0
     activation_key: str | None = "hidden_act"
@@ -84,6 +86,12 @@ class Family:
         """The names directly under `block` that belong to the MoE layer."""
         names = (*self.tensors.values(), *self.fused_names, self.shared, "experts")
         return {name.partition(".")[0] for name in names if name}
+
+    @property
+    def hash_layer_tensors(self) -> dict[str, str]:
+        """`tensors`, in a hash layer. It has the table in place of the selection bias."""
+        kept = {field: name for field, name in self.tensors.items() if field != "selection_bias"}
+        return kept | {"token_table": str(self.token_table)}
 
 
 def _sizes(experts: str, width: str, top_k: str = "num_experts_per_tok") -> dict[str, Key]:
@@ -176,6 +184,7 @@ CORE_FAMILIES: dict[str, Family] = {
         engine_keys={"renormalize": "norm_topk_prob", "shared_experts": "n_shared_experts"},
         block="ffn",
         tensors={"router": "gate.weight", "selection_bias": "gate.bias"},
+        token_table="gate.tid2eid",
         names=W_NAMES,
         shared="shared_experts",
     ),

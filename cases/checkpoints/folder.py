@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 CONFIG = "config.json"
 SIDE_CONFIGS = ("quantize_config.json", "hf_quant_config.json")
 INDEX = "model.safetensors.index.json"
-TOKEN_TABLE = "gate.tid2eid"  # from a token's id to its experts
 SINGLE = "model.safetensors"
 # Parts of a model that number their layers too, but are not its language model.
 _OTHER_TOWERS = re.compile(r"(?:^|\.)(?:mtp|vision|visual|audio)")
@@ -144,14 +143,22 @@ def block_prefixes(names: Iterable[str], family: Family) -> dict[int, str]:
 
 
 def first_supported(names: Collection[str], model: ModelConfig) -> int:
-    """The first MoE layer that can be read. If none can, the first, so that reading it says why."""
+    """The first MoE layer that can be read. If none can, the first, so that reading it says why.
+
+    Hash layers come last: they are a model's few exceptions, and not every loader takes token ids.
+    """
     layers = block_prefixes(names, model.family)
-    supported = [
-        layer
-        for layer, prefix in layers.items()
-        if layer not in model.unsupported_layers and prefix + TOKEN_TABLE not in names
-    ]
-    return min(supported or layers)
+    return min(
+        layers,
+        key=lambda at: (at in model.unsupported_layers, is_hash_layer(names, model, at, layers[at]), at),
+    )
+
+
+def is_hash_layer(names: Collection[str], model: ModelConfig, layer: int, prefix: str) -> bool:
+    """Whether `layer`, whose tensors' `names` have `prefix`, routes by token id."""
+    if model.hash_layers is not None:
+        return layer in model.hash_layers
+    return model.family.token_table is not None and prefix + model.family.token_table in names
 
 
 def block_prefix(names: Iterable[str], family: Family, layer: int) -> str:

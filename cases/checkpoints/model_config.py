@@ -1,6 +1,6 @@
 """config.json: from a family's keys to the layer's settings, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,7 +70,7 @@ _LAYER_LIMITS = (
     "share_expert_swiglu_limit_list",
 )
 MAX_LAYERS = 1024
-BY_TOKEN_ID = "routing by token id, which hidden states do not hold"
+GENERATED_VOCABULARY = 61  # few enough that tokens of one batch share an id, and no usual number of experts
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,7 @@ class ModelConfig:
     spec: LayerSpec
     has_dtype: bool  # if not, `case` has bf16, in which such models are served
     unsupported_layers: Mapping[int, str]  # the feature that each needs
+    hash_layers: Collection[int] | None  # those that route by token id; None: the config does not say
 
 
 def text_config(config: Config) -> dict[str, Any]:
@@ -139,7 +140,11 @@ def parse_config(config: Config) -> ModelConfig:
     case = _to_case(settings, {field: key.names[0] for field, key in family.keys.items()} | overrides)
     _check_routing(case)
     _check_unread_keys(text, family, case)
-    return ModelConfig(family, case, family_spec(case, text), bool(dtype), _unsupported_layers(text))
+    unsupported, hashed = _clamped_layers(text), _hash_layers(text)
+    if hashed and not family.token_table:
+        unsupported |= dict.fromkeys(hashed, "routing by token id in a family that has none")
+        hashed = None
+    return ModelConfig(family, case, family_spec(case, text), bool(dtype), unsupported, hashed)
 
 
 def disagreements(case: Case) -> list[str]:
@@ -189,6 +194,8 @@ def config_of(case: Case, layer: int) -> dict[str, Any]:
         config[family.activation_key] = spelling
     if family.zero_experts_key:
         config[family.zero_experts_key] = family_spec(case, {}).zero_experts
+    if case.hash_routing:
+        config |= {"num_hash_layers": layer + 1, "vocab_size": GENERATED_VOCABULARY}
     if family.topk_method == "greedy":
         config["topk_method"] = "group_limited_greedy" if case.num_expert_group else "greedy"
     return config | dict(family.written)
@@ -301,19 +308,23 @@ def _check_unread_keys(text: Config, family: Family, case: Case) -> None:
             )
 
 
-def _unsupported_layers(text: Config) -> dict[int, str]:
-    layers = {
+def _clamped_layers(text: Config) -> dict[int, str]:
+    return {
         layer: f"a clamp after the activation ({key})"
         for key in _LAYER_LIMITS
         for layer, limit in enumerate(_by_layer(text, key))
         if limit
     }
+
+
+def _hash_layers(text: Config) -> list[int] | None:
     if kinds := _by_layer(text, "mlp_layer_types"):
-        return layers | {layer: BY_TOKEN_ID for layer, kind in enumerate(kinds) if kind == "hash_moe"}
-    count = text.get("num_hash_layers") or 0
+        return [layer for layer, kind in enumerate(kinds) if kind == "hash_moe"]
+    if (count := text.get("num_hash_layers")) is None:
+        return None
     if type(count) is not int or not 0 <= count <= MAX_LAYERS:
         raise InvalidCheckpoint(f"config.json: num_hash_layers is {count!r}, not a number of layers")
-    return layers | dict.fromkeys(range(count), BY_TOKEN_ID)
+    return list(range(count))
 
 
 def _by_layer(text: Config, key: str) -> list[Any]:

@@ -11,15 +11,15 @@ from torch import Tensor
 from moehunt.cases.checkpoints.families import FUSED_NAMES, LATENT_NAMES, PROJ_NAMES, W_NAMES
 from moehunt.cases.checkpoints.folder import (
     CONFIG,
-    TOKEN_TABLE,
     Folder,
     block_prefix,
     first_supported,
+    is_hash_layer,
     is_hub_id,
     quantization_settings,
     refuse_gguf,
 )
-from moehunt.cases.checkpoints.model_config import BY_TOKEN_ID, parse_config
+from moehunt.cases.checkpoints.model_config import parse_config, text_config
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput
 from moehunt.cases.files import read_object
 from moehunt.cases.formats.parts import (
@@ -96,9 +96,11 @@ class _Block:
         self.quantization = quantization_settings(path, config)
         self.folder = Folder(path)
         self.prefix = block_prefix(self.folder.files, self.family, layer)
-        needs = BY_TOKEN_ID if self._has(TOKEN_TABLE) else self.model.unsupported_layers.get(layer)
-        if needs:
+        if needs := self.model.unsupported_layers.get(layer):
             raise InvalidCheckpoint(f"layer {layer} needs {needs}: that is not supported")
+        hashed = is_hash_layer(self.folder.files, self.model, layer, self.prefix)
+        self.tensors = self.family.hash_layer_tensors if hashed else self.family.tensors
+        self.vocabulary = text_config(config).get("vocab_size")
         self.suffixes: dict[str, list[str]] = defaultdict(list)
         for name in self.folder.files:
             if name.startswith(self.prefix):
@@ -106,7 +108,7 @@ class _Block:
                 self.suffixes[module].append(suffix)
 
     def layer(self) -> StoredLayer:
-        spec, tensors = self.spec, self.family.tensors
+        spec, tensors = self.spec, self.tensors
         self._check_router_tensors()
         latent = {}
         if spec.latent:
@@ -131,6 +133,7 @@ class _Block:
             shared_gate=self._plain(tensors.get("shared_gate"), spec.hidden) if shared else None,
             latent_in=latent.get("latent_in"),
             latent_out=latent.get("latent_out"),
+            token_table=self._token_table(),
         )
 
     def _has(self, name: str) -> bool:
@@ -138,7 +141,7 @@ class _Block:
 
     def _check_router_tensors(self) -> None:
         """A tensor beside the router's weight, such as a bias or a scale, would change the routing."""
-        expected = self.family.tensors.values()
+        expected = self.tensors.values()
         module = self.family.tensors["router"].rpartition(".")[0]
         for name in (f"{module}.{suffix}" for suffix in self.suffixes[module]):
             if name not in expected:
@@ -157,6 +160,18 @@ class _Block:
             tensor = tensor[0]
         check_part(self.prefix + name, tensor, Part(FLOATS, shape))
         return tensor
+
+    def _token_table(self) -> Tensor | None:
+        if (name := self.tensors.get("token_table")) is None:
+            return None
+        if not self._has(name):
+            raise InvalidCheckpoint(f"tensor {self.prefix}{name} is missing")
+        table = self.folder.tensor(self.prefix + name)
+        rows = self.vocabulary or max((*table.shape[:1], 1))
+        check_part(
+            self.prefix + name, table, Part((torch.int64, torch.int32), (rows, self.spec.routing.top_k))
+        )
+        return table.reshape(rows, -1)
 
     def _experts(self) -> list[Mlp]:
         spec = self.spec
@@ -198,7 +213,15 @@ class _Block:
         }
 
     def _linear(self, module: str, rows: int, columns: int) -> Projection:
-        return self._projection(module, rows, columns, self._parts(module))
+        parts = self._parts(module)
+        expert, _, name = module.rpartition(".")
+        if name in PROJ_NAMES:  # W4AFP8 checkpoints keep their input scales under the other spelling
+            other = f"{expert}.{W_NAMES[PROJ_NAMES.index(name)]}"
+            if self.suffixes.get(other) == ["input_scale"]:
+                if "input_scale" in parts:
+                    raise InvalidCheckpoint(f"{self.prefix}{module} has a second input_scale, in {other}")
+                parts |= self._parts(other)
+        return self._projection(module, rows, columns, parts)
 
     def _scheme(self, module: str, parts: dict[str, Tensor]) -> Scheme:
         routed = module.partition(".")[0] not in (self.family.shared, *LATENT_NAMES.values())

@@ -35,6 +35,7 @@ _SHOWN = {
     *("format", "act_order", *case_fields(Scheme(storage="fp8"))),
     *names_where(lambda field: field.set_by_family),
 } - {"expert_map"}
+HASH_LAYERS = "layers {} differ from this one: they route by token id, and have no selection bias"
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ class Summary:
     notes: list[str]
 
     def as_json(self) -> str:
-        """The case fields that the config decides, and `zero_experts`, as one object."""
+        """The case fields that the config decides, `zero_experts` and `hash_layers`, as one object."""
         fields = {name: value for name, value in flatten(self.case).items() if name in _SHOWN}
-        return json.dumps(fields | {"zero_experts": self.model.spec.zero_experts})
+        others = {"zero_experts": self.model.spec.zero_experts, "hash_layers": self.model.hash_layers or []}
+        return json.dumps(fields | others)
 
     def as_text(self) -> str:
         """A line each for the sizes, routing, activation and quantization, and then the notes."""
@@ -89,6 +91,8 @@ def summarize(source: str) -> Summary:
     notes = disagreements(model.case)
     if not model.has_dtype:
         notes.append("the config has no dtype; such models are served in bf16")
+    if model.hash_layers:
+        notes.append(HASH_LAYERS.format(", ".join(map(str, model.hash_layers))))
     by_feature = defaultdict(list)
     for layer, feature in sorted(model.unsupported_layers.items()):
         by_feature[feature].append(str(layer))

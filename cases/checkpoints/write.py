@@ -32,7 +32,8 @@ def write_checkpoint(case: Case, layer: StoredLayer, folder: Path) -> None:
         ".".join(filter(None, (family.layers, str(layer), family.block))) + "."
         for layer in (LAYER, *(_OTHER_LAYERS if case.other_layers else ()))
     )
-    tensors = {name: getattr(layer, field) for field, name in family.tensors.items()}
+    names = family.hash_layer_tensors if case.hash_routing else family.tensors
+    tensors = {name: getattr(layer, field) for field, name in names.items()}
     if case.family == "ernie4_5_moe":
         tensors[family.tensors["selection_bias"]] = tensors[family.tensors["selection_bias"]][None]
     linears = {name: each for field, name in LATENT_NAMES.items() if (each := getattr(layer, field))}
@@ -74,6 +75,8 @@ def joined(join: Callable[[list[Tensor], int], Tensor], tensors: Sequence[Tensor
 
 def _scrambled(tensor: Tensor) -> Tensor:
     """Other values that are still valid: vectors, which may be shapes or indices, stay as they are."""
+    if tensor.ndim == 2 and tensor.dtype == torch.int64:  # a token table: the order within a row is no change
+        return tensor.roll(1, 0)
     return tensor if tensor.ndim < 2 else joined(torch.cat, [tensor[:, 1:], tensor[:, :1]], 1)
 
 
@@ -92,7 +95,7 @@ def _as_saved(case: Case, projection: Projection) -> dict[str, Tensor]:
     for suffix in parts.keys() & {"weight_scale", "input_scale"}:
         if suffix == "input_scale" or projection.scheme.granularity == "tensor":
             parts[suffix] = parts[suffix].reshape(() if tool == "modelopt" else (1,))
-    if tool == "fp8" and "weight_scale" in parts:
+    if tool in ("fp8", "w4afp8") and "weight_scale" in parts:
         parts["weight_scale_inv"] = parts.pop("weight_scale")
     if tool == "fp8" and "weight_packed" in parts:
         parts["weight"] = parts.pop("weight_packed").view(torch.int8)

@@ -77,6 +77,13 @@ def _int(scheme: Scheme, n: int, k: int) -> dict[str, Part]:
     } | ({} if scheme.symmetric else {"weight_zero_point": Part((torch.int8,), grid)})
 
 
+def _signed_int4(scheme: Scheme, n: int, k: int) -> dict[str, Part]:
+    return {
+        "weight": Part((torch.int8,), (n, -(-k // 2))),
+        "weight_scale": Part(FLOATS, scheme.scale_grid(n, k)),
+    }
+
+
 def _fp8(scheme: Scheme, n: int, k: int) -> dict[str, Part]:
     scale = Part((*FLOATS, torch.float8_e8m0fnu), scheme.scale_grid(n, k))
     return {"weight": Part(E4M3, (n, k)), "weight_scale": scale}
@@ -122,6 +129,7 @@ _WEIGHT_PARTS: dict[Storage, Callable[[Scheme, int, int], dict[str, Part]]] = {
     "mxfp4": _mxfp4,
     "nvfp4": _nvfp4,
     "nvfp4_modelopt": _nvfp4_modelopt,
+    "signed_int4": _signed_int4,
 }
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from moehunt.cases.case import MAX_WIDTH
 from moehunt.cases.errors import InvalidCheckpoint, unknown
-from moehunt.cases.scheme import DENSE, InputQuant, Scheme, Storage
+from moehunt.cases.scheme import BLOCK_FP8, DENSE, W4AFP8, InputQuant, Scheme, Storage
 
 Settings = Mapping[str, Any]
 
@@ -281,12 +281,26 @@ def _read_mxfp8(settings: Settings, module: Module) -> Scheme:
     return MXFP8
 
 
+def _read_w4afp8(settings: Settings, module: Module) -> Scheme:
+    """SGLang's own method reads none of these keys, and its Humming backend reads some."""
+    _require(
+        settings,
+        module,
+        group_size=(128,),
+        weight_block_size=([128, 128],),
+        moe_activation_scheme=("static",),
+        linear_activation_scheme=("dynamic",),
+        scale_fmt=("float",),
+    )
+    return W4AFP8 if module.routed else BLOCK_FP8
+
+
 _MODELOPT_FP8 = {
     "FP8": replace(FP8, inputs="fp8_static"),
     "FP8_PER_CHANNEL_PER_TOKEN": replace(FP8, granularity="channel", inputs="fp8_token"),
     # ModelOpt calibrates it weight-only, but vLLM serves it as DeepSeek's block FP8.
-    "FP8_PB_WO": _block_fp8([128, 128]),
-    "FP8_BLOCK_SCALES": _block_fp8([128, 128]),
+    "FP8_PB_WO": BLOCK_FP8,
+    "FP8_BLOCK_SCALES": BLOCK_FP8,
     "MXFP8": MXFP8,
 }
 
@@ -297,6 +311,8 @@ def _read_modelopt(settings: Settings, module: Module) -> Scheme:
         if entry is None:
             raise InvalidCheckpoint(f"{module.name} is quantized, but quantized_layers does not list it")
         settings = entry
+        if entry["quant_algo"] == "W4A8_AWQ" and module.routed:  # SGLang takes such a checkpoint for its own
+            return _read_w4afp8(entry, module)
     algorithm = str(settings["quant_algo"]).upper()
     if algorithm in _MODELOPT_FP8:
         return _MODELOPT_FP8[algorithm]
@@ -440,10 +456,10 @@ METHODS: dict[str, Callable[[Settings, Module], Scheme]] = {
     "modelopt_fp4": lambda settings, module: _read_modelopt({"quant_algo": "NVFP4", **settings}, module),
     "modelopt_mixed": _read_modelopt,
     "quark": _read_quark,
+    "w4afp8": _read_w4afp8,
 }
 REFUSED_METHODS = {
     "bitsandbytes": "NF4, FP4 or LLM.int8 weights in bitsandbytes' own layout",
     "fbgemm_fp8": "per-channel FP8 with an upper bound on the inputs' scales",
     "gguf": "llama.cpp's block formats",
-    "w4afp8": "SGLang's packed signed INT4 weights with FP8 inputs",
 }

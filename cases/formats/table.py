@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from moehunt.cases.scheme import Granularity, InputQuant, Scheme, Storage
+from moehunt.cases.scheme import BLOCK_FP8, Granularity, InputQuant, Scheme, Storage
 
 UNQUANTIZED = "unquantized"
 FORMAT_OPTIONS = ("weight_bits", "weight_scales", "input_quant", "zero_points", "act_order", "scale_dtype")
@@ -23,6 +23,8 @@ class Format:
     scale_dtype: tuple[str | None, ...] = (None,)  # None: what the tool writes
     group_size: int | None = None  # where the format fixes it
     multiple: int = 1  # every width is a multiple of this, so that packed words are full
+    shared: Scheme | None = None  # of the shared expert, where it is not that of the routed ones
+    loader_opt_in: bool = False  # a loader gets it only if its `supports` lists it
 
 
 _EITHER = (False, True)
@@ -73,6 +75,17 @@ FORMATS: dict[str, Format] = {
     "nvfp4": Format(_CT, "nvfp4", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16),
     "nvfp4_modelopt": Format(
         "modelopt", "nvfp4_modelopt", (4,), ("group",), (None, "nvfp4"), group_size=16, multiple=16
+    ),
+    "w4afp8": Format(
+        "w4afp8",
+        "signed_int4",
+        (4,),
+        ("group",),
+        ("fp8_static",),
+        group_size=128,
+        multiple=128,
+        shared=BLOCK_FP8,
+        loader_opt_in=True,
     ),
 }
 

@@ -103,4 +103,6 @@ TOOLS: dict[str, Tool] = {
     "fp8": Tool(_write_fp8, torch.float32),
     "mxfp4": Tool(lambda case, unquantized: {"modules_to_not_convert": unquantized}),
     "modelopt": Tool(_write_modelopt, torch.float32),
+    # SGLang casts both kinds of scale to bf16.
+    "w4afp8": Tool(lambda case, unquantized: {"ignored_layers": unquantized}, torch.bfloat16),
 }

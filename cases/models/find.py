@@ -66,7 +66,7 @@ def find_model(source: str) -> Model:
         notes.append(OTHER_INPUT_GROUP.format(case.scheme.input_group, routed.input_group))
     if case.shared_experts and summary.shared == DENSE != routed:
         case = case.replace(left_unquantized="shared")
-    elif case.shared_experts and summary.shared != routed:
+    elif case.shared_experts and summary.shared not in (routed, case.shared_scheme):
         notes.append(OTHER_SHARED_FORMAT)
     if (generated := family_spec(case, {}).zero_experts) != summary.model.spec.zero_experts:
         notes.append(f"{generated} zero experts are generated, not {summary.model.spec.zero_experts}")

@@ -29,7 +29,9 @@ _MEMORY_FRACTION = 0.9
 _DECODE_SECONDS, _BATCH_SECONDS = 0.5, 8.0
 
 # By storage, the format in which a plain function gets such weights.
-_FUNCTION_FORMATS = {"fp8": "fp8"} | dict.fromkeys(("int", "packed_int", "gptq", "gptq_v2", "awq"), "int")
+_FUNCTION_FORMATS = {"fp8": "fp8"} | dict.fromkeys(
+    ("int", "packed_int", "signed_int4", "gptq", "gptq_v2", "awq"), "int"
+)
 _WEIGHTS = ("format", "weight_bits", "weight_scales", "group_size", "input_quant")
 _PER_CALL = ("tokens", "seed", "routing", "logits_dtype", "hidden_values", "logit_values")
 _HIDDEN_VALUES = (

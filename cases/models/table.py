@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from moehunt.cases.checkpoints.summary import HASH_LAYERS
 from moehunt.cases.fields import Values
 from moehunt.cases.shapes import MODEL_ROUTINGS
 
@@ -57,7 +58,7 @@ _STEP = _layer("step3p5", "step-3.5-flash", 4096, 1280, routed_scaling_factor=3.
 
 OTHER_SHARED_FORMAT = "the shared expert is generated in the routed experts' format, and not in its own"
 OTHER_INPUT_GROUP = "the inputs are quantized in groups of {}, and the model's in groups of {}"
-_V4_NOTES = (OTHER_INPUT_GROUP.format(32, 128), OTHER_SHARED_FORMAT)
+_V4_NOTES = (HASH_LAYERS.format("0, 1, 2"), OTHER_INPUT_GROUP.format(32, 128), OTHER_SHARED_FORMAT)
 
 MODELS = {
     "deepseek-v3": Row("deepseek-ai/DeepSeek-V3", _DEEPSEEK_V3 | _FP8),

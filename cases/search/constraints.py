@@ -132,8 +132,6 @@ def _fits_family(field: str, value: Any, name: str | None) -> bool:
     family = FAMILIES[name]
     if field == "activation":
         return bool(value == family.activation)
-    if field == "e_score_correction_bias":
-        return (value is not None) == ("selection_bias" in family.tensors)
     if field not in family.keys:
         return bool(value == family.fixed.get(field, DEFAULTS[field]))
     if field in ("shared_experts", "swiglu_limit"):  # a family that has the key always uses it
@@ -141,9 +139,20 @@ def _fits_family(field: str, value: Any, name: str | None) -> bool:
     return value not in ("topk_softmax", "sparsemixer")
 
 
+def _fits_selection_bias(e_score_correction_bias: str | None, family: str | None, hash_routing: bool) -> bool:
+    """A hash layer selects nothing, so it has no bias."""
+    return family is None or (e_score_correction_bias is not None) == (
+        "selection_bias" in FAMILIES[family].tensors and not (hash_routing and FAMILIES[family].token_table)
+    )
+
+
 def _checkpoint_rules() -> Iterator[Rule]:
     for field in names_where(lambda field: field.set_by_family):
-        yield rule(f"{field} is as the family has it", partial(_fits_family, field), field, "family")
+        message = f"{field} is as the family has it"
+        if field == "e_score_correction_bias":
+            yield rule(message, _fits_selection_bias)
+        else:
+            yield rule(message, partial(_fits_family, field), field, "family")
     yield from only_where(
         ["files", "other_layers", "tp_size", "ep_size", "damage", "left_unquantized"],
         "a family",

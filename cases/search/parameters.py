@@ -7,7 +7,7 @@ from typing import Any
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import LOADER_OPT_IN, OPTIONS, PASSED, drawn_for
-from moehunt.cases.formats.table import UNQUANTIZED
+from moehunt.cases.formats.table import FORMATS, UNQUANTIZED
 from moehunt.cases.ops import OPS, with_article
 from moehunt.cases.search.constraints import Rule, for_layers, rule
 
@@ -274,10 +274,11 @@ def _tensor_rules(named: Collection[str]) -> Iterator[Rule]:
 
 
 def loader_limits(named: Collection[str]) -> Limits:
-    """A loader gets every family and format, and other ways to route only if its `supports` asks."""
+    """A loader gets the core families and the usual formats, and the rest only if its `supports` asks."""
     unnamed = [name for name in ("tp_size", "ep_size") if name not in named]
     fixed = {name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, "expert_map", "group_score", *unnamed)}
-    return fixed | {"family": OPTIONS["family"][1:], "routing": ("router",)}
+    formats = tuple(name for name, row in FORMATS.items() if not row.loader_opt_in)
+    return fixed | {"family": OPTIONS["family"][1:], "format": formats, "routing": ("router",)}
 
 
 def loader_rules(named: Collection[str]) -> Iterator[Rule]:

@@ -21,6 +21,7 @@ _FIRST = (
     "format",
     "family",
     "routing",
+    "hash_routing",
     "damage",
     "weight_scales",
     "input_quant",

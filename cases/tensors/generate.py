@@ -101,6 +101,7 @@ def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = Non
         else logits.to(TORCH_DTYPES[case.logits_dtype]),
         topk_weights=weights,
         topk_ids=ids,
+        input_ids=_input_ids(case, rng / "input_ids", layer.token_table),
         expert_map=_expert_map(case, rng / "expert_map"),
         tp_size=case.tp_size,
         target_device=device,
@@ -125,6 +126,14 @@ def _given_routing(case: Case, rng: HashRng, logits: Tensor) -> tuple[Tensor, Te
     return weights.to(TORCH_DTYPES[case.topk_weights_dtype]), ids.to(
         getattr(torch, case.topk_ids_dtype)
     ).contiguous()
+
+
+def _input_ids(case: Case, rng: HashRng, table: Tensor | None) -> Tensor | None:
+    """One in eight is the last id, where a real vocabulary is beyond 16 bits."""
+    if table is None or not case.hash_routing:
+        return None
+    last = len(table) - 1
+    return torch.where((rng / "last").one_in(8, case.tokens), last, rng.integers(last + 1, case.tokens))
 
 
 def _expert_map(case: Case, rng: HashRng) -> Tensor | None:

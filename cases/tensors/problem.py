@@ -24,6 +24,7 @@ class Problem:
     """A layer and the inputs of one call.
 
     Routing comes from `topk_ids` if set, else from `router_logits`, else from the layer's router.
+    With `input_ids`, the layer's token table chooses the experts, and the logits only weigh them.
     """
 
     layer: StoredLayer  # all experts, local or not
@@ -32,6 +33,7 @@ class Problem:
     router_logits: Tensor | None = None
     topk_weights: Tensor | None = None
     topk_ids: Tensor | None = None
+    input_ids: Tensor | None = None
     expert_map: Tensor | None = None
     tp_size: int = 1
     target_device: str = "cpu"  # the reference works wherever these tensors are
@@ -58,6 +60,7 @@ class Problem:
             router_logits=changed(self.router_logits),
             topk_weights=changed(self.topk_weights),
             topk_ids=changed(self.topk_ids),
+            input_ids=changed(self.input_ids),
         )
 
 

@@ -54,3 +54,4 @@ class StoredLayer:
     shared_gate: Tensor | None = None  # [H]
     latent_in: Projection | None = None
     latent_out: Projection | None = None
+    token_table: Tensor | None = None  # [vocabulary, k] of integers: in a hash layer, each token id's experts

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.families import FAMILIES
-from moehunt.cases.checkpoints.model_config import family_spec
+from moehunt.cases.checkpoints.model_config import GENERATED_VOCABULARY, family_spec
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.formats.tools import TOOLS
 from moehunt.cases.formats.writers.draw import Draw
@@ -92,7 +92,12 @@ def generate_layer(case: Case, rng: HashRng) -> StoredLayer:
         shared_gate=vector("shared_gate", case.hidden, 0, _gain(case.hidden), case.shared_gate),
         latent_in=latent("latent_in", spec.expert_width, case.hidden),
         latent_out=latent("latent_out", case.hidden, spec.expert_width),
+        token_table=_token_table(case, rng / "token_table") if case.hash_routing else None,
     )
+
+
+def _token_table(case: Case, rng: HashRng) -> Tensor:
+    return rng.permutations(GENERATED_VOCABULARY, case.experts)[:, : case.top_k].contiguous()
 
 
 def _gain(columns: int) -> float:
@@ -113,9 +118,8 @@ def _mlp_stacks(
     def stack(role: str, rows: int, columns: int, biased: bool) -> Stack:
         place = "shared" if shared else "down" if role == "down" else "gate_up"
         plain = case.left_unquantized == place or (shared and case.family is None)
-        return _stack(
-            case, rng, role, DENSE if plain else case.scheme, count, rows, columns, biased and not shared
-        )
+        scheme = DENSE if plain else case.shared_scheme if shared else case.scheme
+        return _stack(case, rng, role, scheme, count, rows, columns, biased and not shared)
 
     stacks = {
         "up": stack("up", inner, outer, case.w1_bias),

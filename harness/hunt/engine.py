@@ -19,7 +19,7 @@ from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
 from moehunt.harness.hunt.coverage import Coverage, FunctionCoverage
 from moehunt.harness.hunt.events import CaseFinished, Event, Note, ProbeFinished, RunFinished
 from moehunt.harness.hunt.hints import RoundingHints
-from moehunt.harness.hunt.schedule.paths import code_paths, plain_layer
+from moehunt.harness.hunt.schedule.paths import code_paths, named_apart, plain_layer
 from moehunt.harness.hunt.schedule.steering import Steering
 from moehunt.harness.hunt.tasks import Task, earlier_calls, supporting_functions
 from moehunt.harness.hunt.triage.attempts import OutOfTime
@@ -140,6 +140,7 @@ class Engine:
             if space and (every_path or not pinned):
                 plain = plain_layer(self.pool, index, space) if every_path else None
                 paths = code_paths(space, plain, only_dtypes=not every_path)
+                paths = named_apart(paths, whole, space) if every_path else paths
                 yield from (Task(index, paths[name], path=name) for name in paths if name not in pinned)
 
     def execute(self, tasks: Iterable[Task], limits: Limits) -> Events:

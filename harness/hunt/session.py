@@ -102,6 +102,8 @@ def hunt_model(engine: Engine, limits: Limits, seed: int, only: Sequence[str], m
     layers, notes = fitted_layers(model, spaces, names, machine)
     for note in notes:
         engine.note(note)
+    for index in layers:
+        engine.run.functions[index].must_pass = True
     started, shard = monotonic(), engine.run.shard or WHOLE
     for done, (index, layer) in enumerate(layers.items()):
         tasks = iter(sharded(shard, (Task(index, case) for case in layer.cases(seed))))

@@ -158,7 +158,7 @@ def _check_passable(name: str, values: tuple[Any, ...], named: tuple[str, ...], 
         raise InvalidInput(
             f"supports asks for routing={min(ways)}, but it does not name the parameters for that"
         )
-    if name in ("family", "damage") and values != (None,):
+    if name in ("family", "damage", "hash_routing") and values != (DEFAULTS[name],):
         raise InvalidInput(f"supports asks for {name}, which only a loader can take")
 
 

@@ -27,6 +27,7 @@ INPUTS: dict[Storage, tuple[InputQuant | None, ...]] = {
     "mxfp4": (None, "mxfp8", "mxfp4", "fp8_group"),
     "nvfp4": (None, "nvfp4"),
     "nvfp4_modelopt": (None, "nvfp4"),
+    "signed_int4": ("fp8_static",),
 }
 
 

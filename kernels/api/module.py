@@ -1,19 +1,22 @@
-"""`FusedMoE`: a loaded layer, as the custom ops `moehunt::router_logits` and `moehunt::loaded_moe`."""
+"""`FusedMoE`: a loaded layer, as the custom ops `moehunt::router_logits`, `weigh` and `loaded_moe`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import msgspec
 import torch
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.spec import Routing, Score
 from moehunt.kernels import launch
 from moehunt.kernels.api import checks
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
 from moehunt.kernels.api.custom_ops import call, register
 from moehunt.kernels.layer import Layer, run_layer
 from moehunt.kernels.routing.logits import logits
+from moehunt.kernels.routing.router import weigh
 from moehunt.kernels.tiles import Tiling
 
 
@@ -22,6 +25,7 @@ class Router:
     weight: Tensor  # [experts, hidden], in fp32 or the layer's dtype
     bias: Tensor | None = None  # fp32 [experts]
     norm_eps: float | None = None
+    token_table: Tensor | None = None  # int32 [vocabulary, k]: in a hash layer, each token id's experts
 
 
 def _flatten(layer: Layer) -> tuple[str, list[Tensor]]:
@@ -59,6 +63,13 @@ def _router_logits(
         return logits(launch.with_unit_column_stride(hidden_states), weight, tiling, bias, norm_eps)
 
 
+def _weigh(router_logits: Tensor, ids: Tensor, score: str, renormalize: bool, tile: str | None) -> Tensor:
+    routing = Routing(top_k=ids.shape[1], score=cast(Score, score), renormalize=renormalize)
+    with launch.on_device_of(ids):
+        return weigh(router_logits, ids, routing, Tiling(launch.gpu_info(ids.device), tile))
+
+
+register("weigh", _weigh, lambda _, ids, *others: ids.new_empty(ids.shape, dtype=torch.float32))
 register("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[-1]))
 register(
     "router_logits",
@@ -74,21 +85,23 @@ class FusedMoE(torch.nn.Module):
 
     Args:
         layer: The packed weights and the options, as `load` prepares them.
-        router: The router's weight [experts, hidden], with its bias and norm if it has them.
+        router: The router's weight [experts, hidden], with its bias, norm and token table if it has them.
         dtype: The dtype of the hidden states: fp32, fp16 or bf16.
     """
 
     router_weight: Tensor
     router_bias: Tensor | None
+    token_table: Tensor | None
 
     def __init__(self, layer: Layer, router: Router, dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype, self._top_k, self._tile = dtype, layer.routing.top_k, layer.tile
-        self._norm_eps = router.norm_eps
+        self._norm_eps, self._scoring = router.norm_eps, (layer.routing.score, layer.routing.renormalize)
         self._layout, tensors = _flatten(layer)
         self._names = [f"part{index}" for index in range(len(tensors))]
         self.register_buffer("router_weight", router.weight)
         self.register_buffer("router_bias", router.bias)
+        self.register_buffer("token_table", router.token_table)
         for name, tensor in zip(self._names, tensors, strict=True):
             self.register_buffer(name, tensor)
         self._dtypes = {name: buffer.dtype for name, buffer in self.named_buffers(remove_duplicate=False)}
@@ -102,6 +115,7 @@ class FusedMoE(torch.nn.Module):
         topk_ids: Tensor | None = None,
         routing_function: RoutingFunction | None = None,
         out_dtype: torch.dtype | None = None,
+        input_ids: Tensor | None = None,
     ) -> Tensor:
         """Run the layer. Whatever part of the routing is not given is computed from the checkpoint.
 
@@ -114,6 +128,8 @@ class FusedMoE(torch.nn.Module):
             routing_function: `(router_logits, top_k) -> (topk_weights, topk_ids)`. Default None: the
                 checkpoint's own scoring and top-k.
             out_dtype: fp32, fp16 or bf16. Default None: the dtype of `hidden_states`.
+            input_ids: int32 or int64 [tokens], each within the vocabulary. A hash layer needs them, unless
+                its experts are given; other layers ignore them. Default None.
 
         Returns:
             A new tensor [tokens, hidden]. For a shard, its term of the sum over all ranks.
@@ -133,6 +149,14 @@ class FusedMoE(torch.nn.Module):
             check_tensor("router_logits", router_logits, (x.shape[0], experts), FLOATS, x.device)
             if routing_function is not None:
                 topk_weights, topk_ids = routing_function(router_logits, self._top_k)
+                router_logits = None
+            elif (table := self.token_table) is not None:
+                if input_ids is None:
+                    raise InvalidInput("this is a hash layer, which routes by token id: pass input_ids")
+                check_tensor("input_ids", input_ids, (x.shape[0],), (torch.int32, torch.int64), x.device)
+                topk_ids = table.index_select(0, input_ids)
+                weigh_op = torch.ops.moehunt.weigh.default
+                topk_weights = call(weigh_op, router_logits, topk_ids, *self._scoring, self._tile)
                 router_logits = None
         if router_logits is None:
             checks.check_topk_tensors(x, topk_weights, topk_ids)

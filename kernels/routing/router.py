@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -170,3 +171,17 @@ def route(
     if then_sort and tokens > 1:
         scatter(metadata, counts, experts, tokens_per_program * routing.top_k, tiling)
     return metadata
+
+
+def weigh(logits: Tensor, ids: Tensor, routing: Routing, tiling: Tiling) -> Tensor:
+    """The fp32 weights [tokens, k] of the experts `ids`: the router takes k of their k logits.
+
+    So a softmax is only right if it is renormalized.
+    """
+    weights = torch.empty(ids.shape, dtype=torch.float32, device=ids.device)
+    if len(ids) == 0:
+        return weights
+    best_first = route(
+        logits.gather(1, ids.long()).contiguous(), routing, None, None, tiling, then_sort=False
+    )
+    return weights.scatter_(1, best_first.experts.view(ids.shape).long(), best_first.weights.view(ids.shape))

@@ -107,7 +107,28 @@ class _Loader:
         if stored.router_input_scale is not None:
             weight = weight.float() * stored.router_input_scale.float()
         bias = self.vector(stored.router_bias)
-        return Router(weight=self.logits_weight(weight), bias=bias, norm_eps=stored.spec.router_norm_eps)
+        return Router(
+            weight=self.logits_weight(weight),
+            bias=bias,
+            norm_eps=stored.spec.router_norm_eps,
+            token_table=self.token_table(stored),
+        )
+
+    def token_table(self, stored: StoredLayer) -> Tensor | None:
+        table, spec = stored.token_table, stored.spec
+        if table is None:
+            return None
+        if spec.routing.score == "sparsemixer" or (
+            spec.routing.score == "softmax" and not spec.routing.renormalize
+        ):
+            raise NotImplementedError(
+                f"a hash layer with {spec.routing.score} weights that depend on the other experts' logits"
+            )
+        if len(invalid := table[(table < 0) | (table >= spec.experts)]):
+            raise InvalidCheckpoint(
+                f"the token table (tid2eid) names expert {int(invalid[0])}, but there are {spec.experts}"
+            )
+        return self.copy(table, torch.int32)
 
     def layer(self, stored: StoredLayer, tile: str | None) -> Layer:
         spec, shard = stored.spec, self.shard

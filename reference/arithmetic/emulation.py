@@ -10,7 +10,7 @@ from moehunt.cases.tensors.problem import Problem
 from moehunt.cases.tensors.stored_layer import Projection
 from moehunt.reference.arithmetic.floats import FLOATS, FP32, TF32
 from moehunt.reference.decode import Decoder
-from moehunt.reference.layer import USUAL, Conventions, forward, router_logits
+from moehunt.reference.layer import USUAL, Conventions, forward, router_logits, table_ids
 from moehunt.reference.stages import activations, routing
 from moehunt.reference.stages.permute import GroupedWeights, is_local
 from moehunt.reference.stages.quantize import quantizers
@@ -64,6 +64,8 @@ class Emulation:
         problem, bias = self.problem, self.problem.layer.selection_bias
         if problem.topk_ids is not None:
             return problem.topk_ids.long()
+        if (ids := table_ids(problem)) is not None:
+            return ids
         logits = self.stored("logits", router_logits(problem, self))
         bias = None if bias is None else self.stored("selection_bias", bias.to(logits))
         return routing.choose(logits, problem.layer.spec.routing, bias, self.stored)

@@ -87,6 +87,7 @@ class FunctionResult(Struct, kw_only=True, omit_defaults=True):
     # The architectures for which the contract pins it, if this machine's is not among them.
     pinned_elsewhere: tuple[str, ...] | None = None  # empty: the contract lacks the function
     unchecked_pins: dict[str, PinGap] = field(default_factory=dict)  # by code path
+    must_pass: bool = False  # the run says that it judges this function, so it is red unless a case passed
 
 
 class FaultResult(Struct, kw_only=True):
@@ -210,7 +211,13 @@ class Run(Struct, kw_only=True):
             return None if counts.judged > counts.failed else "no case passed"
         if not counts.passed_with_tokens and not any(each.passed for each in self.functions):
             return "no case with tokens passed"
-        never_passed = [each.name for each in self.functions if each.tried >= _FAIR_TRIAL and not each.passed]
+        if unreached := [each.name for each in self.functions if each.must_pass and not each.tried]:
+            return f"no case was judged for {', '.join(unreached)}; raise --time or --examples"
+        never_passed = [
+            each.name
+            for each in self.functions
+            if (each.must_pass or each.tried >= _FAIR_TRIAL) and not each.passed
+        ]
         return f"no case with tokens passed for {', '.join(never_passed)}" if never_passed else None
 
     @property

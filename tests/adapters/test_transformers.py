@@ -64,6 +64,16 @@ def test_every_family_passes(family, implementation):
     assert verdict.outcome == ("passed" if offered else "refused"), verdict
 
 
+@pytest.mark.parametrize("implementation", load.supports["knobs"]["experts_implementation"])
+def test_a_hash_layer_passes(implementation):
+    case = case_of(
+        "deepseek_v4", hash_routing=True, routed_scaling_factor=2.5, experts_implementation=implementation
+    )
+    job = CheckJob(case, 0, options_to_prove=frozenset(["hash_routing"]))
+    verdict = CaseRunner([make_target(load, gpu=False)], "cpu").run(job)
+    assert (verdict.outcome, verdict.proven_options) == ("passed", {"hash_routing"}), verdict
+
+
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in CORE_FAMILIES])
 def test_every_other_family_passes_with_all_its_options(family):
     options = {"experts": 8, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}

@@ -7,16 +7,26 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moehunt.cases.checkpoints.families import ALIASES, CORE_FAMILIES, FAMILIES, UNSUPPORTED
+from moehunt.cases.checkpoints.corruption import check_values
+from moehunt.cases.checkpoints.families import (
+    ALIASES,
+    CORE_FAMILIES,
+    FAMILIES,
+    PROJ_NAMES,
+    UNSUPPORTED,
+    W_NAMES,
+)
 from moehunt.cases.checkpoints.model_config import disagreements, parse_config
 from moehunt.cases.checkpoints.read import first_layer, read_layer
 from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.formats.read_config import Module, check_runtime_steps, declared_scheme, is_excluded
+from moehunt.cases.scheme import BLOCK_FP8
 from moehunt.cases.search.space import Space
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.hunt.schedule.real_layers import case_of
 from moehunt.reference.arithmetic.emulation import Emulation
+from moehunt.reference.decode import Decoder
 
 SIZES = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "num_experts": 16}
 SIZES |= {"num_experts_per_tok": 2, "dtype": "float16"}
@@ -134,18 +144,90 @@ def test_only_the_language_models_layers_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "tensor", "words"),
+    ("family", "keys", "words"),
     [
-        ("deepseek_v4", {}, "model.layers.0.ffn.gate.tid2eid", "routing by token id"),
-        ("step3p5", {"swiglu_limits": [7, 0]}, "unused", r"a clamp after the activation \(swiglu_limits\)"),
+        ("deepseek_v3", {"num_hash_layers": 1}, "routing by token id"),
+        ("step3p5", {"swiglu_limits": [7, 0]}, r"a clamp after the activation \(swiglu_limits\)"),
     ],
 )
-def test_a_layer_that_needs_a_missing_feature_is_not_the_default(tmp_path, family, keys, tensor, words):
+def test_a_layer_that_needs_a_missing_feature_is_not_the_default(tmp_path, family, keys, words):
     written(tmp_path, family, other_layers=True)
-    edit(tmp_path, lambda own: own | {tensor: torch.zeros(8, 2, dtype=torch.int64)}, **keys)
+    edit(tmp_path, **keys)
     assert first_layer(tmp_path) == 1
     with pytest.raises(InvalidInput, match=f"layer 0 needs {words}"):
         read_layer(tmp_path, 0)
+
+
+TABLE = "model.layers.1.ffn.gate.tid2eid"
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"num_hash_layers": None}, {"mlp_layer_types": ["moe", "hash_moe"], "vocab_size": None}]
+)
+def test_a_hash_layer_is_read_back(tmp_path, keys):
+    case, problem = written(tmp_path, "deepseek_v4", hash_routing=True)
+    edit(tmp_path, **keys)
+    assert_reads_as(tmp_path, case, problem)
+    assert case_of(tmp_path, read_layer(tmp_path, first_layer(tmp_path))).hash_routing
+
+
+def test_a_hash_layer_is_the_default_only_if_there_is_no_other(tmp_path):
+    written(tmp_path, "deepseek_v4", other_layers=True)
+    table = {TABLE.replace(".1.", ".0."): torch.zeros(8, 2, dtype=torch.int64)}
+    edit(tmp_path, lambda own: {n: t for n, t in own.items() if "0.ffn.gate.bias" not in n} | table)
+    assert first_layer(tmp_path) == 1
+    assert read_layer(tmp_path, 0).token_table.shape == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "words"),
+    [
+        (lambda own: {name: each for name, each in own.items() if name != TABLE}, {}, "tid2eid is missing"),
+        (lambda own: own | {TABLE: own[TABLE][:, :1]}, {}, r"has shape \[61, 1\], not \[61, 2\]"),
+        (lambda own: own | {TABLE: own[TABLE].float()}, {}, "tid2eid is torch.float32"),
+        (lambda own: own | {TABLE: own[TABLE] + 1}, {}, "names an expert outside 0 to 3"),
+        (None, {"vocab_size": 60}, r"not \[60, 2\]"),
+        (None, {"num_hash_layers": 1}, "tid2eid is not supported"),
+    ],
+)
+def test_a_bad_token_table_is_named(tmp_path, change, keys, words):
+    written(tmp_path, "deepseek_v4", hash_routing=True)
+    edit(tmp_path, change, **keys)
+    with pytest.raises(InvalidInput, match=words):
+        check_values(read_layer(tmp_path, LAYER))
+
+
+def test_w4afp8_has_signed_nibbles_and_a_block_fp8_shared_expert(tmp_path):
+    written(tmp_path, "deepseek_v3", format="w4afp8")
+    name = "model.layers.1.mlp.experts.0.up_proj.weight"
+    pairs = torch.tensor([0x70, 0x8F], dtype=torch.uint8).view(torch.int8)
+    edit(tmp_path, lambda own: own | {name: pairs.repeat(128, 32)})
+    layer = read_layer(tmp_path, LAYER)
+    assert Decoder(torch.device("cpu"))(layer.experts[0].up).codes[0, :4].tolist() == [0, 7, -1, -8]
+    assert (layer.experts[0].up.scheme.inputs, layer.shared.up.scheme) == ("fp8_static", BLOCK_FP8)
+
+
+def test_w4afp8_is_read_as_it_is_published(tmp_path):
+    """ModelOpt's config, and input scales under the names w1, w3 and w2."""
+    case, problem = written(tmp_path, "deepseek_v3", format="w4afp8")
+
+    def respelled(name):
+        for usual, other in zip(PROJ_NAMES, W_NAMES, strict=True):
+            name = name.replace(f"{usual}.input_scale", f"{other}.input_scale")
+        return name
+
+    algorithms = {"experts": "W4A8_AWQ", "shared_experts": "FP8_BLOCK_SCALES"}
+    layers = {f"model.layers.1.mlp.{name}": {"quant_algo": each} for name, each in algorithms.items()}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit(
+        tmp_path,
+        lambda own: {respelled(name): each for name, each in own.items()},
+        quantization_config=settings,
+    )
+    assert_reads_as(tmp_path, case, problem)
+    edit(tmp_path, quantization_config={"quant_method": "w4afp8", "group_size": 64})
+    with pytest.raises(InvalidInput, match="group_size=64"):
+        read_layer(tmp_path, LAYER)
 
 
 @pytest.mark.parametrize("name", ["gate.bias", "experts.1.up_proj.pre_quant_scale"])

@@ -49,7 +49,7 @@ def test_the_table_agrees_with_the_published_config(name):
     listed, read = find_model(name), find_model(str(folder))
     assert listed.case == read.case
     assert list(listed.notes) == [
-        note for note in read.notes if not note.startswith(("layers", "the config"))
+        note for note in read.notes if "are refused" not in note and not note.startswith("the config")
     ]
 
 
@@ -177,6 +177,17 @@ def test_a_hunt_from_a_config_finds_a_bug_and_replays_it(tmp_path):
         )
     assert moehunt(tmp_path, *hunt, "--out", "run").code == 1
     assert moehunt(tmp_path, "replay", "run", "--target", "kernel.py:minimal").code == 1
+
+
+def test_a_function_that_the_limit_left_without_a_case_makes_the_run_red(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(tiny("qwen3-30b").case, 1)))
+    write_target(tmp_path)
+    with (tmp_path / "kernel.py").open("a") as file:
+        file.write("\nboth = (minimal, like_a_kernel)\n")
+    ran = moehunt(
+        tmp_path, "hunt", "kernel.py:both", "--model", "config.json", "--examples", 1, "--workers", 1
+    )
+    assert ran.code and "no case was judged for like_a_kernel" in ran.out + ran.err, ran
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import pytest
 from support import SMALL, Judge, function, moehunt, write_target
 
-from moehunt.harness.hunt.schedule.paths import code_paths
+from moehunt.harness.adapters.builtin.layer import ENTRIES
+from moehunt.harness.hunt.schedule.paths import code_paths, named_apart
 from moehunt.harness.jobs import RoundingQuery
 
 pytestmark = pytest.mark.usefixtures("no_production_sizes")
@@ -125,6 +126,16 @@ def test_a_pinned_contract_is_enforced(tmp_path):
     assert [each.failure.summary for each in lost.run.findings] == [
         "swiglu_limit is gone from the signature of like_a_kernel"
     ]
+
+
+def test_a_narrowed_path_takes_the_name_of_no_other_path():
+    whole = Judge(ENTRIES[1]).space
+    space = whole.narrowed({"family": ("mixtral",), "dtype": ("fp16",)})
+    paths = named_apart(code_paths(space, only_dtypes=True), whole, space)
+    assert {"fp16, family=mixtral", "fp16, tokens=1, family=mixtral"} <= paths.keys()
+    assert not paths.keys() & code_paths(whole, only_dtypes=True).keys()
+    same = whole.narrowed({"family": ("qwen3_moe",)})
+    assert named_apart(code_paths(same, only_dtypes=True), whole, same) == code_paths(whole, only_dtypes=True)
 
 
 def test_the_probes_find_a_layer_that_the_target_takes(tmp_path):

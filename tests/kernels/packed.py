@@ -47,6 +47,9 @@ def _integers(form, shape, grid, act_order):
         parts = {"qweight": _words(codes, bits).int().T, "qzeros": qzeros, "scales": scales.T, "g_idx": index}
     elif form.storage == "awq":
         parts = {"qweight": _awq_words(codes.T), "qzeros": _awq_words(zeros.T), "scales": scales.T}
+    elif form.storage == "signed_int4":
+        low, high = (codes - middle)[:, 0::2], (codes - middle)[:, 1::2]
+        parts = {"weight": (high * 16 + low % 16).char(), "weight_scale": scales}
     else:
         if form.storage == "int":
             name, weight, zero_point = "weight", (codes - middle).char(), (zeros - middle).char()

@@ -44,6 +44,7 @@ QUANTIZED_INPUTS = {
     "int8_static": scheme("int", 8, "channel", inputs="int8_static"),
     "w4a8": scheme("int", 4, size=64, inputs="int8_token"),
     "w4afp8": scheme("packed_int", 4, size=32, inputs="fp8_token"),
+    "signed_int4": scheme("signed_int4", 4, size=32, inputs="fp8_static"),
     "mxfp4": scheme("mxfp4", 4, size=32, inputs="mxfp4"),
     "nvfp4": scheme("nvfp4", 4, size=16, inputs="nvfp4"),
     "nvfp4_modelopt": scheme("nvfp4_modelopt", 4, size=16, inputs="nvfp4"),
@@ -146,7 +147,7 @@ def test_every_storage_has_a_reader_a_dispatch_entry_and_a_test_here():
         set(get_args(Storage))
         == set(READERS)
         == set(INPUTS)
-        == {each.storage for each in WEIGHT_ONLY.values()}
+        == {each.storage for each in (*WEIGHT_ONLY.values(), *QUANTIZED_INPUTS.values())}
     )
 
 

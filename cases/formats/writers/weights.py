@@ -126,6 +126,12 @@ def unpacked_int(draw: Draw) -> dict[str, Tensor]:
     return parts
 
 
+def signed_int4(draw: Draw) -> dict[str, Tensor]:
+    """Uniform nibbles are as uniform in two's complement."""
+    pairs = pack(draw.codes(4), 4, word_bits=8).to(torch.uint8)
+    return {"weight": pairs.view(torch.int8), "weight_scale": _scales(draw)}
+
+
 # Each gives the parts that `moehunt.cases.formats.parts` lists, stacked along a new first axis.
 WRITERS: dict[Storage, Callable[[Draw], dict[str, Tensor]]] = {
     "dense": dense,
@@ -139,4 +145,5 @@ WRITERS: dict[Storage, Callable[[Draw], dict[str, Tensor]]] = {
     "mxfp4": mxfp4,
     "nvfp4": nvfp4,
     "nvfp4_modelopt": nvfp4,
+    "signed_int4": signed_int4,
 }

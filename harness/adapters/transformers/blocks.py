@@ -80,12 +80,13 @@ def _build(modeling: Any, config: Any, layer: int) -> nn.ModuleDict:
     return modules
 
 
-def _forward(modules: Any, hidden_states: Tensor) -> Any:
+def _forward(modules: Any, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
     """Calls the modules as their decoder layer does."""
     if "router" in modules:
         _, weights, ids = modules.router(hidden_states)
         return modules.experts(hidden_states, ids, weights)
-    results = [module(hidden_states[None]) for module in modules.values()]
+    batch = [each[None] for each in (hidden_states, input_ids) if each is not None]
+    results = [module(*batch) for module in modules.values()]
     first, *others = (each[0] if isinstance(each, tuple) else each for each in results)  # some add the scores
     output = sum(others, first)
     return output[0] if output.dim() == 3 else output
@@ -141,8 +142,9 @@ def _read_config(checkpoint: Path, layer: int) -> Any:
         raise NotImplementedError(
             "transformers tells Qwen3-VL's layout by its shapes, and one here is square"
         )
-    if config.model_type == "deepseek_v4" and config.mlp_layer_types[layer] == "hash_moe":
-        raise NotImplementedError("a hash_moe layer routes by token ids, not by hidden states")
+    is_hash = model_type == "deepseek_v4" and config.mlp_layer_types[layer : layer + 1] == ["hash_moe"]
+    if is_hash and "vocab_size" not in settings:
+        raise NotImplementedError("transformers sizes a hash layer's table by vocab_size, which is missing")
     return config
 
 
@@ -160,7 +162,7 @@ def _check_copies(experts: nn.Module, arguments: tuple[Tensor, ...]) -> None:
 
 def load(
     checkpoint: Path, layer: int, device: str, dtype: torch.dtype, experts_implementation: str = "eager"
-) -> Callable[[Tensor], Tensor]:
+) -> Callable[..., Tensor]:
     config = _read_config(checkpoint, layer)
     if config.model_type == "llama4_text" and experts_implementation != "eager":
         raise NotImplementedError("Llama 4 has only the eager experts implementation")
@@ -193,5 +195,6 @@ def load(
 load.supports = {  # type: ignore[attr-defined]
     "family": _FAMILIES,
     "format": "unquantized",
+    "hash_routing": [False, True],
     "knobs": {"experts_implementation": ["eager", "batched_mm", "grouped_mm"]},
 }

@@ -70,6 +70,19 @@ def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = F
     return dict(paths.values())
 
 
+def named_apart(paths: dict[str, Case], whole: Space, space: Space) -> dict[str, Case]:
+    """The `paths` of `space`, named also for what --only changed, so that none replaces a pin of `whole`."""
+    narrowed = [name for name, limit in space.limits.items() if limit != whole.limits.get(name)]
+    usual = _PROBE | {name: whole.simplest(name) for name in whole.options}
+
+    def renamed(path: str, values: Values) -> str:
+        named = {"dtype", *(each.partition("=")[0] for each in path.split(", "))}
+        changed = [name for name in narrowed if name not in named and values.get(name) != usual.get(name)]
+        return ", ".join([path, *(setting(name, values.get(name)) for name in changed)])
+
+    return {renamed(path, flatten(case)): case for path, case in paths.items()}
+
+
 def _dtypes(space: Space) -> list[str]:
     return [name for name in ("bf16", "fp16", "fp32") if space.allows("dtype", name)]
 

@@ -34,6 +34,8 @@ _WEIGHT_FIELDS = (
 def case_of(folder: Path, layer: StoredLayer) -> Case:
     """The sizes, options and format of `layer`, from the checkpoint in `folder`, with no tokens."""
     case = parse_config(read_object(folder / CONFIG)).case.replace(dtype=layer.dtype)
+    if layer.token_table is not None:
+        case = case.replace(hash_routing=True, e_score_correction_bias=None)
     quantized = (each for each in layer.experts[0].projections.values() if each.scheme.storage != "dense")
     projection = next(quantized, None)
     if projection is None:
@@ -54,7 +56,14 @@ def tasks_for(
     loaders = [function for function, each in enumerate(description.signatures) if each.is_loader]
     notes = disagreements(case)
     if loaders:
-        function = loaders[0]
+        takers = [
+            each for each in loaders if not case.hash_routing or spaces[each].allows("hash_routing", True)
+        ]
+        if not takers:
+            raise InvalidInput(
+                f"layer {source.layer} routes by token id, and the target's `supports` has no hash_routing"
+            )
+        function = takers[0]
     else:
         function, case, left_out = _for_functions(case, spaces)
         notes += left_out

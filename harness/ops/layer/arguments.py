@@ -13,7 +13,7 @@ from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.cases.tensors.stored_layer import Mlp, Projection
 from moehunt.harness.targets.target import Arguments
 
-PER_TOKEN = ("hidden_states", "router_logits", "topk_weights", "topk_ids")
+PER_TOKEN = ("hidden_states", "router_logits", "topk_weights", "topk_ids", "input_ids")
 
 
 def call_arguments(case: Case, problem: Problem) -> Arguments:
@@ -22,6 +22,8 @@ def call_arguments(case: Case, problem: Problem) -> Arguments:
     placed = {
         name: None if each is None else each.to(problem.target_device) for name, each in tensors.items()
     }
+    if problem.input_ids is None:  # the name stays free for a function's knob
+        del placed["input_ids"]
     return placed | {"out_dtype": case.out_dtype and TORCH_DTYPES[case.out_dtype]}
 
 

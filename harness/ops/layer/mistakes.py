@@ -34,6 +34,7 @@ _WITHOUT: dict[str, Callable[[Problem], Problem]] = {
     "router_bias": lambda problem: edits.with_layer(problem, router_bias=None),
     "expert_scale": lambda problem: edits.with_layer(problem, expert_scale=None),
     "expert_map": lambda problem: replace(problem, expert_map=None),
+    "hash_routing": lambda problem: replace(problem, input_ids=None),
     "w1_bias": lambda problem: edits.without_parts(problem, GATE_AND_UP, "bias"),
     "w2_bias": lambda problem: edits.without_parts(problem, ["down"], "bias"),
     "shared_experts": lambda problem: edits.with_layer(problem, shared=None),

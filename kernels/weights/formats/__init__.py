@@ -15,6 +15,7 @@ READERS: dict[Storage, Callable[[Projection, Window], WeightStack]] = {
     "awq": awq.read,
     "packed_int": integers.read_packed,
     "int": integers.read_unpacked,
+    "signed_int4": integers.read_signed_pairs,
     "fp8": fp8.read,
     "mxfp8": fp8.read_mx,
     "mxfp4": fp4.read_mx,

@@ -1,7 +1,15 @@
-"""compressed-tensors' integers: W = (q - zero) * scale, in offset-binary words or one int8 each."""
+"""Integers: W = (q - zero) * scale, in offset-binary words, one int8 each, or two to an int8."""
+
+import torch
 
 from moehunt.cases.tensors.stored_layer import Projection
-from moehunt.kernels.weights.formats.packing import fields, integer_columns, integer_encoding, signed
+from moehunt.kernels.weights.formats.packing import (
+    fields,
+    integer_columns,
+    integer_encoding,
+    nibble_columns,
+    signed,
+)
 from moehunt.kernels.weights.formats.window import Window, as_grid, scaled
 from moehunt.kernels.weights.stack import WeightStack
 
@@ -14,6 +22,12 @@ def read_packed(projection: Projection, window: Window) -> WeightStack:
     if not projection.scheme.symmetric:
         zeros = signed(fields(parts["weight_zero_point"].reshape(-1, scales.shape[1]).T, bits), bits).T
     return scaled(projection, window, encoding, codes, scales, zeros=zeros, index_part="weight_g_idx")
+
+
+def read_signed_pairs(projection: Projection, window: Window) -> WeightStack:
+    """Flipping the sign bit of a two's complement nibble adds 8."""
+    pairs = nibble_columns(projection.parts["weight"].view(torch.uint8)[window.rows], window.columns)
+    return scaled(projection, window, "int4", pairs ^ 0x88, as_grid(projection, "weight_scale"))
 
 
 def read_unpacked(projection: Projection, window: Window) -> WeightStack:
