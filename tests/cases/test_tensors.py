@@ -72,7 +72,9 @@ ADDED_LATER = {
 
 
 def test_hash_layers_and_w4afp8_keep_their_tensors():
-    assert digest([{"hash_routing": True}, {"format": "w4afp8", "family": "deepseek_v3"}]) == "82728bf79cd50599"
+    assert (
+        digest([{"hash_routing": True}, {"format": "w4afp8", "family": "deepseek_v3"}]) == "82728bf79cd50599"
+    )
 
 
 @pytest.mark.parametrize(("field", "value"), ADDED_LATER)
