@@ -18,9 +18,9 @@ from moehunt.cases.case import Case
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import Sweep
 from moehunt.harness import cli
+from moehunt.harness.execute.builders import target_of
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.jobs import CheckJob, RoundingQuery
-from moehunt.harness.targets.target import make_target
 from moehunt.reports.records.run import load_run
 
 TARGETS = Path(__file__).parent / "targets"
@@ -97,7 +97,7 @@ def function(name, *edits, file="correct.py"):
 
 class Judge:
     def __init__(self, target):
-        entry = make_target(target, gpu=DEVICE == "cuda")
+        entry = target_of(target, DEVICE)
         self.space, self._runner = entry.signature.space(), CaseRunner([entry], DEVICE)
 
     def __call__(self, case, **options):

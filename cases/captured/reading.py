@@ -39,17 +39,21 @@ class Dump:
 def read_dump(path: Path) -> Dump:
     try:
         tensors, options = read_file(path)
-        device = options.pop("device", "cuda")
-        case = _case(tensors, options)
-        parts = _parts(case, len(tensors["w1"]))
-        for name, part in parts.items():
-            check_part(name, tensors.get(name), part)
-        if spare := tensors.keys() - parts.keys():
-            raise InvalidInput(f"tensor {min(spare)} has no use beside the others; see docs/targets.md")
-        tensors = {name: tensor.reshape(parts[name].shape) for name, tensor in tensors.items()}
-        return Dump(_with_values(case, tensors), tensors, device)
+        return dump_of(tensors, options, options.pop("device", "cuda"))
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from error
+
+
+def dump_of(tensors: Tensors, options: dict[str, Any], device: str) -> Dump:
+    """One call of the layer, from its tensors and its other arguments by parameter name."""
+    case = _case(tensors, options)
+    parts = _parts(case, len(tensors["w1"]))
+    for name, part in parts.items():
+        check_part(name, tensors.get(name), part)
+    if spare := tensors.keys() - parts.keys():
+        raise InvalidInput(f"tensor {min(spare)} has no use beside the others; see docs/targets.md")
+    tensors = {name: tensor.reshape(parts[name].shape) for name, tensor in tensors.items()}
+    return Dump(_with_values(case, tensors), tensors, device)
 
 
 def _case(tensors: Tensors, options: dict[str, Any]) -> Case:

@@ -22,6 +22,7 @@ import torch
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.execute import revision, triton_usage
+from moehunt.harness.execute.builders import target_of
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.jobs import (
     LIBRARIES,
@@ -43,7 +44,7 @@ from moehunt.harness.jobs import (
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.targets.registry import Package
 from moehunt.harness.targets.resolve import import_target
-from moehunt.harness.targets.target import Target, make_target
+from moehunt.harness.targets.target import Target
 from moehunt.kernels import interpreter
 from moehunt.reports.records.findings import Failure
 
@@ -121,7 +122,7 @@ def load_functions(target: str, device: str) -> list[Target]:
     """Imports the target called `target`, and reads each of its functions' signatures for `device`."""
     functions = import_target(target)
     try:
-        return [make_target(each, gpu=device != "cpu") for each in functions]
+        return [target_of(each, device) for each in functions]
     except InvalidInput as error:
         raise InvalidInput(f"target {target}: {error}") from error
 

@@ -149,6 +149,7 @@ class FunctionCoverage:
                 name=signature.name,
                 ignored=signature.ignored,
                 untested_claims=signature.untested_claims,
+                arrays=signature.arrays,
                 # A path that is no longer supported becomes a finding.
                 unchecked_pins={
                     name: "not_reached"

@@ -108,6 +108,11 @@ class Op(ABC):
     def generate(cls, case: Case, device: str) -> Self:
         """With the case's own tensors, for a target on `device`."""
 
+    @classmethod
+    @abstractmethod
+    def of(cls, **arguments: Any) -> Self:
+        """On the caller's own tensors and options, by parameter name, for a kernel that runs where they are."""
+
     @abstractmethod
     def next_call(self, *, new_weights: bool = False) -> "Op":
         """The same shapes with new per-token inputs, or else with new weights. Its mistakes include reuse."""

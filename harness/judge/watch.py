@@ -28,6 +28,10 @@ class TargetDefaults:
         finally:
             self._theirs = _exchange(*_STANDARD)
 
+    def hand_back(self) -> None:
+        """Leaves the target's defaults in force, as they were after its import."""
+        _exchange(*self._theirs)
+
 
 def _exchange(dtype: torch.dtype, device: torch.device) -> tuple[torch.dtype, torch.device]:
     before = torch.get_default_dtype(), torch.get_default_device()
@@ -45,7 +49,7 @@ class Watcher:
 
     def __init__(self, device: str, on_stage: Callable[[str | None], None] = lambda stage: None) -> None:
         self.longest = 0.0  # seconds, of one stay in the target's code
-        self._device, self._on_stage, self._defaults = device, on_stage, TargetDefaults()
+        self._device, self._on_stage, self.defaults = device, on_stage, TargetDefaults()
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
@@ -53,7 +57,7 @@ class Watcher:
         self._on_stage(stage)
         started = monotonic()
         try:
-            with self._defaults.applied():
+            with self.defaults.applied():
                 yield
             self._synchronize()
         except NotImplementedError as error:

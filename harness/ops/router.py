@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 import torch
 from msgspec import structs
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.fields import FIELDS, NEEDS_PROOF, PASSED, active_options
+from moehunt.cases.search.constraints import validate
 from moehunt.cases.spec import DType, Routing
 from moehunt.cases.tensors.generate import generate
-from moehunt.cases.tensors.problem import TORCH_DTYPES
+from moehunt.cases.tensors.problem import TORCH_DTYPES, dtype_of
 from moehunt.harness.judge.elementwise import element_failure, index_ranges, measure
 from moehunt.harness.judge.op import DROPPED, AcceptedRows, Comparison, Mistake, Op, reseeded
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
@@ -67,6 +68,22 @@ class RouterOp(Op):
             problem.router_logits, case.spec.routing, problem.layer.selection_bias, case.logits_dtype
         )
         return cls(case, device, router)
+
+    @classmethod
+    def of(cls, **arguments: Any) -> Self:
+        logits, bias = arguments.pop("router_logits"), arguments.pop("e_score_correction_bias", None)
+        fields: dict[str, Any] = {
+            "tokens": len(logits),
+            "experts": logits.shape[1],
+            "hidden": 1,
+            "intermediate": 1,
+        }
+        fields |= {
+            "logits_dtype": dtype_of(logits),
+            "e_score_correction_bias": None if bias is None else "small",
+        }
+        case = validate(Case(**fields, **arguments).replace(op="router"))
+        return cls(case, str(logits.device), Router(logits, case.spec.routing, bias, case.logits_dtype))
 
     def next_call(self, *, new_weights: bool = False) -> Op:
         router, drawn = self._router, self.generate(reseeded(self.case, -1), self.device)._router

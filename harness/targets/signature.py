@@ -1,23 +1,30 @@
 """What one of a target's functions takes, read from its signature and its `supports`."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from inspect import Parameter
+from operator import eq
+from typing import Any, Literal, get_args
 
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
 from moehunt.cases.ops import OPS, with_article
 from moehunt.cases.search import parameters
-from moehunt.cases.search.constraints import check_knob
+from moehunt.cases.search.constraints import check_knob, rule
 from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
 from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
+from moehunt.harness.targets.parameters import declared_by, declared_by_layer, is_builder, unwrapped
 
-_SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads")
+_SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads", "arrays", "inplace")
 _GPU_CLAIMS = ("cuda_graph",)
+_TORCH_CLAIMS = ("cuda_graph", "compile", "bounded_compiles")
+_CLAIMS_ON_WEIGHTS = ("weight_updates", "expert_order")  # they pass other weights to the same layer
 _DAMAGE_CLAIM = "refuses_damage"
+_FLOAT_DTYPES = ("dtype", "logits_dtype", "topk_weights_dtype", "out_dtype")
+
+ArrayLibrary = Literal["numpy", "jax"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,13 @@ class Signature:
     zero_masked_loads: bool = False  # its kernels count on zeros from a masked load without `other`
     ignored: tuple[str, ...] = ()  # parameters that moehunt does not know, which keep their defaults
     untested_claims: tuple[str, ...] = ()  # those that need a GPU, where there is none
+    arrays: ArrayLibrary | None = None  # it takes and returns these in place of tensors
+    overwrites: str | None = None  # the input that it may overwrite
+    ties: tuple[tuple[str, str], ...] = ()  # pairs of case fields that are equal
+
+    @property
+    def is_wrapped(self) -> bool:
+        return bool(self.arrays or self.overwrites)
 
     @property
     def is_loader(self) -> bool:
@@ -39,21 +53,26 @@ class Signature:
 
     def space(self) -> Space:
         rules = parameters.loader_rules if self.is_loader else partial(parameters.function_rules, op=self.op)
-        return Space(self.limits, list(rules(self.parameters)), self.op)
+        ties = (rule(f"{name} is the same as {other}", eq, name, other) for name, other in self.ties)
+        return Space(self.limits, [*rules(self.parameters), *ties], self.op)
 
 
-def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
-    """Raises `InvalidInput` with the cause if the parameters or `supports` make no sense."""
-    inner = function.func if isinstance(function, partial) else function
+def read_signature(
+    function: Callable[..., Any], *, gpu: bool, layer: Callable[..., Any] | None = None
+) -> Signature:
+    """Raises `InvalidInput` with the cause if the parameters or `supports` make no sense.
+
+    Args:
+        function: One function of a target.
+        gpu: Claims that need a GPU are tested too.
+        layer: One that `function` has built, if it is a builder and no class.
+    """
+    inner, ties = unwrapped(function), []
     supports = getattr(function, "supports", getattr(inner, "supports", {}))
     if not isinstance(supports, Mapping):
         raise InvalidInput(f"its `supports` is a {type(supports).__name__}, not a dict")
     knobs = _knobs(supports.get("knobs", {}))
-    declared = [
-        each
-        for each in python_signature(function).parameters.values()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
+    declared = _declared(function, layer)
     is_loader = any(each.name == "checkpoint" for each in declared)
     unfilled = [each.name for each in declared if each.default is each.empty and each.name not in knobs]
     op = parameters.op_of([each.name for each in declared], unfilled, supports.get("op"))
@@ -73,6 +92,12 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
             continue
         if name in (*SIZES, *OPTIONS) and not parameters.has_field(op, name):
             raise InvalidInput(f"supports has {name}, which {with_article(op)} does not have")
+        if isinstance(wanted, Mapping) and "same_as" in wanted and name in (*SIZES, *OPTIONS):
+            bounds = {key: value for key, value in wanted.items() if key != "same_as"}
+            ties.append((name, _tie(name, wanted["same_as"], op)))
+            if bounds and name not in SIZES:
+                raise InvalidInput(unknown(f"key in supports[{name!r}]", min(bounds), ["same_as"]))
+            wanted = bounds if name in SIZES else OPTIONS[name]
         if name in OPS[op].knobs:
             limits[name] = _own_knob(op, name, wanted, is_named=name in named)
         elif name in SIZES:
@@ -91,6 +116,11 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
     limits |= knobs | _claims(claims, is_loader=is_loader, gpu=gpu)
     if (testable := OPS[op].claims) is not None and (others := set(listed(claims)) - set(testable)):
         raise InvalidInput(f"it claims {min(others)}, which cannot be tested on {with_article(op)}")
+    if is_builder(function) and (others := set(listed(claims)).intersection(_CLAIMS_ON_WEIGHTS)):
+        raise InvalidInput(
+            f"it claims {min(others)}, but a built layer owns its weights; only a function can"
+        )
+    arrays = _arrays(supports, limits)
     return Signature(
         getattr(inner, "__name__", type(inner).__name__),
         named,
@@ -100,6 +130,9 @@ def read_signature(function: Callable[..., Any], *, gpu: bool) -> Signature:
         zero_masked_loads=bool(supports.get("zero_masked_loads")),
         ignored=tuple(name for name in optional if name not in named),
         untested_claims=tuple(each for each in _GPU_CLAIMS if not gpu and each in listed(claims)),
+        arrays=arrays,
+        overwrites=OPS[op].required[0] if supports.get("inplace") else None,
+        ties=tuple(ties),
     )
 
 
@@ -115,11 +148,39 @@ def _own_knob(op: str, name: str, wanted: object, *, is_named: bool) -> tuple[An
     return values
 
 
-def python_signature(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError) as error:
-        raise InvalidInput("it has no readable signature; wrap it in a plain function") from error
+def _declared(function: Callable[..., Any], layer: Callable[..., Any] | None) -> list[Parameter]:
+    own = declared_by(function)
+    more = declared_by_layer(function, layer) if is_builder(function) else []
+    return [*own, *(each for each in more if each.name not in [mine.name for mine in own])]
+
+
+def _tie(name: str, other: object, op: str) -> str:
+    """The field that `{"same_as": other}` ties `name` to."""
+    alike = SIZES if name in SIZES else _FLOAT_DTYPES if name in _FLOAT_DTYPES else None
+    if alike is None:
+        raise InvalidInput(
+            f"supports ties {name} to another field, but only sizes and float dtypes can be tied"
+        )
+    others = [each for each in alike if each != name and parameters.has_field(op, each)]
+    if other not in others:
+        raise InvalidInput(unknown(f"same_as for {name}", other, others))
+    return str(other)
+
+
+def _arrays(supports: Mapping[str, Any], limits: dict[str, Limit]) -> ArrayLibrary | None:
+    """Also takes out of `limits` what that library's arrays do not have."""
+    library: ArrayLibrary | None = supports.get("arrays")
+    if library not in (None, *get_args(ArrayLibrary)):
+        raise InvalidInput(unknown("arrays in supports", library, get_args(ArrayLibrary)))
+    if library and (claims := set(listed(supports.get("claims", ()))).intersection(_TORCH_CLAIMS)):
+        raise InvalidInput(f"it claims {min(claims)}, which is tested on torch tensors only")
+    if library == "jax":
+        limits["row_padding"] = (0,)
+    for name in (each for each in _FLOAT_DTYPES if library == "numpy" and each not in supports):
+        values = limits.get(name, OPTIONS[name])
+        assert isinstance(values, tuple)
+        limits[name] = tuple(each for each in values if each != "bf16")
+    return library
 
 
 def listed(wanted: object) -> list[Any]:

@@ -1,19 +1,23 @@
-"""How a target's function is called: directly, or as a loader that returns the layer."""
+"""How a target's function is called: directly, or as a builder or a loader that returns the layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
+
+from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.tensors.problem import TORCH_DTYPES
-from moehunt.harness.targets.signature import Signature, python_signature, read_signature
+from moehunt.harness.targets.parameters import declared_by, declared_by_layer, is_builder, is_class
+from moehunt.harness.targets.signature import Signature, read_signature
+from moehunt.harness.targets.wrappers import as_arrays, in_place, on_arrays
 
 Arguments = dict[str, Any]
 Call = Callable[[Arguments], Any]
@@ -35,6 +39,7 @@ class Inputs(Protocol):
     device: str
 
     def call_arguments(self) -> Arguments: ...
+    def per_token(self) -> list[str]: ...
     def fixed_arguments(self, names: Collection[str]) -> Arguments: ...
     def checkpoint(self) -> AbstractContextManager[Checkpoint]: ...
 
@@ -48,33 +53,55 @@ class Bound:
     backend_used: str = ""  # as the loaded layers name it
 
 
+@dataclass(frozen=True)
+class Callee:
+    """The parameters of one callable: those that moehunt passes, and those that take no keyword."""
+
+    names: tuple[str, ...]
+    positional: tuple[Parameter, ...]
+
+    @classmethod
+    def of(cls, declared: Sequence[Parameter], signature: Signature) -> "Callee":
+        return cls(
+            tuple(each.name for each in declared if each.name in signature.parameters),
+            tuple(each for each in declared if each.kind is Parameter.POSITIONAL_ONLY),
+        )
+
+
 class Target(ABC):
     """One function of a target. It gets only the parameters that it names, whatever the op."""
 
     def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
         self.function, self.signature = function, signature
-        declared = python_signature(function).parameters.values()
-        self.positional = [each for each in declared if each.kind is Parameter.POSITIONAL_ONLY]
+        self.callee = Callee.of(declared_by(function), signature)
 
     @abstractmethod
     def bind(self, inputs: Inputs, watch: Watch) -> AbstractContextManager[Bound]:
         """Loads the weights, if the target has to. They stay valid until the context ends."""
 
-    def named(self, case: Case, arguments: Arguments) -> Arguments:
-        """Those of the arguments that the function names, and its knobs."""
+    def named(self, case: Case, arguments: Arguments, callee: Callee | None = None) -> Arguments:
+        """Those of the arguments that `callee` names, and its knobs. By default, all that the target names."""
         return {
             name: arguments[name] if name in arguments else self._knob(case, name)
-            for name in self.signature.parameters
+            for name in (callee.names if callee else self.signature.parameters)
         }
 
     def backend_asked(self, case: Case) -> str:
         """Empty unless the function has a knob called `backend`."""
         return str(self._knob(case, "backend")) if "backend" in self.signature.parameters else ""
 
-    def _call(self, case: Case, arguments: Arguments) -> Any:
-        named = self.named(case, arguments)
-        positional = [named.pop(each.name, each.default) for each in self.positional]
-        return self.function(*positional, **named)
+    def _call(self, function: Callable[..., Any], callee: Callee, case: Case, arguments: Arguments) -> Any:
+        named = self.named(case, arguments, callee)
+        positional = [named.pop(each.name, each.default) for each in callee.positional]
+        return function(*positional, **named)
+
+    def _rank(self, function: Callable[..., Any], callee: Callee, case: Case) -> Call:
+        return self._on_tensors(lambda given: self._call(function, callee, case, as_passed(case, given)))
+
+    def _on_tensors(self, call: Call) -> Call:
+        """`call`, taking tensors and leaving them unchanged, whatever its `supports` says."""
+        call = on_arrays(call, self.signature.arrays) if self.signature.arrays else call
+        return in_place(call, self.signature.overwrites) if self.signature.overwrites else call
 
     def _knob(self, case: Case, name: str) -> Any:
         values = self.signature.limits[name]
@@ -97,7 +124,47 @@ class FunctionTarget(Target):
         case = inputs.case
         self._check_knobs(case)
         arguments = inputs.call_arguments() | inputs.fixed_arguments(self.signature.parameters)
-        yield Bound([lambda given: self._call(case, as_passed(case, given))], arguments)
+        yield Bound([self._rank(self.function, self.callee, case)], arguments)
+
+
+class BuilderTarget(Target):
+    """Gets the weights and options once, and returns a layer that gets what it names in each call."""
+
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, layer: Callable[..., Any] | None
+    ) -> None:
+        super().__init__(function, signature)
+        self.knows_its_layer = layer is not None or is_class(function)
+        self.layer_callee = Callee.of(declared_by_layer(function, layer), signature)
+
+    def build(self, inputs: Inputs, watch: Watch) -> Callable[..., Any]:
+        arguments = as_arrays(self.build_arguments(inputs), self.signature.arrays)
+        with watch("loading"):
+            layer = self._call(self.function, self.callee, inputs.case, arguments)
+        if not callable(layer):
+            raise InvalidInput(
+                f"{self.signature.name} names no hidden_states, so it must return the layer to call, "
+                f"not a {type(layer).__name__}"
+            )
+        return cast("Callable[..., Any]", layer)
+
+    def build_arguments(self, inputs: Inputs) -> Arguments:
+        """Copies, since a builder may repack its weights in place."""
+        if early := set(self.callee.names).intersection([*inputs.per_token(), "routing_function"]):
+            raise InvalidInput(f"{min(early)} changes with each call, so only the built layer can name it")
+        arguments = inputs.call_arguments() | inputs.fixed_arguments(self.callee.names)
+        return {
+            name: value.clone() if isinstance(value, Tensor) else value
+            for name, value in arguments.items()
+            if name in self.callee.names
+        }
+
+    @contextmanager
+    def bind(self, inputs: Inputs, watch: Watch) -> Iterator[Bound]:
+        self._check_knobs(inputs.case)
+        rank = self._rank(self.build(inputs, watch), self.layer_callee, inputs.case)
+        arguments = inputs.call_arguments() | inputs.fixed_arguments(self.layer_callee.names)
+        yield Bound([rank], arguments)
 
 
 class LoaderTarget(Target):
@@ -110,8 +177,8 @@ class LoaderTarget(Target):
         with inputs.checkpoint() as checkpoint:
             for arguments in self.load_arguments(inputs, checkpoint):
                 with watch("loading"):
-                    layers.append(self._call(inputs.case, arguments))
-            ranks: list[Call] = [partial(_call_layer, inputs.case, each) for each in layers]
+                    layers.append(self._call(self.function, self.callee, inputs.case, arguments))
+            ranks = [self._on_tensors(partial(_call_layer, inputs.case, each)) for each in layers]
             used = {str(each.backend_used) for each in layers if hasattr(each, "backend_used")}
             yield Bound(ranks, inputs.call_arguments(), "+".join(sorted(used)))
 
@@ -131,9 +198,13 @@ class LoaderTarget(Target):
             yield common | {"tp_rank": tp_rank, "ep_rank": ep_rank}
 
 
-def make_target(function: Callable[..., Any], *, gpu: bool) -> Target:
-    """Reads the function's signature and `supports`. `gpu`: claims that need a GPU are tested too."""
-    signature = read_signature(function, gpu=gpu)
+def make_target(
+    function: Callable[..., Any], *, gpu: bool, layer: Callable[..., Any] | None = None
+) -> Target:
+    """Reads the function's signature and `supports`. The arguments are those of `read_signature`."""
+    signature = read_signature(function, gpu=gpu, layer=layer)
+    if is_builder(function):
+        return BuilderTarget(function, signature, layer)
     return (LoaderTarget if signature.is_loader else FunctionTarget)(function, signature)
 
 

@@ -24,10 +24,12 @@ __all__ = [
     "Case",
     "InvalidInput",
     "assert_correct",
+    "assert_output",
     "cases",
     "hunt",
     "inputs",
     "reference",
+    "reference_of",
     "use_interpreter",
 ]
 
@@ -66,6 +68,30 @@ def assert_correct(target: Target, case: Case, /, *, device: str = "auto") -> No
     from moehunt.harness.testing import judging
 
     if message := judging.failure_message(target, case, device):
+        raise AssertionError(message)
+
+
+def reference_of(**arguments: Any) -> Any:
+    """The exact result of the layer or of a stage on your own inputs, with floats in float64.
+
+    arguments: by a target's parameter names, which also say the op. Torch tensors give tensors, and NumPy
+        arrays give arrays.
+    """
+    from moehunt.harness.testing import own_tensors
+
+    return own_tensors.reference_of(arguments)
+
+
+def assert_output(output: Any, /, **arguments: Any) -> None:
+    """Judge what a kernel returned for your own inputs. If it is wrong, raise an AssertionError that says how.
+
+    output: a tensor or an array, or a tuple of them for an op that has several.
+    arguments: as for `reference_of`.
+    """
+    __tracebackhide__ = True
+    from moehunt.harness.testing import own_tensors
+
+    if message := own_tensors.failure_message(output, arguments):
         raise AssertionError(message)
 
 

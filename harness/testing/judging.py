@@ -51,7 +51,7 @@ def failure_message(target: Target, case: Case, device: str) -> str | None:
                     raise InvalidInput(f"a Triton kernel cannot be compiled for the CPU: {INTERPRETER_FIRST}")
                 if not is_searching and symptom_of(failure) == VALUES:
                     failure = _explained(failure, runner, job, spaces[index])
-                return _text(failure, case)
+                return failure_text(failure, case)
     if any(verdict.outcome == "passed" for verdict in verdicts):
         return None
     verdict = verdicts[0] if verdicts else Verdict("refused", refusal=str(spaces[-1].why_unsupported(case)))
@@ -87,13 +87,14 @@ def _explained(failure: Failure, runner: CaseRunner, job: CheckJob, space: Space
     return msgspec.structs.replace(wide, evidence=shown.evidence)
 
 
-def _text(failure: Failure, case: Case) -> str:
-    spelled = ", ".join(f"{name}={value!r}" for name, value in msgspec.to_builtins(case).items())
+def failure_text(failure: Failure, case: Case | None = None) -> str:
+    fields = msgspec.to_builtins(case) if case else {}
+    spelled = ", ".join(f"{name}={value!r}" for name, value in fields.items())
     rows = {
         "stage": failure.stage,
-        "case": describe(case),
+        "case": case and describe(case),
         "evidence": failure.evidence.replace("\n", "\n" + " " * 18),
-        "again": f"@example(Case({spelled}))",
+        "again": case and f"@example(Case({spelled}))",
     }
     lines = (f"  {label:<15} {text}" for label, text in rows.items() if text)
     return "\n".join([f"{failure.kind}: {failure.summary}", *lines])

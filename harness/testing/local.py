@@ -12,6 +12,7 @@ import torch
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import parse_value, unflatten
+from moehunt.harness.execute.builders import target_of
 from moehunt.harness.jobs import check_device_name
 from moehunt.harness.targets import target as targets
 from moehunt.harness.targets.resolve import import_target
@@ -54,7 +55,7 @@ def functions_of(target: Target, device: str) -> list[targets.Target]:
         # Triton's own interpreter would fail a correct kernel. A later error says if this fails.
         with suppress(interpreter.InterpreterUnsound):
             interpreter.enable()
-    return [targets.make_target(each, gpu=device != "cpu") for each in functions]
+    return [target_of(each, device) for each in functions]
 
 
 def valid_case(case: object) -> Case:

@@ -84,6 +84,7 @@ class FunctionResult(Struct, kw_only=True, omit_defaults=True):
     constant: dict[str, str] = field(default_factory=dict)  # parameters with one value in all judged cases
     ignored: tuple[str, ...] = ()  # parameters that moehunt does not know
     untested_claims: tuple[str, ...] = ()  # they need a GPU
+    arrays: Literal["numpy", "jax"] | None = None  # the library whose arrays it takes in place of tensors
     # The architectures for which the contract pins it, if this machine's is not among them.
     pinned_elsewhere: tuple[str, ...] | None = None  # empty: the contract lacks the function
     unchecked_pins: dict[str, PinGap] = field(default_factory=dict)  # by code path

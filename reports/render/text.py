@@ -15,6 +15,10 @@ _SHOWN = 8  # items of a long list
 _UNIDENTIFIED = "rounding not identified"
 _OUTCOMES = ("timed", "failed", "refused", "slower")
 _SEARCHES = ("hunt", "fingerprint")  # the commands that vary parameters and probe the pinned paths
+_UNGUARDED = {
+    "numpy": "NumPy: writes outside the arrays that it allocates; off the CPU, also those around its inputs",
+    "jax": "JAX, which copies its inputs: padded rows, changed inputs, stray writes, uninitialized memory",
+}
 _PIN_GAPS: dict[PinGap, str] = {
     "atomics": "the target declares atomics, so its rounding cannot be identified",
     "unreadable": "the rounding could not be identified from the output",
@@ -221,6 +225,8 @@ def _function_lines(run: Run, function: FunctionResult) -> Iterator[str]:
         yield "pinned rounding not checked: the contract has no path for this function"
     if run.command in _SEARCHES:
         yield from _search_lines(run, function)
+    if function.arrays:
+        yield f"memory guards that cannot apply to {_UNGUARDED[function.arrays]}"
     if function.ignored:
         yield f"parameters that moehunt does not know, left at their defaults: {', '.join(function.ignored)}"
 

@@ -12,7 +12,14 @@ from moehunt.harness import adapters
 from moehunt.harness.execute.reproducer.literals import Literals, source_literal, table
 from moehunt.harness.judge.op import Op
 from moehunt.harness.targets.resolve import IMPORTED
-from moehunt.harness.targets.target import PADDED_INPUTS, Arguments, LoaderTarget, Target
+from moehunt.harness.targets.target import (
+    PADDED_INPUTS,
+    Arguments,
+    BuilderTarget,
+    Callee,
+    LoaderTarget,
+    Target,
+)
 
 _GIVEN = ("topk_weights", "topk_ids")
 _ADAPTERS = "moehunt_adapters"  # what the copy of the adapters' package is called in a script
@@ -59,15 +66,18 @@ def call_source(
     case, arguments = op.case, op.call_arguments()
     is_custom = case.routing == "custom"
     inputs = {name: value for name, value in arguments.items() if value is not None}
+    body, callee = "", target.callee
     if isinstance(target, LoaderTarget):
         body = _loading(target, op, literals, function, suffix) if ranks else ""
     else:
-        fixed = op.fixed_arguments(target.signature.parameters)
-        named = target.named(case, arguments | fixed)
+        if isinstance(target, BuilderTarget):
+            body = _building(target, op, literals, function, suffix) if ranks else ""
+            function, callee = "layer", target.layer_callee
+        named = target.named(case, arguments | op.fixed_arguments(callee.names), callee)
         inputs = named | inputs
         given = "with_routing_function(given)" if is_custom else "given"
         keywords = {name: "None" if is_custom and name in _GIVEN else f'{given}["{name}"]' for name in named}
-        body = f"return [lambda given: {_called(target, function, keywords)}]"
+        body += f"return [{_on_tensors(target, f'lambda given: {_called(callee, function, keywords)}')}]"
     lines = []
     for name, value in inputs.items():
         literal = literals.of(name + suffix, value)
@@ -77,10 +87,28 @@ def call_source(
     return source if not ranks else source + f"\n\n\ndef ranks{suffix}():\n{indent(body, '    ')}"
 
 
-def _called(target: Target, function: str, keywords: dict[str, str]) -> str:
+def _on_tensors(target: Target, call: str) -> str:
+    arrays, overwritten = target.signature.arrays, target.signature.overwrites
+    call = f'on_arrays({call}, "{arrays}")' if arrays else call
+    return f'in_place({call}, "{overwritten}")' if overwritten else call
+
+
+def _building(target: BuilderTarget, op: Op, literals: Literals, function: str, suffix: str) -> str:
+    named = target.named(op.case, target.build_arguments(op), target.callee)
+    entries = "".join(
+        f"{name}={literals.of(f'built{suffix}.{name}', value)},\n" for name, value in named.items()
+    )
+    weights = f"dict(\n{indent(entries, '    ')})"
+    if target.signature.arrays:
+        weights = f'as_arrays({weights}, "{target.signature.arrays}")'
+    keywords = {name: f'weights["{name}"]' for name in named}
+    return f"weights = {weights}\nlayer = {_called(target.callee, function, keywords)}\n"
+
+
+def _called(callee: Callee, function: str, keywords: dict[str, str]) -> str:
     """The call, from the source of each argument."""
     spelled = dict(keywords)
-    passed = [spelled.pop(each.name, repr(each.default)) for each in target.positional]
+    passed = [spelled.pop(each.name, repr(each.default)) for each in callee.positional]
     passed += [f"{name}={source}" for name, source in spelled.items()]
     return f"{function}(\n" + "".join(f"    {each},\n" for each in passed) + ")"
 
@@ -89,7 +117,7 @@ def _loading(target: LoaderTarget, op: Op, literals: Literals, function: str, su
     def loaded(arguments: Arguments) -> str:
         spelled = {name: literals.of(name, value) for name, value in target.named(op.case, arguments).items()}
         spelled |= {"checkpoint": "folder"} | ({"device": "DEVICE"} if "device" in spelled else {})
-        return _called(target, function, spelled)
+        return _called(target.callee, function, spelled)
 
     with op.checkpoint() as checkpoint:
         folder = f"Path({str(checkpoint.folder.resolve())!r})"
@@ -101,6 +129,7 @@ def _loading(target: LoaderTarget, op: Op, literals: Literals, function: str, su
             folder = f"written({{\n{''.join(entries)}}})"
         adapt = ", with_routing_function" if op.case.routing == "custom" else ""
         layers = "".join(
-            f"of_layer({loaded(each)}{adapt}),\n" for each in target.load_arguments(op, checkpoint)
+            _on_tensors(target, f"of_layer({loaded(each)}{adapt})") + ",\n"
+            for each in target.load_arguments(op, checkpoint)
         )
     return f"folder = {folder}\nreturn [\n{indent(layers, '    ')}]"

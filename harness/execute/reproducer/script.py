@@ -22,6 +22,7 @@ from moehunt.harness.judge import claims, outputs, poison
 from moehunt.harness.judge.guards import outputs_of
 from moehunt.harness.judge.op import Op, small_batches
 from moehunt.harness.judge.raised import Failed, Refused
+from moehunt.harness.targets import wrappers
 from moehunt.harness.targets.target import Target, Watch
 from moehunt.kernels.interpreter.masked_loads import poisoning
 from moehunt.reports.records.findings import NONDETERMINISM
@@ -122,9 +123,8 @@ def write_script(
     parts += [
         "def main():\n" + textwrap.indent("\n".join(steps), "    "),
         "# ---- The checks: the same in every script ----",
-        *map(
-            _embedded, (outputs, poison, claims, runtime) if check == "claim" else (outputs, poison, runtime)
-        ),
+        *map(_embedded, [outputs, poison, *([claims] if check == "claim" else []), runtime]),
+        _embedded(wrappers) if any(targets[index].signature.is_wrapped for index in used) else "",
         _op_source(op),
         literals.archive(script.path.with_suffix(".zip")),
         "# ---- The target ----" + ("\ncontinue_in_child()" if check in ("crash", "bounds") else ""),

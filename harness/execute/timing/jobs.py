@@ -12,6 +12,7 @@ from moehunt.reports.records.timings import Timing
 
 CAPTURE = "capture"  # the stage in which a CUDA graph is captured
 _HANDLERS = "moehunt.harness.execute.timing.handlers:TimingHandlers"
+_COPIES = "a target that takes arrays or overwrites its input is called through copies, which would be timed"
 _FAIREST_FIRST = ("logits", "given", "router")
 
 
@@ -27,7 +28,9 @@ def choose_function(signatures: Sequence[Signature], config: BenchConfig) -> tup
             # The first two only put the most useful reason for a refusal first.
             misfit = not space.allows("routing", case.routing), not space.allows("format", case.format)
             rank = *misfit, _FAIREST_FIRST.index(case.routing), not signature.is_loader
-            options.append((rank, index, case, space.why_unsupported(case)))
+            options.append(
+                (rank, index, case, _COPIES if signature.is_wrapped else space.why_unsupported(case))
+            )
     _, index, case, reason = min(options, key=lambda option: (option[3] is not None, option[0]))
     return (index, case) if reason is None else Refusal(reason)
 

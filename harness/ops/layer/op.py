@@ -12,8 +12,12 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from moehunt.cases.captured.file import TENSORS
+from moehunt.cases.captured.problem import problem_of
+from moehunt.cases.captured.reading import dump_of
 from moehunt.cases.case import Case
 from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
+from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.harness.jobs import RoundingQuery
@@ -63,6 +67,17 @@ class LayerOp(Op):
     @classmethod
     def generate(cls, case: Case, device: str) -> Self:
         return cls(case, generate(case, device))
+
+    @classmethod
+    def of(cls, **arguments: Any) -> Self:
+        if "routing_function" in arguments:
+            raise InvalidInput("pass what routing_function returns, as topk_weights and topk_ids")
+        tensors = {name: each for name, each in arguments.items() if isinstance(each, Tensor)}
+        for name in (name for name in arguments if (name in tensors) != (name in TENSORS)):
+            raise InvalidInput(f"{name} must {'not ' * (name in tensors)}be a tensor or an array")
+        options = {name: each for name, each in arguments.items() if name not in tensors}
+        dump = dump_of(tensors, options, str(tensors["hidden_states"].device))
+        return cls(dump.case, problem_of(dump.case, dump.tensors, dump.device))
 
     def next_call(self, *, new_weights: bool = False) -> Op:
         case = reseeded(self.case, -1)

@@ -62,7 +62,6 @@ class StageOp(Op):
 
     @classmethod
     def of(cls, **arguments: Any) -> Self:
-        """On the caller's own tensors, for a kernel that runs where they are."""
         case = Case(tokens=0, experts=1, top_k=1, hidden=1, intermediate=1).replace(op=cls.name)
         return cls.build(case, str(arguments[cls.per_call[0]].device), arguments)
 

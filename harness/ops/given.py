@@ -1,0 +1,129 @@
+"""An op on the caller's own tensors, which are checked first, since no case vouches for them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.fields import OPTIONS, parse_value
+from moehunt.cases.ops import OPS, QUANT_GROUP
+from moehunt.cases.search.constraints import check_knob
+from moehunt.cases.search.parameters import check_companions, op_of
+from moehunt.cases.spec import is_gated
+from moehunt.cases.tensors.problem import TORCH_DTYPES
+from moehunt.harness.judge.op import Op
+from moehunt.harness.ops.registry import OP_CLASSES
+from moehunt.harness.targets.target import Arguments
+
+_FLOATS, _INTEGERS = tuple(TORCH_DTYPES.values()), (torch.int32, torch.int64)
+_CODES = (torch.float8_e4m3fn, torch.int8)
+# A stage's tensors: their axes, of which "_" may have any size, and their dtypes. A layer checks its own.
+_TENSORS = {
+    "router_logits": ("tokens experts", _FLOATS),
+    "e_score_correction_bias": ("experts", _FLOATS),
+    "topk_ids": ("tokens top_k", _INTEGERS),
+    "topk_weights": ("tokens top_k", _FLOATS),
+    "expert_map": ("experts", _INTEGERS),
+    "hidden_states": ("tokens hidden", _FLOATS),
+    "expert_outputs": ("tokens top_k hidden", _FLOATS),
+    "gate_up": ("tokens _", _FLOATS),
+    "x": ("tokens K", (*_FLOATS, *_CODES)),
+    "w": ("experts N _", (*_FLOATS, *_CODES, torch.uint8)),
+    "group_sizes": ("experts", _INTEGERS),
+    "bias": ("experts N", _FLOATS),
+    "x_scale": ("_ _", _FLOATS),
+    "w_scale": ("experts _ _", _FLOATS),
+    "w_zp": ("experts N _", (torch.uint8,)),
+}
+
+
+def op_on(arguments: Arguments) -> Op:
+    """The op that a function with these arguments computes. Raises `InvalidInput` if they fit none."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    name = op_of(given, given, None)
+    for key, value in given.items():
+        if isinstance(value, Tensor) and value.dtype == torch.float64:
+            raise InvalidInput(f"{key} is float64; cast it to the dtype that the kernel gets")
+    if len(devices := {str(each.device) for each in given.values() if isinstance(each, Tensor)}) > 1:
+        raise InvalidInput(f"the tensors are on several devices: {', '.join(sorted(devices))}")
+    if not OPS[name].is_layer:
+        given |= {key: _option(name, key, value) for key, value in given.items() if key not in _TENSORS}
+        check_companions(name, given)
+        for problem in _misfits(given, _sizes(given)):
+            raise InvalidInput(problem)
+    return OP_CLASSES[name].of(**given)
+
+
+def _option(op: str, name: str, value: Any) -> Any:
+    if name in OPS[op].knobs:
+        check_knob(op, name, value)
+    elif name == "out_dtype":
+        return TORCH_DTYPES[parse_value(name, value)]
+    elif name == "block_shape":
+        return [parse_value("group_size", side) for side in value]
+    elif name in (*OPTIONS, "top_k", "num_experts"):
+        return parse_value("experts" if name == "num_experts" else name, value)
+    return value
+
+
+def _sizes(given: Arguments) -> dict[str, int]:
+    """The size of each named axis, on which all tensors must agree."""
+    sizes = {"experts": given["num_experts"]} if "num_experts" in given else {}
+    for name in given.keys() & _TENSORS.keys():
+        if not isinstance(given[name], Tensor):
+            raise InvalidInput(f"{name} is a {type(given[name]).__name__}, not a tensor or an array")
+    for name, (axes, dtypes) in _TENSORS.items():
+        if (tensor := given.get(name)) is None:
+            continue
+        if tensor.dtype not in dtypes:
+            raise InvalidInput(f"{name} is {tensor.dtype}, not {' or '.join(map(str, dtypes))}")
+        known = [sizes.get(axis, axis) for axis in axes.split()]
+        pairs = zip(axes.split(), tensor.shape, strict=False)
+        if tensor.dim() != len(known) or any(sizes.setdefault(a, n) != n for a, n in pairs if a != "_"):
+            raise InvalidInput(f"{name} has shape {list(tensor.shape)}, not [{', '.join(map(str, known))}]")
+    return sizes
+
+
+def _misfits(given: Arguments, sizes: dict[str, int]) -> Iterator[str]:
+    """Values for which no answer is right. Only a slot that the combine skips may hold NaN."""
+    for name, value in given.items():
+        if isinstance(value, Tensor) and name != "expert_outputs" and not value.float().isfinite().all():
+            yield f"{name} holds NaN or inf; leave out padding rows, or look upstream"
+    if (ids := given.get("topk_ids")) is not None and (
+        (ids < -1) | (ids >= sizes.get("experts", 2**31 - 1))
+    ).any():
+        yield "topk_ids must hold -1, or the id of an expert"
+    columns = sizes.get("K", 0)
+    if "gate_up" in given:
+        columns, odd = divmod(given["gate_up"].shape[1], 1 + is_gated(given.get("activation", "silu")))
+        if odd:
+            yield "gate_up has an odd number of columns"
+    if columns % given.get(QUANT_GROUP, 1):
+        yield f"{QUANT_GROUP} does not divide the {columns} columns"
+    if "w" in given:
+        yield from _gemm_misfits(given, sizes["tokens"], sizes["N"], columns)
+    elif "x" in given and given["x"].dtype in _CODES:
+        yield "x is quantized already"
+
+
+def _gemm_misfits(given: Arguments, m: int, n: int, k: int) -> Iterator[str]:
+    x, w, sizes = given["x"], given["w"], given["group_sizes"]
+    if (sizes < 0).any() or int(sizes.sum()) != m:
+        yield f"group_sizes must add up to the {m} rows of x"
+    if w.shape[2] * given.get("weight_bits", 8) != 8 * k or (
+        w.dtype == torch.uint8 and "weight_bits" not in given
+    ):
+        yield f"w has shape {list(w.shape)}, which with its weight_bits does not give the {k} columns of x"
+    rows, columns = given.get("block_shape", (1, given.get("group_size", k)))
+    groups, is_block = -(-k // max(columns, 1)), "block_shape" in given
+    grids = {
+        "x_scale": [(m, groups), *([] if is_block else [(1, 1)])],
+        "w_scale": [(-(-n // rows), groups), *([] if is_block else [(1, 1)])],
+    }
+    for name, codes in (("x_scale", x), ("w_scale", w)):
+        if (name in given) == (codes.dtype in _FLOATS):
+            yield f"{name} goes with 8-bit or packed values, and these are {codes.dtype}"
+        elif name in given and tuple(given[name].shape[-2:]) not in grids[name]:
+            yield f"{name} has shape {list(given[name].shape)}, and should end in {list(grids[name][0])}"

@@ -1,0 +1,58 @@
+"""The parameters that a target declares: its own, and for a builder those of the layer that it returns."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from moehunt.cases.errors import InvalidInput
+
+# What a function's layer is taken to name until one has been built.
+_PER_CALL = (
+    "hidden_states",
+    "router_logits",
+    "top_k",
+    "topk_weights",
+    "topk_ids",
+    "routing_function",
+    "out_dtype",
+)
+
+
+def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.func if isinstance(function, partial) else function
+
+
+def is_class(function: Callable[..., Any]) -> bool:
+    return inspect.isclass(unwrapped(function))
+
+
+def declared_by(function: Callable[..., Any]) -> list[Parameter]:
+    """Those of a function, of a class's constructor, or of a module's `forward`. `*` and `**` are left out."""
+    try:
+        signature = inspect.signature(
+            function if is_class(function) else getattr(function, "forward", function)
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidInput("it has no readable signature; wrap it in a plain function") from error
+    variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    return [each for each in signature.parameters.values() if each.kind not in variadic]
+
+
+def is_builder(function: Callable[..., Any]) -> bool:
+    """It is a class or names the weights, and gets neither the hidden states nor a checkpoint."""
+    names = {each.name for each in declared_by(function)}
+    return (is_class(function) or {"w1", "w2"} <= names) and names.isdisjoint(["hidden_states", "checkpoint"])
+
+
+def declared_by_layer(builder: Callable[..., Any], layer: Callable[..., Any] | None) -> list[Parameter]:
+    """Those of what `builder` returns. `layer` is one that it has built; a class needs none."""
+    if layer is not None:
+        return declared_by(layer)
+    if not is_class(builder):
+        return [Parameter(name, Parameter.KEYWORD_ONLY) for name in _PER_CALL]
+    kind = unwrapped(builder)
+    if "__call__" not in dir(kind):
+        raise InvalidInput(f"a {kind.__name__} cannot be called; give it a __call__, or make it an nn.Module")
+    return declared_by(getattr(kind, "forward", kind.__call__))[1:]  # the first is `self`
