@@ -166,6 +166,8 @@ class Verdict:
     rounding_unidentified: bool = False  # the case could show its rounding, but no profile fits
     backend: str = ""  # the value of the target's knob of that name
     backend_used: str = ""  # as the loaded layer names it
+    digest: str = ""  # of the bits of the outputs that were judged, if the job asked for it
+    distance: float = 0.0  # of failed outputs from the exact result; it comes with the digest
     seconds: float = field(default=0.0, compare=False)  # of the longest call into the target
 
     @property
@@ -184,6 +186,22 @@ class CheckJob(CaseJob[Verdict]):
     options_to_prove: frozenset[str] = frozenset()  # options for which to see if ignoring them would fail
     rounding: RoundingQuery | None = None
     captured: Captured | None = None
+    digest: bool = False
+
+
+@dataclass(frozen=True)
+class OutputsJob(CaseJob[bytes]):
+    """The target's outputs, unjudged, for another target's `SameErrorJob`."""
+
+    handler = "moehunt.harness.execute.differences:DifferenceHandlers.outputs"
+
+
+@dataclass(frozen=True)
+class SameErrorJob(CaseJob[bool]):
+    """Whether the target's outputs have no error that these `outputs` of another target lack."""
+
+    handler = "moehunt.harness.execute.differences:DifferenceHandlers.same_error"
+    outputs: bytes
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,12 @@ _RENAMED = "moehunt_revision"
 _FORMER_ADAPTER = "moehunt.harness.adapters.builtin:ENTRIES"  # before each adapter had a folder
 
 
-def repository(target: str, named: Path | None, environment: Environment | None = None) -> Path:
+def repository(
+    target: str,
+    named: Path | None,
+    environment: Environment | None = None,
+    advice: str = "name one with --repo, or a --package",
+) -> Path:
     """The top of the working tree: that of `named`, or that which holds `target` in `environment`."""
     if named is not None:
         if not named.is_dir():
@@ -34,7 +39,7 @@ def repository(target: str, named: Path | None, environment: Environment | None 
         return here
     holder = _top(file.parent) if file and "site-packages" not in file.parts else None
     if (repo := holder or here) is None:
-        raise InvalidInput(f"no git repository holds {target}; name one with --repo, or a --package")
+        raise InvalidInput(f"no git repository holds {target}; {advice}")
     return repo
 
 
@@ -43,9 +48,11 @@ class Commits(History):
 
     noun = "commit"
 
-    def __init__(self, target: str, repo: Path, good: str, bad: str, scratch: Path) -> None:
+    def __init__(
+        self, target: str, repo: Path, good: str, bad: str, scratch: Path, bad_flag: str = "--bad"
+    ) -> None:
         self._target, self._repo, self._store = target, repo, scratch / "store"
-        self.good, self.bad = good and self._resolve("--good", good), self._resolve("--bad", bad)
+        self.good, self.bad = good and self._resolve("--good", good), self._resolve(bad_flag, bad)
         if self.good == self.bad:
             raise InvalidInput(f"--good {good} and --bad {bad} are the same commit")
         if good and not _try_git(repo, "merge-base", "--is-ancestor", self.bad, self.good).returncode:
@@ -64,7 +71,7 @@ class Commits(History):
             if self._file is None:
                 self._wrapper = next(filter(Path.is_file, files), None)
                 if self._wrapper is None:
-                    raise InvalidInput(f"target {target}: there is no file {place}, here or at --bad")
+                    raise InvalidInput(f"target {target}: there is no file {place}, here or at {bad_flag}")
                 self._target = f"{self._wrapper}:{self._attribute}"
         elif target not in ADAPTERS and (file := Path(f"{place}.py").resolve()).is_file():
             self._wrapper = None if self._is_committed(file) else file
@@ -119,6 +126,15 @@ class Commits(History):
     def suspects(self, marks: Mapping[str, Mark]) -> list[str]:
         bad, good = _marked(marks, "bad")[-1], _marked(marks, "good")
         return _git(self._store, "rev-list", "--topo-order", bad, "--not", *good, "--").split()
+
+    def is_checked_out(self, revision: str) -> bool:
+        """Whether each tracked file of the user's working tree is as in `revision`."""
+        changed = _try_git(self._repo, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+        trees = _try_git(self._repo, "rev-parse", "HEAD^{tree}", f"{revision}^{{tree}}")
+        return (
+            not (changed.returncode or changed.stdout or trees.returncode)
+            and len(set(trees.stdout.split())) == 1
+        )
 
     def parent(self, revision: str) -> str:
         return _git(self._store, "rev-parse", f"{revision}^")

@@ -20,7 +20,7 @@ _MIN_SLOWDOWN = 0.02
 _PAIR_COUNTS = (16, 32, 64, 128, 256, 512)  # the interval is computed only at these counts
 _RISK = 0.001  # that the truth is beyond one end of one interval; six intervals of two ends make about 1%
 _MAX_SECONDS = 120  # after which the count is not doubled again
-_DEFAULT_CONFIGS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:even"}
+DEFAULT_CONFIGS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:even"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Timers:
         return self._sampler(self._checkouts.start(self._new, revision, fresh=fresh))
 
     def _sampler(self, pool: Pool) -> Sampler:
-        config = self.config = self.config or parse_cell(_DEFAULT_CONFIGS["cuda" if pool.on_gpu else "cpu"])
+        config = self.config = self.config or parse_cell(DEFAULT_CONFIGS["cuda" if pool.on_gpu else "cpu"])
 
         def sample() -> float:
             answer = pool.submit(TimeJob(config.case, 0, config)).result().answer

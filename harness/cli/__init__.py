@@ -20,6 +20,7 @@ _HELP = ["-h", "--help"]
 # Each is a module of this package.
 COMMANDS = {
     "hunt": "Generate cases, judge them, and shrink and save what fails.",
+    "compare": "Run the same cases through an old and a new target, and say what changed.",
     "check": "Run one layer of a real checkpoint through the target and the reference.",
     "describe": "Say how a model's MoE layers are read, from its config.json alone.",
     "fingerprint": "Infer from its outputs where the target rounds, on each code path.",
@@ -68,7 +69,8 @@ class _LazyCommand(TyperCommand):
         if default_target and "targets" in values and not values["targets"]:
             values["targets"] = [default_target]  # click takes no default for a list of arguments
         # Which settings apply depends on the target and on the other flags, which are known only now.
-        target = values.get("target") or next(iter(values.get("targets") or ()), default_target or "triton")
+        named = (values.get("targets") or ())[-1 if name == "compare" else 0 :]  # NEW comes last
+        target = values.get("target") or next(iter(named), default_target or "triton")
         given = {each: values[each] for each in values if _source(context, each) == "COMMANDLINE"}
         applicable = overridden(settings.for_target(defaults, target), given)
         if name == "bisect" and {"case", "bench"} & applicable.keys() and "only" not in given:

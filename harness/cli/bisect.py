@@ -1,13 +1,13 @@
 """`moehunt bisect`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option, Typer
-from typer.core import TyperCommand
 
 from moehunt.harness.bisect.session import BisectOptions, bisect
 from moehunt.harness.cli.common.arguments import (
+    BareBench,
     Contract,
     Device,
     Known,
@@ -24,19 +24,7 @@ from moehunt.harness.config.options import parse_duration
 app = Typer(add_completion=False, rich_markup_mode=None)
 
 
-class _BareBench(TyperCommand):
-    """Lets --bench stand without a value, which Typer cannot express."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        following = [*args[1:], "--"]
-        filled = [
-            "--bench=" if word == "--bench" and after.startswith("-") else word
-            for word, after in zip(args, following, strict=False)
-        ]
-        return super().parse_args(ctx, filled)
-
-
-@app.command("bisect", cls=_BareBench)
+@app.command("bisect", cls=BareBench)
 def command(
     target: Target = "triton",
     *,

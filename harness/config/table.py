@@ -15,7 +15,7 @@ import msgspec
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.versioned import decode
 from moehunt.harness.config.values import path_from, setting
-from moehunt.reports.records.findings import CaseFile, checked_case, load_case
+from moehunt.reports.records.findings import DIFFERENCES, CaseFile, checked_case, load_case
 from moehunt.reports.records.known import KNOWN_FORMAT, KnownFinding
 
 # The keys of the table itself, with the types of the options of those names.
@@ -33,10 +33,10 @@ OPTIONS: dict[str, Any] = {
     "time": str,
     "seed": int,
 }
-_SEARCHING = ("hunt", "fingerprint", "bisect", "nightly")
+_SEARCHING = ("hunt", "compare", "fingerprint", "bisect", "nightly")
 # A key applies to every command with such an option, except these: elsewhere they mean something else.
 _COMMANDS_OF = {
-    **dict.fromkeys(("examples", "time", "seed", "cases"), ("hunt",)),
+    **dict.fromkeys(("examples", "time", "seed", "cases"), ("hunt", "compare")),
     "only": _SEARCHING,
     "workers": (*_SEARCHING, "faults"),
     "timeout": (*_SEARCHING, "replay", "check"),
@@ -187,6 +187,8 @@ def known_from(saved: CaseFile, file: Path, reason: str, target: str) -> KnownFi
         raise InvalidInput(f"{file} is a case, but records no failure to accept")
     if saved.failure.check == "contract":
         raise InvalidInput(f"{file} is a change of contract; accept it: `moehunt fingerprint {target} --pin`")
+    if saved.failure.check in DIFFERENCES:
+        raise InvalidInput(f"{file} is a difference from OLD, and no bug; leave its cases out with --only")
     if saved.source is not None:
         raise InvalidInput(f"{file} needs the checkpoint {saved.source.checkpoint}, which no hunt runs")
     failure = msgspec.structs.replace(saved.failure, evidence="")

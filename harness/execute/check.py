@@ -16,6 +16,7 @@ from moehunt.cases.checkpoints.read import locate, read_layer
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.tensors.generate import generate
 from moehunt.harness.execute.kept_layer import KeptLayer
+from moehunt.harness.execute.output_log import OutputLog
 from moehunt.harness.jobs import (
     REPEATED_CALLS,
     SECOND_CALL,
@@ -78,11 +79,15 @@ class CaseRunner:
     ) -> None:
         self.targets, self._device, self.watch = targets, device, Watcher(device, on_stage)
         self._kept, self._backend_used = KeptLayer(device), ""
+        self._log = OutputLog()
 
     @torch.no_grad()
     def run(self, job: CheckJob) -> Verdict:
         self.watch.longest, self._backend_used = 0.0, ""
         verdict = self._confirmed(job)
+        if job.digest:
+            log, self._log = self._log, OutputLog()
+            verdict = replace(verdict, digest=log.digest(), distance=log.distance() if verdict.failure else 0)
         # Wrong values are common while shrinking, so their cause is sought only on request.
         if (failure := verdict.failure) and failure.check in (
             _EXPLAINED if job.explain else _ALWAYS_EXPLAINED
@@ -140,7 +145,10 @@ class CaseRunner:
         """Reruns the case without padded rows, then without the interpreter's poison, to find the cause."""
 
         def fails(padded: Sequence[str] = PADDED_INPUTS) -> bool:
-            return self._verdict(replace(job, explain=False, rounding=None), padded).failure is not None
+            return (
+                self._verdict(replace(job, explain=False, rounding=None, digest=False), padded).failure
+                is not None
+            )
 
         blamed = failure
         if job.case.row_padding and self.watch.device_works():
@@ -181,7 +189,9 @@ class CaseRunner:
             if job.case.damage:
                 return Verdict("failed", _accepted_corruption(job.case.damage))
             calls = GuardedCalls(bound, op, self.watch, padded)
-            for outputs in calls.repeated(atomics=atomics):
+            distinct = calls.repeated(atomics=atomics)
+            self._log.calls += [(op, distinct[0])] if job.digest else []
+            for outputs in distinct:
                 verdict = _values(job, op, outputs)
             latest = op
             if job.case.tokens and not job.captured:
@@ -189,7 +199,9 @@ class CaseRunner:
                 with _reported_as(
                     SECOND_CALL, "the first call passes; a second has the same shapes and new values"
                 ):
-                    _values(job, latest, calls.with_values(latest.call_arguments()))
+                    second = calls.with_values(latest.call_arguments())
+                    self._log.calls += [(latest, second)] if job.digest else []
+                    _values(job, latest, second)
             if job.case.claim == "weight_updates":
                 _check_weight_updates(latest, calls, target)
             elif job.case.claim:
@@ -299,7 +311,7 @@ def _on_other_values(job: CheckJob, step: int) -> CheckJob:
     """A fresh seed. A dump has no other values, so there each half of the tokens must fail by itself."""
     if job.captured:
         return replace(job, captured=replace(job.captured, half=step % 2), explain=False)
-    return replace(job, case=reseeded(job.case, step), explain=False)
+    return replace(job, case=reseeded(job.case, step), explain=False, digest=False)
 
 
 def _tokens(captured: Captured) -> slice:

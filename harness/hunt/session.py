@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -28,6 +29,7 @@ from moehunt.harness.targets import registry
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.folder import claim_folder, write_unfinished
 from moehunt.reports.records.findings import CaseFile, case_files, load_case
+from moehunt.reports.records.run import Shard
 
 SAVED_CASES = Path(cases.__file__).parent / "saved"  # the shipped cases: one for each planted fault
 DEFAULT_LIMITS = Limits(seconds=55, quick=True)  # a minute, with start-up and the report
@@ -57,11 +59,25 @@ def open_engine(
     ):
         run.environment, run.seconds = run.environment | machine(on_gpu=pool.on_gpu), monotonic() - started
         engine = Engine(pool, run, folder, baseline, run.flags)
-        if not pool.on_gpu and (adapter := registry.find(options.target)) and adapter.unchecked_on_cpu:
-            engine.note(f"not checked without a GPU: {adapter.unchecked_on_cpu}")
+        note_unchecked_code(engine)
         engine.on_save = partial(write_unfinished, run, folder)
         write_unfinished(run, folder)  # now with the device
         yield engine
+
+
+def note_unchecked_code(engine: Engine) -> None:
+    adapter = None if engine.pool.on_gpu else registry.find(engine.run.target)
+    if adapter and adapter.unchecked_on_cpu:
+        engine.note(f"not checked without a GPU: {adapter.unchecked_on_cpu}")
+
+
+def hunt_limits(asked: Limits, shard: Shard | None, *, large: bool) -> Limits:
+    """The default where none was `asked` for, and only this shard's part of the examples."""
+    if not large and asked == Limits():
+        return DEFAULT_LIMITS
+    if asked.examples and shard:
+        return replace(asked, examples=len(shard_of(shard, range(asked.examples), "--examples")))
+    return asked
 
 
 def hunt(
@@ -98,7 +114,7 @@ def hunt_model(engine: Engine, limits: Limits, seed: int, only: Sequence[str], m
     """A hunt of one model's layer. The functions take turns, since a worker keeps only one layer."""
     spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
     names = [each.name for each in engine.info.signatures]
-    machine = Machine(_device(engine), engine.info.memory // engine.pool.size)
+    machine = Machine(device_of(engine), engine.info.memory // engine.pool.size)
     layers, notes = fitted_layers(model, spaces, names, machine)
     for note in notes:
         engine.note(note)
@@ -130,7 +146,7 @@ def explore(
 
     The rounding probes and the `saved` cases run between the first drawn cases.
     """
-    shard, device = engine.run.shard or WHOLE, _device(engine)
+    shard, device = engine.run.shard or WHOLE, device_of(engine)
     is_quick = limits.quick and device == "interpreter"
     schedule = Schedule(spaces, seed, device, shard, quick=is_quick)
     engine.search_within(spaces)
@@ -152,7 +168,7 @@ def explore(
         engine.note(describe_left_out(schedule.left_out, device))
 
 
-def _device(engine: Engine) -> Device:
+def device_of(engine: Engine) -> Device:
     return "interpreter" if engine.info.interpreted else "gpu" if engine.pool.on_gpu else "cpu"
 
 
@@ -162,7 +178,7 @@ def _probes(engine: Engine, spaces: Sequence[Space | None], *, every_path: bool)
         if (
             task.pinned
             or "tokens" not in production_sizes(task.case)
-            or is_affordable(task.case, _device(engine))
+            or is_affordable(task.case, device_of(engine))
         ):
             yield task
         else:

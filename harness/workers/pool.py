@@ -79,6 +79,7 @@ class Pool:
         python: the target's own environment.
         ray: the address of a Ray cluster to work on, in place of this machine.
         start_within: the seconds after which a target that is still importing is an error.
+        origin: the revision to import the target from.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Pool:
         python: Path | None = None,
         ray: str | None = None,
         start_within: float | None = None,
+        origin: Revision | None = None,
     ) -> None:
         check_device_name(device)
         if target is not None:
@@ -112,7 +114,7 @@ class Pool:
             stack.callback(self._end_workers)
             self._threads = ThreadPoolExecutor(self.size)
             if target is not None:
-                starting = self._threads.submit(self.switch_to, target)
+                starting = self._threads.submit(self.switch_to, target, origin)
                 if not wait([starting], start_within).done:
                     raise InvalidInput(
                         f"target {target} is still importing, and the time is up; raise --time"
@@ -122,7 +124,7 @@ class Pool:
                 if not (workers or ray) and wanted > self.size:  # only a worker could count the GPUs
                     self._roster.add(_local(range(self.size, wanted), device, python, target))
                     self._threads = ThreadPoolExecutor(self.size)
-                    self.switch_to(target)
+                    self.switch_to(target, origin)
             self._ending = stack.pop_all()
 
     @property
@@ -190,12 +192,15 @@ class Pool:
         _, _, future, job, after = self._waiting.get()
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(self._run_despite_losses(job, after))
+                future.set_result(self.run(job, after))
             except Exception as error:  # noqa: BLE001 (raised again by `future.result()`)
                 future.set_exception(error)
 
-    def _run_despite_losses(self, job: CaseJob[Any], after: Sequence[CheckJob] | None) -> Result[Any]:
-        """A case whose worker dies from outside runs again. A whole node's workers may be found dead."""
+    def run(self, job: CaseJob[Any], after: Sequence[CheckJob] | None = None) -> Result[Any]:
+        """As `submit`, but in the caller's thread, on the next free worker.
+
+        A case whose worker dies from outside runs again. A whole node's workers may be found dead.
+        """
         kills = losses = 0
         while True:
             try:

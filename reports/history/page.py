@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -25,6 +24,7 @@ from moehunt.reports.history.trends import lasting_slowdowns
 from moehunt.reports.history.verdict import INTERRUPTED, run_alerts, target_timings, tonights_alerts
 from moehunt.reports.records.findings import Finding
 from moehunt.reports.render.html import render
+from moehunt.reports.render.markdown import inline_code
 from moehunt.reports.render.text import counted, faults_caught
 
 _CURRENT = timedelta(hours=36)  # a history that ends this long before the newest one is shown as past
@@ -228,11 +228,11 @@ def verdict_markdown(section: Section) -> str:
     """For a CI job's summary. Users' text goes into code, where links, mentions and HTML have no effect."""
     parts = [
         f"## {section.headline}",
-        _inline_code(_subject(section.history)),
-        _inline_code(section.history.tonight.commit_line),
-        _inline_code(section.totals),
+        inline_code(_subject(section.history)),
+        inline_code(section.history.tonight.commit_line),
+        inline_code(section.totals),
         *map(_alert_markdown, section.alerts),
-        _inline_code(section.where_to_run),
+        inline_code(section.where_to_run),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -243,9 +243,4 @@ def _subject(history: History) -> str:
 
 def _alert_markdown(alert: Alert) -> str:
     block = "\n".join(f"    {part}" for line in (*alert.lines, *alert.commands) for part in line.splitlines())
-    return f"**{alert.label}** {_inline_code(alert.title)}\n\n{block}".rstrip()
-
-
-def _inline_code(words: str) -> str:
-    fence = "`" * (1 + max(map(len, re.findall("`+", words)), default=0))
-    return f"{fence} {' '.join(words.split())} {fence}" if words else ""
+    return f"**{alert.label}** {inline_code(alert.title)}\n\n{block}".rstrip()

@@ -33,7 +33,10 @@ Check = Literal[
     "claim",
     "damage",
     "recorded",
+    "refusal",
+    "bits",
 ]
+DIFFERENCES = ("refusal", "bits")  # these two are between OLD and NEW, and no bug of either
 
 # The values of `Failure.kind` and `Failure.stage` that code tests for. They are stored, so they never change.
 CAST, CHANGED_ROUNDING = "cast", "changed rounding"

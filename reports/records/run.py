@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.versioned import load, store
+from moehunt.reports.records.comparison import Comparison
 from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.timings import Timing
 
@@ -154,6 +155,7 @@ class Run(Struct, kw_only=True):
     notes: list[str] = field(default_factory=list)  # what was left out, and why
     faults: list[FaultResult] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
+    comparison: Comparison | None = None
 
     @property
     def new_findings(self) -> list[Finding]:
@@ -192,6 +194,8 @@ class Run(Struct, kw_only=True):
         if not self.counts.judged:
             interrupted = self.stopped_by == "interrupt"
             return "interrupted before any case was judged" if interrupted else "no case could be judged"
+        if self.comparison and self.comparison.why_unproven:
+            return self.comparison.why_unproven
         return self._why_replay_unproven() if self.command == "replay" else self._why_search_unproven()
 
     def _why_replay_unproven(self) -> str | None:

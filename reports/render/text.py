@@ -7,14 +7,14 @@ from moehunt.cases.case import SIZES
 from moehunt.cases.fields import describe
 from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.run import NOT_RUN, FaultResult, FunctionResult, PinGap, Run
-from moehunt.reports.render import backends
+from moehunt.reports.render import backends, comparison
 from moehunt.reports.render.coverage import coverage_rows
 from moehunt.reports.speed import change
 
 _SHOWN = 8  # items of a long list
 _UNIDENTIFIED = "rounding not identified"
 _OUTCOMES = ("timed", "failed", "refused", "slower")
-_SEARCHES = ("hunt", "fingerprint")  # the commands that vary parameters and probe the pinned paths
+_SEARCHES = ("hunt", "fingerprint", "compare")  # the commands that vary parameters and probe the pinned paths
 _UNGUARDED = {
     "numpy": "NumPy: writes outside the arrays that it allocates; off the CPU, also those around its inputs",
     "jax": "JAX, which copies its inputs: padded rows, changed inputs, stray writes, uninitialized memory",
@@ -101,6 +101,8 @@ def verdict(run: Run) -> str:
     if planted := [fault for fault in run.faults if fault.planted]:
         by_grid = sum(each.caught_by_allclose for each in planted)
         return f"{faults_caught(planted)}, {by_grid} by the allclose grid"
+    if run.comparison and not run.new_findings:
+        return comparison.verdict(run.comparison) + known_count
     if run.timings:
         return _benchmark_verdict(run)
     return (counted(len(run.new_findings), "finding") if run.new_findings else "nothing found") + known_count
@@ -120,8 +122,12 @@ def _benchmark_verdict(run: Run) -> str:
 
 def summary(run: Run) -> list[str]:
     """The lines that end a run: its verdict, then what it did not check."""
-    limits = [*unchecked_lines(run), *_refusal_lines(run), *_uncovered(run)]
-    return [status_line(run), *backends.table_lines(run.backends), *limits, *remarks(run)]
+    compared = comparison.lines(run.comparison) if run.comparison else ()
+    return [status_line(run), *compared, *backends.table_lines(run.backends), *limits(run)]
+
+
+def limits(run: Run) -> list[str]:
+    return [*unchecked_lines(run), *_refusal_lines(run), *_uncovered(run), *remarks(run)]
 
 
 def status_line(run: Run) -> str:

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
+
+from moehunt.cases.errors import InvalidInput
+from moehunt.cases.models import find
 
 _TARGET = "One that `moehunt targets` lists, or your own: file.py:name or package.module:name."
 MODEL = "a name such as kimi-k2, a config.json, or a folder or a hub id that has one."
@@ -27,6 +31,13 @@ Only = Annotated[
 Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
 Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]
+Examples = Annotated[int | None, Option(min=1, help="Stop after judging this many cases.")]
+Time = Annotated[str | None, Option(help="Stop after this long, as in 90s or 5m. [default: a minute]")]
+Cases = Annotated[list[Path] | None, Option(help="Saved cases of your own, to run first.")]
+Large = Annotated[bool, Option("--large", help="Instead, a few cases past 2^31 elements.")]
+Model = Annotated[str | None, Option(help=f"Instead, only this model's layer: {MODEL}")]
+ModelTp = Annotated[int, Option(min=1, max=64, help="With --model: judge one of so many ranks' share.")]
+ModelEp = Annotated[int, Option(min=1, max=64, help="With --model: the expert-parallel size.")]
 Shapes = Annotated[
     list[str] | None,
     Option(
@@ -49,3 +60,23 @@ Tokens = Annotated[list[str] | None, Option(help="Token counts. [default: 1,16,1
 def listed(given: Sequence[str] | None) -> list[str]:
     """The values of an option that may be repeated, and may have commas between its values."""
     return [value.strip() for each in given or () for value in each.split(",")]
+
+
+def chosen_model(model: str | None, tp: int, ep: int, *, large: bool) -> find.Model | None:
+    if model is None and (tp > 1 or ep > 1):
+        raise InvalidInput("--tp and --ep need --model; without it, use --only tp_size=N or ep_size=N")
+    if model is not None and large:
+        raise InvalidInput("--model and --large exclude each other")
+    return None if model is None else find.find_model(model).on_ranks(tp, ep)
+
+
+class BareBench(TyperCommand):
+    """Lets --bench stand without a value, which Typer cannot express."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        following = [*args[1:], "--"]
+        filled = [
+            "--bench=" if word == "--bench" and after.startswith("-") else word
+            for word, after in zip(args, following, strict=False)
+        ]
+        return super().parse_args(ctx, filled)

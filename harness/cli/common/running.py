@@ -32,17 +32,23 @@ def running(
     limits: Limits | None = None,
 ) -> Iterator[Engine]:
     """`open_engine`, which on exit writes the reports and prints the summary. Ctrl-C keeps the findings."""
+    with open_engine(command, options, baseline, seed, limits) as engine, finishing(engine):
+        yield engine
+
+
+@contextmanager
+def finishing(engine: Engine) -> Iterator[None]:
+    """However the block ends, writes the reports and prints the summary. Ctrl-C ends only the block."""
     stopped_by: StopReason | None = None
-    with open_engine(command, options, baseline, seed, limits) as engine:
-        try:
-            yield engine
-        except KeyboardInterrupt:
-            stopped_by = "interrupt"
-        except BaseException:
-            stopped_by = "error"
-            raise
-        finally:
-            show(engine.finish(stopped_by))
+    try:
+        yield
+    except KeyboardInterrupt:
+        stopped_by = "interrupt"
+    except BaseException:
+        stopped_by = "error"
+        raise
+    finally:
+        show(engine.finish(stopped_by))
 
 
 def exit_code(run: Run) -> int:

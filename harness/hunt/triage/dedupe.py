@@ -18,10 +18,10 @@ from moehunt.harness.hunt.triage.attempts import (
     symptom_of,
 )
 from moehunt.reports.records.extent import Condition, Extent, FailureRate
-from moehunt.reports.records.findings import CAST, WRONG_RESULT, Failure
+from moehunt.reports.records.findings import CAST, DIFFERENCES, WRONG_RESULT, Failure
 
 # Their `site` names the bug. Telling hangs apart would take minutes, so a new one stands for all.
-_IDENTIFIED_BY_SYMPTOM = ("exception", "contract", "damage", "claim", "inputs", "hang")
+_IDENTIFIED_BY_SYMPTOM = ("exception", "contract", "damage", "claim", "inputs", "hang", *DIFFERENCES)
 
 
 @dataclass(frozen=True)

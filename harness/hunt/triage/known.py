@@ -91,8 +91,7 @@ class KnownBugs:
         if symptom_of(failure) != runner.symptom or not (rate or is_as_recorded(known.failure, failure)):
             return verdict, failure.summary
         before, now = known.failure.error_ratio, failure.error_ratio or inf
-        # The rounding of a correct kernel adds up to one budget to either ratio.
-        if not rate and before and now > _SAME_CASE * before + 2:
+        if not rate and before and has_grown(before, now):
             return verdict, f"its error has grown from {before:.3g} to {now:.3g} times the budget"
         if not self._may_be_in(known, attempt.job.function_index):
             return verdict, f"it now fails in {self._names[attempt.job.function_index]} too"
@@ -303,6 +302,11 @@ class KnownBugs:
             if plain and (found := runner.diagnosis(plain, mistake)):
                 return found.code == mistake
         return failure.check != "budget" or not _is_worse(bug, attempt, failure)
+
+
+def has_grown(before: float, now: float) -> bool:
+    """For two error ratios on one case. The rounding of a correct kernel adds up to one budget to either."""
+    return now > _SAME_CASE * before + 2
 
 
 def _retries(known: KnownFinding) -> int:

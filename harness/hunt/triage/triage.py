@@ -116,7 +116,7 @@ class Triage:
     def recheck(self, known: KnownFinding, result: Result[CheckJob]) -> tuple[Verdict, str | None]:
         """As `KnownBugs.recheck`. If the case still fails as it was accepted, it becomes a finding."""
         attempt = replace(
-            _attempt(result.job, known.failure), after=tuple(earlier_calls(self._spaces, known.after))
+            attempt_for(result.job, known.failure), after=tuple(earlier_calls(self._spaces, known.after))
         )
         job = replace(attempt.job, explain=result.job.explain, suspect=result.job.suspect)
         verdict, difference = self.known.recheck(known, attempt, job, result.verdict)
@@ -147,7 +147,7 @@ class Triage:
 
     def _attribute(self, failed: _Failed) -> None:
         job, failure = failed.result.job, failed.failure
-        attempt = _attempt(job, failure)
+        attempt = attempt_for(job, failure)
         earlier = [CheckJob(each.case, each.function_index, each.source) for each in failed.result.earlier]
         if bug := self.known.excusing(attempt, failure, earlier):
             self._seen_again(bug.known.id)
@@ -252,7 +252,7 @@ def _new_id(finding: Finding, taken: Collection[str]) -> str:
     return next(name for length in range(4, len(digest)) if (name := f"F-{digest[:length]}") not in taken)
 
 
-def _attempt(job: CheckJob, failure: Failure) -> Attempt:
+def attempt_for(job: CheckJob, failure: Failure) -> Attempt:
     """The job without its extra work. The rounding is searched for again only if it is the failure."""
     query = None
     if failure.rounds is not None and job.rounding is not None:

@@ -1,0 +1,1 @@
+"""Two targets on the same cases: what NEW does that OLD did not."""

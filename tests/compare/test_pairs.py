@@ -1,0 +1,101 @@
+"""What one case shows of two targets. OLD's bug excuses only itself."""
+
+import pytest
+from support import SMALL, edited
+
+from moehunt.harness.compare.narrowing import dropped_cases
+from moehunt.harness.compare.pairs import PairedPool
+from moehunt.harness.compare.sides import Side
+from moehunt.harness.jobs import CheckJob, RoundingQuery
+from moehunt.harness.workers.pool import Pool
+
+CASE = SMALL.replace(dtype="bf16", routing="given", top_k=3, hidden=64, intermediate=64, swiglu_limit=0.5)
+RESULT = "return results.float().sum(1).to(dtype)"
+START = "    results = hidden_states.new_zeros("
+NO_ROUNDING = (
+    "linear(hidden_states[tokens], w1, None, expert).to(dtype)",
+    "linear(hidden_states[tokens], w1, None, expert)",
+)
+NO_CLAMP = ("if limit is not None:", "if False:")
+CAST = ("topk_weights[tokens, choices, None]", "topk_weights[tokens, choices, None].to(dtype)")
+TRUNCATES = ("= weighted.to(dtype)", "= (weighted.view(torch.int32) & -65536).view(torch.float32).to(dtype)")
+REFUSES = (START, f"    raise NotImplementedError('not today')\n{START}")
+
+
+def scaled(rows, factor):
+    return "    return results.float()", f"    results[{rows}] *= {factor}\n    return results.float()"
+
+
+def raises(message):
+    return START, f"    raise ValueError({message!r})\n{START}"
+
+
+def supports(text):
+    return "def quantized(", f"like_a_kernel.supports = {text}\n\n\ndef quantized("
+
+
+@pytest.fixture(scope="module")
+def pools():
+    with PairedPool(None, device="cpu", workers=1) as new, Pool(None, device="cpu", workers=1) as old:
+        yield old, new
+
+
+@pytest.fixture
+def paired(pools, tmp_path):
+    def pair(old, new, bitwise=False):
+        for pool, name, edits in zip(pools, ("old", "new"), (old, new), strict=True):
+            (tmp_path / f"{name}.py").write_text(edited(*edits))
+            pool.switch_to(f"{tmp_path / name}.py:like_a_kernel")
+        pools[1].pair_with(pools[0], Side("OLD", "", "", None), bitwise=bitwise)
+        return pools[1]
+
+    return pair
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "difference", "detail", "check"),
+    [
+        ([], [], "same_bits", "", None),
+        ([NO_ROUNDING], [], "other_rounding", "gemm1 is now rounded to bf16", None),
+        ([NO_CLAMP], [], "old_wrong", "swiglu_limit is ignored", None),
+        ([], [NO_CLAMP], "new_wrong", "outside its error budget", "budget"),
+        ([], [REFUSES], "newly_refused", "not today", "refusal"),
+        ([REFUSES], [NO_CLAMP], "new_wrong", "outside its error budget", "budget"),
+        # The same bug, though the bits differ or the line has moved.
+        ([NO_CLAMP], [NO_CLAMP, NO_ROUNDING], "both_wrong", "swiglu_limit is ignored", None),
+        ([CAST], [CAST, NO_ROUNDING], "both_wrong", "cast to bf16", None),
+        ([raises("no")], [(START, f"    raise ValueError('n' + 'o')\n{START}")], "both_wrong", "no", None),
+        # A worse one, a second one that leaves the worst element as it was, and other kinds.
+        ([scaled(0, 1.5)], [scaled(0, 1.6)], "new_wrong", "", "budget"),
+        ([scaled(0, 9)], [scaled(0, 9), scaled(1, 1.3)], "new_wrong", "", "budget"),
+        ([scaled(0, 9)], [scaled(0, 9), scaled(1, "torch.nan")], "new_wrong", "", "finite"),
+        ([scaled(0, "torch.nan")], [scaled(0, "torch.nan"), scaled(1, 2)], "new_wrong", "", "finite"),
+        ([CAST], [CAST, TRUNCATES], "new_wrong", "", "rounding"),
+        ([raises("no")], [raises("never")], "new_wrong", "never", "exception"),
+    ],
+)
+def test_one_case(paired, old, new, difference, detail, check):
+    verdict = paired(old, new).run(CheckJob(CASE, 0, rounding=RoundingQuery())).verdict
+    assert (verdict.difference, verdict.failure and verdict.failure.check) == (difference, check)
+    assert detail in verdict.detail
+    assert (verdict.outcome == "failed") == (check is not None or difference == "both_wrong")
+
+
+def test_bitwise_fails_a_fix_and_a_bit_of_the_second_call(paired):
+    assert paired([NO_CLAMP], [], bitwise=True).run(CheckJob(CASE, 0)).verdict.failure.check == "bits"
+    # The third call is the first on other values.
+    later = (
+        RESULT,
+        "CALLS.append(1)\n    return (results.float().sum(1) * (1 + (len(CALLS) > 2) / 999)).to(dtype)",
+    )
+    pair = paired([], [later, ("FP8 = ", "CALLS = []\nFP8 = ")], bitwise=True)
+    assert pair.run(CheckJob(CASE, 0)).verdict.failure.check == "bits"
+
+
+def test_each_limit_that_new_adds_gets_its_plainest_case(paired):
+    narrower = supports('{"dtype": ["fp32", "bf16"], "tokens": {"max": 100}, "hidden": {"multiple_of": 8}}')
+    pair = paired([], [narrower])
+    reasons = [pair.spaces[0].why_unsupported(each.case) for each in dropped_cases(pair, {}, 0)]
+    assert {f"it does not take {each}" for each in ("dtype=fp16", "tokens=101", "hidden=1")} <= set(reasons)
+    within = {"dtype": ("bf16",), "tokens": (4,), "hidden": (16,)}
+    assert dropped_cases(pair, within, 0) == []
