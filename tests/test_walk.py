@@ -1,4 +1,4 @@
-"""docs/getting-started.md, done as it is written: its files are saved, and its commands run."""
+"""The guides, done as they are written: their files are saved, and their commands run."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "getting-started.md"
+DOCS = Path(__file__).parents[1] / "docs"
 GIT = {f"GIT_{role}_{what}": "test" for role in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
 
@@ -18,10 +18,9 @@ def shell(folder, command):
     return subprocess.run(command, shell=True, cwd=folder, env=environment, check=False, **options)
 
 
-def test_the_page_leads_from_the_first_hunt_to_the_planted_commit(tmp_path):
-    folder = tmp_path / "my kernel é"
-    folder.mkdir()
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", PAGE.read_text(), re.M | re.S):
+def follow(page, folder):
+    """Returns the last command's result."""
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S):
         if language != "console":
             # One worker is all that differs from the page: the suite's other tests have the other cores.
             (folder / block.split()[1]).write_text(block + "workers = 1\n" * (language == "toml"))
@@ -32,4 +31,16 @@ def test_the_page_leads_from_the_first_hunt_to_the_planted_commit(tmp_path):
             assert "\x1b" not in done.stdout
             for line in shown:
                 assert re.search(".*".join(map(re.escape, line.split("…"))), done.stdout), (line, done.stdout)
+    return done
+
+
+def test_the_page_leads_from_the_first_hunt_to_the_planted_commit(tmp_path):
+    folder = tmp_path / "my kernel é"
+    folder.mkdir()
+    done = follow("getting-started.md", folder)
     assert done.stdout.splitlines()[-1] == shell(folder, "git rev-parse HEAD~1").stdout.strip()
+
+
+def test_three_libraries_are_wrapped(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.moehunt]\nworkers = 1\n")
+    assert "jax_layer.py:layer: nothing found" in follow("wrapping.md", tmp_path).stdout

@@ -112,7 +112,7 @@ def _gemm_misfits(given: Arguments, m: int, n: int, k: int) -> Iterator[str]:
     x, w, sizes = given["x"], given["w"], given["group_sizes"]
     if (sizes < 0).any() or int(sizes.sum()) != m:
         yield f"group_sizes must add up to the {m} rows of x"
-    if w.shape[2] * given.get("weight_bits", 8) != 8 * k or (
+    if 8 * w.shape[2] != k * given.get("weight_bits", 8) or (
         w.dtype == torch.uint8 and "weight_bits" not in given
     ):
         yield f"w has shape {list(w.shape)}, which with its weight_bits does not give the {k} columns of x"

@@ -24,6 +24,7 @@ Call = Callable[[Arguments], Any]
 Watch = Callable[[str], AbstractContextManager[None]]  # goes around the target's own code, with the stage
 
 PADDED_INPUTS = ("hidden_states", "router_logits", "x", "gate_up")  # `Case.row_padding` applies to these
+_ROUTING = ("router_logits", "topk_weights", "topk_ids", "routing_function")  # a case has only some of these
 
 
 class Checkpoint(NamedTuple):
@@ -150,7 +151,7 @@ class BuilderTarget(Target):
 
     def build_arguments(self, inputs: Inputs) -> Arguments:
         """Copies, since a builder may repack its weights in place."""
-        if early := set(self.callee.names).intersection([*inputs.per_token(), "routing_function"]):
+        if early := set(self.callee.names).intersection([*inputs.per_token(), *_ROUTING]):
             raise InvalidInput(f"{min(early)} changes with each call, so only the built layer can name it")
         arguments = inputs.call_arguments() | inputs.fixed_arguments(self.callee.names)
         return {

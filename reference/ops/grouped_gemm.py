@@ -21,7 +21,7 @@ def _expanded(grid: Tensor, span: tuple[int, int], shape: torch.Size) -> Tensor:
 
 @dataclass(frozen=True)
 class GroupedGemm:
-    """The arguments, in the layouts of docs/stages.md. `group_sizes` adds up to M."""
+    """The arguments, in the layouts of docs/targets.md. `group_sizes` adds up to M."""
 
     x: Tensor
     w: Tensor

@@ -78,7 +78,10 @@ def test_a_builder_that_refuses_narrow_layers_is_still_read():
 
 
 def test_an_input_may_change_only_if_that_is_declared():
-    assert Judge(declaring(way("overwriting")))(GIVEN).failure.summary == "it changed hidden_states"
+    undeclared = declaring(
+        way("overwriting", ("    hidden_states.copy_(", "    return hidden_states.copy_("))
+    )
+    assert Judge(undeclared)(GIVEN).failure.summary == "it changed hidden_states"
     other = way("overwriting", ("hidden_states.copy_(", "topk_weights.mul_(1.5)\n    hidden_states.copy_("))
     assert Judge(other)(GIVEN).failure.summary == "it changed topk_weights"
     assert Judge(way("overwriting"))(GIVEN.replace(row_padding=8, claim="token_order")).outcome == "passed"
@@ -115,7 +118,10 @@ def test_tied_fields_are_equal_and_still_vary():
     [
         (lambda w1, w2: w1, "must return the layer to call, not a Tensor"),
         (lambda w1, w2: 1 / 0, "builds no plain layer.*ZeroDivisionError"),
-        (lambda w1, w2, topk_weights, topk_ids: len, "topk_ids changes with each call"),
+        (
+            lambda w1, w2, topk_weights, topk_ids: lambda hidden_states: None,
+            "topk_ids changes with each call",
+        ),
         (lambda w1, w2: lambda hiden_states, topk_weights, topk_ids: None, "hiden_states.*hidden_states"),
         (type("Plain", (), {"__init__": lambda self, w1, w2: None}), "Plain cannot be called"),
         (declaring(way("build"), claims=["weight_updates"]), "a built layer owns its weights"),
@@ -132,19 +138,20 @@ def test_a_declaration_that_makes_no_sense_is_named(target, words):
 
 @pytest.mark.parametrize("name", ["on_numpy", "overwriting"])
 def test_copies_are_never_timed(name):
-    refusal = choose_function([target_of(way(name), DEVICE).signature], parse_cell("bf16:qwen3-30b:1:even"))
+    refusal = choose_function([target_of(way(name), DEVICE).signature], parse_cell("qwen3-30b:bf16:1:even"))
     assert "through copies" in refusal.reason
 
 
 @pytest.mark.parametrize("name", ["build_on_numpy", "overwriting"])
 def test_a_finding_becomes_a_script_that_passes_once_it_is_fixed(tmp_path, name):
     write_target(tmp_path, ("if limit is not None", "if False"), file="ways.py")
-    options = ["--target", f"kernel.py:{name}", "--workers", 1]
+    options = ["--target", f"kernel.py:{name}"]
     store(tmp_path / "case.json", CASE_FORMAT, CaseFile(case=GIVEN.replace(swiglu_limit=0.25)))
-    ran = moehunt(tmp_path, "replay", "case.json", *options, "--script", "bug.py")
+    ran = moehunt(tmp_path, "replay", "case.json", *options, "--script", "--out", "report")
     assert ran.code == 1, ran
     assert ("memory guards that cannot apply to NumPy" in ran.out) == ("numpy" in name)
+    (script,) = tmp_path.glob("report/scripts/*.py")
     for code in (1, 0):
-        done = subprocess.run([sys.executable, "-B", "bug.py"], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run([sys.executable, "-B", script], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == code, done
         write_target(tmp_path, file="ways.py")
