@@ -128,7 +128,7 @@ class Space:
             return None
         values = {"seed": partial.get("seed", 0)}
         for name in (*SIZES, *self.options):
-            wanted = partial.get(name, DEFAULTS.get(name))
+            wanted = partial.get(name, PLAIN_SIZES.get(name, DEFAULTS.get(name)))
             values[name] = wanted if self.allows(name, wanted) else next(self._candidates(name, wanted), None)
         if any(values[name] is None for name in SIZES):
             return None

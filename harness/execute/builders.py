@@ -40,7 +40,7 @@ def _plain_layer(builder: BuilderTarget, device: str) -> Callable[..., Any]:
                     reasons.append(failed.failure.summary)
     finally:
         watch.defaults.hand_back()
+    why = reasons[0] if reasons else "no case fits"
     raise InvalidInput(
-        f"it builds no plain layer, so what its layers take is unknown: {next(iter(reasons), 'no case fits')}. "
-        "Limit the cases with supports"
+        f"it builds no plain layer, so what its layers take is unknown: {why}. Limit the cases with supports"
     )

@@ -23,7 +23,9 @@ import moehunt.kernels
 assert "moehunt.kernels.launch" not in sys.modules, "the real kernels are already in use"
 moehunt.kernels.__path__ = [__file__.removesuffix("planted.py") + "{COPY}"]
 
-from moehunt.harness.adapters.builtin.layer import ENTRIES
+from moehunt.harness.adapters.builtin import layer, stages
+
+ENTRIES = (*layer.ENTRIES, {{stage}})
 """
 
 
@@ -32,6 +34,7 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     edits: list[tuple[str, str, str]]  # (file in kernels/, text that occurs in it once, replacement)
     source: str | None = None  # the public report
     kind: str | None = None  # the `Failure.kind` that its finding must have
+    op: str | None = None  # the stage that is hunted by itself, in place of the layer
     # All three need a GPU. "size" also needs a case too large to ship, and "large" needs `hunt --large`.
     needs: Literal["gpu", "size", "large"] | None = None
 
@@ -62,7 +65,10 @@ def unplantable() -> dict[str, str]:
 
 
 def plant(fault: Fault, folder: Path) -> str:
-    """Copy the kernels into `folder` with the fault in them, and return the target that runs the copy."""
+    """Copy the kernels into `folder` with the fault in them, and return the target that runs the copy.
+
+    Its functions are the layer's, and then the fault's stage if it has one.
+    """
     copy = folder / COPY
     shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
     for file, old, new in fault.edits:
@@ -72,5 +78,6 @@ def plant(fault: Fault, folder: Path) -> str:
                 f"the patch no longer applies: kernels/{file} has {old!r} {text.count(old)} times"
             )
         (copy / file).write_text(text.replace(old, new), encoding="utf-8")
-    (folder / "planted.py").write_text(_TARGET, encoding="utf-8")
+    source = _TARGET.format(stage=f"stages.{fault.op}" if fault.op else "")
+    (folder / "planted.py").write_text(source, encoding="utf-8")
     return f"{folder / 'planted.py'}:ENTRIES"

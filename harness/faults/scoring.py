@@ -68,7 +68,8 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
         if fault.needs == "large":
             events = engine.execute(large_tasks(engine, engine.spaces[:1], seed), limits)
         else:
-            events = explore(engine, engine.spaces, limits, seed)
+            spaces = [each if each.op == (fault.op or "layer") else None for each in engine.spaces]
+            events = explore(engine, spaces, limits, seed)
         is_caught = False
         with closing(events):
             for event in events:

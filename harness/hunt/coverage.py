@@ -193,10 +193,10 @@ def _arguments(fields: Values, case: Case) -> Values:
         "per_act_token": str(case.input_quant).endswith("_token"),
         "group_size": case.group_size if case.weight_scales == "group" else None,
     }
-    tensors = {name: bool(fields[name]) for name in _TENSOR_FIELDS}
+    tensors, op = {name: bool(fields[name]) for name in _TENSOR_FIELDS}, OPS[case.op]
     for names, is_given in (
         (["router_logits"], case.routing != "given"),
-        (["topk_weights", "topk_ids"], case.routing == "given"),
+        (["topk_weights", "topk_ids"], case.routing == "given" or not op.is_layer),
         (["routing_function"], case.routing == "custom"),
         (["shared_w1", "shared_w2"], case.shared_experts > 0),
         (["w1_scale", "w2_scale"], case.weight_scales is not None),
@@ -204,4 +204,7 @@ def _arguments(fields: Values, case: Case) -> Values:
         (["w1_zp", "w2_zp"], case.zero_points),
     ):
         tensors |= dict.fromkeys(names, is_given)
+    tensors |= {name: tensors[layers] for name, layers in op.as_layer.items()}
+    if "x_scale" in op.optional:
+        tensors["x_scale"] = case.input_quant is not None
     return {name: value for name, value in (values | dict.fromkeys(tensors)).items() if not tensors.get(name)}

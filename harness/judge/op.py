@@ -111,7 +111,7 @@ class Op(ABC):
     @classmethod
     @abstractmethod
     def of(cls, **arguments: Any) -> Self:
-        """On the caller's own tensors and options, by parameter name, for a kernel that runs where they are."""
+        """On the caller's own arguments, by parameter name, for a kernel that runs on their device."""
 
     @abstractmethod
     def next_call(self, *, new_weights: bool = False) -> "Op":

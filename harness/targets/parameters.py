@@ -29,7 +29,7 @@ def is_class(function: Callable[..., Any]) -> bool:
 
 
 def declared_by(function: Callable[..., Any]) -> list[Parameter]:
-    """Those of a function, of a class's constructor, or of a module's `forward`. `*` and `**` are left out."""
+    """Those of a function, of a class's constructor, or of a module's `forward`, but for `*` and `**`."""
     try:
         signature = inspect.signature(
             function if is_class(function) else getattr(function, "forward", function)

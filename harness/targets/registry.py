@@ -49,6 +49,7 @@ def _own(place: str, summary: str, *packages: str, **traits: Any) -> Adapter:
 
 OWN = {
     "triton": _own("builtin.layer:ENTRIES", "moehunt's own kernels", "triton"),
+    "triton-stages": _own("builtin.stages:ENTRIES", "each launch of moehunt's own kernels", "triton"),
     "transformers": _own("transformers.blocks:load", "each family's MoE block", "transformers"),
     "vllm": _own("vllm.functions:ENTRIES", "its routers, Triton experts and Marlin", "vllm", needs_gpu=True),
     "marlin": _own("vllm.functions:marlin", "vLLM's Marlin alone", "vllm", needs_gpu=True),
@@ -56,6 +57,13 @@ OWN = {
         "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True
     ),
     "torch": _own("torch.grouped_mm:ENTRIES", "a layer around _grouped_mm", "torch"),
+    "torch-stages": _own("torch.grouped_mm:grouped_gemm", "_grouped_mm alone", "torch"),
+    "megatron": Adapter(
+        "moehunt.harness.adapters.megatron.stages:ENTRIES",
+        (Package("megatron-core", "megatron"),),
+        "its router, permute and unpermute",
+        slow_import=True,
+    ),
     "sglang": _own(
         "sglang.functions:ENTRIES",
         "its router and Triton experts",

@@ -81,7 +81,7 @@ class Target(ABC):
         """Loads the weights, if the target has to. They stay valid until the context ends."""
 
     def named(self, case: Case, arguments: Arguments, callee: Callee | None = None) -> Arguments:
-        """Those of the arguments that `callee` names, and its knobs. By default, all that the target names."""
+        """The arguments that `callee` names, and its knobs. By default, all that the target names."""
         return {
             name: arguments[name] if name in arguments else self._knob(case, name)
             for name in (callee.names if callee else self.signature.parameters)

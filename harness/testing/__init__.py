@@ -83,7 +83,7 @@ def reference_of(**arguments: Any) -> Any:
 
 
 def assert_output(output: Any, /, **arguments: Any) -> None:
-    """Judge what a kernel returned for your own inputs. If it is wrong, raise an AssertionError that says how.
+    """Judge a kernel's output for your own inputs. If it is wrong, raise an AssertionError that says how.
 
     output: a tensor or an array, or a tuple of them for an op that has several.
     arguments: as for `reference_of`.

@@ -51,7 +51,7 @@ def _input_quant(
     return "fp8_token" if (per_channel if per_token is None else per_token) else "fp8_tensor"
 
 
-def _stack(
+def weight_stack(
     arguments: ProjectionArguments, per_token: bool | None, per_channel: bool, block_shape: list[int] | None
 ) -> WeightStack:
     number, weight, bias, scale, input_scale = arguments
@@ -111,7 +111,7 @@ def routed_experts(
     if block_shape is not None and (len(block_shape) != 2 or min(block_shape) < 1):
         raise InvalidInput(f"block_shape is {block_shape}, not two positive sizes")
     per_channel = any(each.scale is not None and each.scale.shape[1:2] != (1,) for each in (first, second))
-    up, down = (_stack(each, per_token, per_channel, block_shape) for each in (first, second))
+    up, down = (weight_stack(each, per_token, per_channel, block_shape) for each in (first, second))
     return Experts(count=count, up=[up], down=[down])
 
 

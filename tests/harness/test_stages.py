@@ -9,7 +9,7 @@ from support import DEVICE, Judge, function
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.ops import OPS
-from moehunt.cases.search.production import ProductionCases
+from moehunt.cases.search.production import _LATER, ProductionCases
 from moehunt.harness.jobs import RoundingQuery
 from moehunt.harness.ops.registry import OP_CLASSES, generate_op
 from moehunt.harness.targets.signature import read_signature
@@ -318,6 +318,13 @@ def first_hundred(op):
         if due > 80:
             return
         yield case
+
+
+@pytest.mark.parametrize("op", SECOND)
+def test_every_later_size_of_production_can_be_drawn(op):
+    space = Judge(stage(op)).space
+    cases = ProductionCases(space, 0, "gpu")
+    assert [goal for goal in _LATER if (case := cases._case_for(goal)) and space.why_unsupported(case)] == []
 
 
 def naming(parameters, **supports):

@@ -40,7 +40,7 @@ def test_a_cast_within_the_budget_is_read_from_an_output():
 
 def test_an_output_of_the_wrong_kind_fails():
     given = layer()
-    with pytest.raises(AssertionError, match="has dtype torch.float64"):
+    with pytest.raises(AssertionError, match=r"has dtype torch\.float64"):
         assert_output(reference_of(**given), **given)
 
 

@@ -1,4 +1,4 @@
-"""The `torch` target: slots sorted by expert, and `torch._grouped_mm` for both projections."""
+"""`torch._grouped_mm`: for both projections of a layer (`torch`), and alone (`torch-stages`)."""
 
 import torch
 from torch import Tensor
@@ -81,6 +81,18 @@ def any_layout(
     gate, up = project(hidden_states[order // top_k], w1).chunk(2, dim=1)
     results = project(torch.nn.functional.silu(gate) * up, w2) * weights.flatten()[order, None]
     return results[order.argsort()].view(*ids.shape, -1).sum(1).to(hidden_states.dtype)
+
+
+@supporting(
+    tokens={"min": 1},
+    experts=_MOST_EXPERTS,
+    hidden={"multiple_of": 8},
+    intermediate={"multiple_of": 8},
+    contiguous=True,
+    claims=["weight_updates"],
+)
+def grouped_gemm(x: Tensor, w: Tensor, group_sizes: Tensor) -> Tensor:
+    return torch._grouped_mm(x, w.mT, group_sizes.cumsum(0, dtype=torch.int32))
 
 
 ENTRIES = (grouped_mm, any_layout)  # the benchmark times the first that takes its layer
