@@ -25,6 +25,11 @@ def no_production_sizes(monkeypatch):
     monkeypatch.setattr(ProductionCases, "__iter__", lambda self: iter(()))
 
 
+def pytest_collection_modifyitems(items):
+    """An idle worker takes tests from the end of another's queue, so the long ones must not be there."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

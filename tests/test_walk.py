@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 DOCS = Path(__file__).parents[1] / "docs"
 GIT = {f"GIT_{role}_{what}": "test" for role in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
 
@@ -34,6 +36,7 @@ def follow(page, folder):
     return done
 
 
+@pytest.mark.slow
 def test_the_page_leads_from_the_first_hunt_to_the_planted_commit(tmp_path):
     folder = tmp_path / "my kernel é"
     folder.mkdir()
@@ -41,6 +44,7 @@ def test_the_page_leads_from_the_first_hunt_to_the_planted_commit(tmp_path):
     assert done.stdout.splitlines()[-1] == shell(folder, "git rev-parse HEAD~1").stdout.strip()
 
 
+@pytest.mark.slow
 def test_three_libraries_are_wrapped(tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.moehunt]\nworkers = 1\n")
     assert "jax_layer.py:layer: nothing found" in follow("wrapping.md", tmp_path).stdout

@@ -122,9 +122,9 @@ class PairedPool(Pool):
                 difference = "atomics"
             else:
                 failure = _BITS
-        fields = vars(now) | {"failure": failure, "seconds": max(before.seconds, now.seconds)}
-        fields |= {"outcome": "failed"} if failure else {}
-        return PairedVerdict(**fields, old=before, difference=difference, detail=detail)
+        paired = PairedVerdict(**vars(now), old=before, difference=difference, detail=detail)
+        seconds = max(before.seconds, now.seconds)
+        return replace(paired, outcome="failed" if failure else now.outcome, failure=failure, seconds=seconds)
 
     def _has_atomics(self, old: Result[CheckJob]) -> bool:
         return self.old.info.signatures[old.job.function_index].atomics

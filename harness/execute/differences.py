@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moehunt.harness.execute.loop import Context, case_runner
 from moehunt.harness.execute.output_log import summed
-from moehunt.harness.jobs import CaseJob, CheckJob, OutputsJob, SameErrorJob
+from moehunt.harness.jobs import CheckJob, OutputsJob, SameErrorJob
 from moehunt.harness.judge.guards import GuardedCalls
 from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.outputs import Outputs
@@ -38,7 +38,7 @@ class DifferenceHandlers:
             for at, (op, ranks) in enumerate(self._calls(job))
         )
 
-    def _calls(self, job: CaseJob[object]) -> list[tuple[Op, list[Outputs]]]:
+    def _calls(self, job: OutputsJob | SameErrorJob) -> list[tuple[Op, list[Outputs]]]:
         """The judge's two calls with different values, each with its op."""
         runner = self._runner
         op = runner.op_for(CheckJob(job.case, job.function_index))

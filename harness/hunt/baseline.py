@@ -175,8 +175,8 @@ class Baseline:
         versions = dict(self.contract.versions) if self.contract else {}
         if packages is not None:
             names = sorted({*packages, *versions.pop(here, ())})
-            if running := {name: (release,) for name in names if (release := _release(name, info))}:
-                versions[here] = running
+            if running := {name: release for name in names if (release := _release(name, info))}:
+                versions[here] = {name: (release,) for name, release in running.items()}
         return PinnedContract(functions, versions)
 
 

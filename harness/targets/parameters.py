@@ -55,4 +55,6 @@ def declared_by_layer(builder: Callable[..., Any], layer: Callable[..., Any] | N
     kind = unwrapped(builder)
     if "__call__" not in dir(kind):
         raise InvalidInput(f"a {kind.__name__} cannot be called; give it a __call__, or make it an nn.Module")
-    return declared_by(getattr(kind, "forward", kind.__call__))[1:]  # the first is `self`
+    return declared_by(getattr(kind, "forward" if hasattr(kind, "forward") else "__call__"))[
+        1:
+    ]  # the first is `self`

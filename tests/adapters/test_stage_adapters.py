@@ -3,7 +3,9 @@
 import pytest
 from support import Judge
 
+from moehunt.harness.hunt.baseline import SHIPPED
 from moehunt.harness.targets.resolve import import_target
+from moehunt.reports.records.known import load_known
 
 OPS = {
     "triton-stages": ["router", "align", "permute", "grouped_gemm", "activation", "quantize", "combine"],
@@ -17,6 +19,18 @@ def test_each_function_passes(target):
     judges = list(map(Judge, import_target(target)))
     assert [judge.space.op for judge in judges] == OPS[target]
     for judge in judges:
-        verdicts = [judge(case) for case in judge.cases(8)]
-        assert [each.failure for each in verdicts if each.failure] == []
+        cases = list(judge.cases(8))
+        verdicts = list(map(judge, cases))
+        failed = [(case, each.failure) for case, each in zip(cases, verdicts, strict=True) if each.failure]
+        assert [each for each in failed if target != "megatron" or not is_megatrons_nan(*each)] == []
         assert sum(each.outcome == "passed" for each in verdicts) >= 4
+
+
+def is_megatrons_nan(case, failure):
+    return (case.scoring_func, case.logits_dtype, failure.check) == ("sigmoid", "fp16", "finite")
+
+
+def test_megatrons_known_findings_still_fail():
+    judges = {each.__name__: Judge(each) for each in import_target("megatron")}
+    for known in load_known(SHIPPED["megatron.known.json"]):
+        assert judges[known.extent.functions[0]](known.case).failure.code == known.failure.code

@@ -22,6 +22,7 @@ def entry_of(case):
     return dispatch.Entry(case.dtype, case.scheme.storage, case.input_quant, case.output_dtype, DEVICE)
 
 
+@pytest.mark.slow
 def test_every_entry_of_the_dispatch_table_passes_the_judge():
     with Pool("triton") as pool:
         space, cases = pool.info.signatures[LOADER].space(), {}

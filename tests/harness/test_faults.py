@@ -32,6 +32,7 @@ def test_no_patch_is_caught_merely_for_using_a_name_that_is_gone(tmp_path):
     assert checked.returncode == 0, checked.stdout
 
 
+@pytest.mark.slow
 def test_the_faults_with_an_expected_kind_are_caught_and_diagnosed(tmp_path):
     kinds = {name: fault.kind for name, fault in FAULTS.items() if fault.kind}
     ran = moehunt(tmp_path, "faults", *kinds, "--seed", 1, "--workers", 1)

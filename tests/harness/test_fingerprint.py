@@ -92,6 +92,7 @@ def test_a_pin_makes_a_lost_rounding_a_finding():
     assert failure.summary == "activation is no longer rounded"
 
 
+@pytest.mark.slow
 def test_a_pinned_contract_is_enforced(tmp_path):
     def hunt(*edits):
         write_target(tmp_path, CAST, *edits)

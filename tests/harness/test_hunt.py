@@ -196,6 +196,7 @@ def test_a_run_that_refused_everything_fails(tmp_path):
     assert "nothing works" in ran.out
 
 
+@pytest.mark.slow
 def test_a_known_finding_is_shown_but_fails_no_run_and_hides_no_other(tmp_path):
     (finding,) = hunt(tmp_path, "in_fp32", NO_LIMIT, examples=30).run.findings
     file = shlex.split(finding.replay)[2]
@@ -302,10 +303,12 @@ def test_a_seed_repeats_a_run_and_only_narrows_it(tmp_path):
     assert {path.dtype for path in one.paths} == {"bf16"}
 
 
+@pytest.mark.slow
 def test_a_loader_of_ones_own_is_hunted_though_it_refuses_most_checkpoints(tmp_path):
     def hunt_loader(*edits):
         write_target(tmp_path, *edits, file="loader.py")
-        return moehunt(tmp_path, "hunt", "kernel.py:load", "--examples", 60, "--seed", 1, "--workers", 1).run
+        flags = ["--examples", 60, "--seed", 1, "--workers", 1, "--only", "experts=1,2,3,4,8,16,17"]
+        return moehunt(tmp_path, "hunt", "kernel.py:load", *flags).run  # 1,024 experts take a minute to write
 
     clean = hunt_loader()
     assert (clean.findings, clean.counts.judged) == ([], 60)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 # The tests' own package, whose name would otherwise be lost among the others called `kernels`.
 MAIN = """
 import runpy, sys, types
@@ -36,6 +38,7 @@ def compile_for_all_gpus():
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_every_gpu_and_fits_shared_memory():
     compiled = compile_for_all_gpus()
     for gpu in ("sm_80", "sm_90", "sm_100", "gfx942"):

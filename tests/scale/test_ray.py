@@ -71,6 +71,7 @@ def addresses(process):
     return {address.removeprefix("::ffff:") for address in found}
 
 
+@pytest.mark.slow
 def test_a_cluster_hunts_through_the_deaths_of_a_worker_an_actor_and_a_node(cluster, patch, trapped):
     with patch.context() as there:
         there.setenv("TEST_NODE", "second")

@@ -52,7 +52,7 @@ class FakeWorker:
 
     machine, history, gpus = "", (), ("H100",) * 4
 
-    def __init__(self, device="auto", threads=1, *, index, environment=None):
+    def __init__(self, device="auto", threads=1, *, index, environment=None, target=""):
         self.device, self.gpu = (
             device_of(index, device, len(self.gpus)),
             self.gpus[index % len(self.gpus)],
