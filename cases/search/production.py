@@ -382,7 +382,12 @@ def production_sizes(case: Case) -> list[str]:
 
 
 def retry_at_same_size(
-    space: Space, refused: Case, refusals: int, accepted: Mapping[str, object], unproven: Collection[str]
+    space: Space,
+    refused: Case,
+    refusals: int,
+    accepted: Mapping[str, object],
+    unproven: Collection[str],
+    device: Device = "cpu",
 ) -> Case | None:
     """`refused` with its production sizes, and more of an `accepted` case after more `refusals` in a row.
 
@@ -396,5 +401,5 @@ def retry_at_same_size(
         taken = {name: accepted.get(name) for name in replaced if name not in (*keep, *_OFF, "seed")}
         case = space.nearest_valid(values | taken, keep)
         if case and case != refused:
-            return affordable_version(space, case, keep, "cpu")
+            return affordable_version(space, case, keep, device)
     return None

@@ -28,7 +28,7 @@ from moehunt.harness.hunt.triage.triage import Triage
 from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, INCONCLUSIVE_REASON, CheckJob, RoundingQuery, Verdict
 from moehunt.harness.workers.pool import Pool, Result
 from moehunt.reports.folder import finding_path
-from moehunt.reports.records.findings import Failure, Finding, save_finding
+from moehunt.reports.records.findings import LOADING_STAGE, Failure, Finding, save_finding
 from moehunt.reports.records.known import KnownFinding
 from moehunt.reports.records.run import Recheck, Run, StopReason
 from moehunt.reports.render.text import counted
@@ -105,7 +105,11 @@ class Engine:
         """Count coverage, shrink and steer within `spaces`: what --only leaves of each function's space."""
         self._coverage = Coverage(self.run, self.spaces, spaces)
         self._triage.search_spaces = [part or whole for part, whole in zip(spaces, self.spaces, strict=True)]
-        self._steering = {index: Steering(space) for index, space in enumerate(spaces) if space}
+        self._steering = {
+            index: Steering(space, interpreted=self.info.interpreted)
+            for index, space in enumerate(spaces)
+            if space
+        }
 
     def known_tasks(self) -> Iterator[Task]:
         """The case of each accepted finding, for every function that supports it."""
@@ -389,9 +393,11 @@ class Engine:
     def _steer(self, task: Task, verdict: Verdict) -> None:
         """After a refusal, try a similar case that is closer to those that the target has accepted."""
         steering = self._steering.get(task.function_index)
+        # A checkpoint that does not load is no example, or the hunt would keep coming back to it.
+        has_loaded = not (verdict.failure and verdict.failure.stage == LOADING_STAGE)
         if steering and verdict.outcome == "refused" and task.follows is not None:
             self._follow_up(task, steering.nearer(task.case, task.follows + 1))
-        elif steering and verdict.outcome != "refused" and not task.case.damage:
+        elif steering and verdict.outcome != "refused" and not task.case.damage and has_loaded:
             steering.taken(task.case)
 
     def _follow_up(self, task: Task, case: Case | None) -> None:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from moehunt.cases.case import Case
 from moehunt.cases.fields import Values, flatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS
-from moehunt.cases.search.production import production_sizes, retry_at_same_size
+from moehunt.cases.search.production import Device, production_sizes, retry_at_same_size
 from moehunt.cases.search.space import Space
 from moehunt.cases.search.strategies import fit_to_format
 
@@ -19,7 +19,8 @@ _REMEMBERED = 8  # accepted cases of each format
 class Steering:
     """Turns a refused case into a similar one of `space` that the target is more likely to accept."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, *, interpreted: bool = False) -> None:
+        self._device: Device = "interpreter" if interpreted else "cpu"
         self._space = space
         self._accepted: dict[str, deque[Values]] = {}
         self._narrowest: dict[str, Case] = {}  # the accepted case of each format that is cheapest to enlarge
@@ -44,7 +45,7 @@ class Steering:
         if production_sizes(refused):
             example_case = self._narrow_example(refused.format, refusals)
             return example_case and retry_at_same_size(
-                self._space, refused, refusals, flatten(example_case), unproven
+                self._space, refused, refusals, flatten(example_case), unproven, self._device
             )
         if not self._accepted:
             kept = (*_FORMAT_FIELDS, "family") if refusals == 1 else ("format",) if refusals == 2 else ()
