@@ -166,6 +166,8 @@ class Verdict:
     rounding_unidentified: bool = False  # the case could show its rounding, but no profile fits
     backend: str = ""  # the value of the target's knob of that name
     backend_used: str = ""  # as the loaded layer names it
+    convention: str = ""  # the declared ones that the case passed under, as "one+another"
+    convention_cost: float = 0.0  # how far they move the exact output, relative to it
     digest: str = ""  # of the bits of the outputs that were judged, if the job asked for it
     distance: float = 0.0  # of failed outputs from the exact result; it comes with the digest
     seconds: float = field(default=0.0, compare=False)  # of the longest call into the target

@@ -104,6 +104,9 @@ class CaseRunner:
         return job.script.path
 
     def op_for(self, job: CheckJob) -> Op:
+        return self._op(job).allowing(self.targets[job.function_index].signature.conventions_for(job.case))
+
+    def _op(self, job: CheckJob) -> Op:
         """With generated tensors, a real checkpoint's weights, or a captured call's tensors."""
         if job.captured:
             dump = _read_dump(job.captured.path)
@@ -184,8 +187,7 @@ class CaseRunner:
         if job.captured and job.captured.output:
             captured = _read_dump(job.captured.path).tensors["output"][_tokens(job.captured)]
             return _values(job, op, [{"output": captured}])
-        with self._kept.bind(target, op, self.watch) as bound:
-            self._backend_used = bound.backend_used
+        with self._kept.bind(target, op, self.watch) as bound, self._noting_backend(bound):
             if job.case.damage:
                 return Verdict("failed", _accepted_corruption(job.case.damage))
             calls = GuardedCalls(bound, op, self.watch, padded)
@@ -221,6 +223,13 @@ class CaseRunner:
         if report and report.failure:
             verdict = replace(verdict, outcome="failed", failure=report.failure)
         return replace(verdict, proven_options=proven_options(job.options_to_prove, op, outputs))
+
+    @contextmanager
+    def _noting_backend(self, bound: Bound) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._backend_used = bound.backend_used
 
     def _rounding(
         self, job: CheckJob, query: RoundingQuery, op: Op, outputs: list[Outputs], bound: Bound
@@ -275,6 +284,8 @@ def _values(job: CheckJob, op: Op, outputs: Sequence[Outputs]) -> Verdict:
         error_ratio=comparison.error_ratio,
         excused_overflow=comparison.excused_overflow,
         excused_ties=comparison.excused_ties,
+        convention=comparison.convention,
+        convention_cost=comparison.convention_cost,
     )
 
 

@@ -10,7 +10,15 @@ from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import TargetInfo, Verdict
-from moehunt.reports.records.run import NOT_RUN, BackendResult, FunctionResult, OptionResult, PathResult, Run
+from moehunt.reports.records.run import (
+    NOT_RUN,
+    BackendResult,
+    ConventionResult,
+    FunctionResult,
+    OptionResult,
+    PathResult,
+    Run,
+)
 
 _MAX_REASONS = 200
 _TENSOR_FIELDS = ("e_score_correction_bias", "w1_bias", "w2_bias", "shared_gate", "expert_map")
@@ -69,6 +77,8 @@ class Coverage:
         counts.tokens += case.tokens
         counts.excused_overflow += verdict.excused_overflow
         counts.excused_ties += verdict.excused_ties
+        if not failed and verdict.convention:
+            self._add_to_convention(verdict.convention, verdict.convention_cost)
         if not failed:
             path.max_error_ratio = max(path.max_error_ratio, verdict.error_ratio)
             passed = path.judged - path.failed
@@ -79,6 +89,14 @@ class Coverage:
                 result.failed = (result.failed or 0) + failed
                 exercised = compared or (not failed and name == "damage")
                 result.covered |= name in verdict.proven_options if _needs_proof(name, value) else exercised
+
+    def _add_to_convention(self, name: str, cost: float) -> None:
+        result = next((each for each in self._run.conventions if each.name == name), None)
+        if result is None:
+            self._run.conventions.append(result := ConventionResult(name=name))
+        result.cases += 1
+        result.mean_cost += (cost - result.mean_cost) / result.cases
+        result.max_cost = max(result.max_cost, cost)
 
     def _add_to_backend(self, case: Case, verdict: Verdict) -> None:
         """A case without an output to compare vouches for no backend."""

@@ -29,6 +29,8 @@ class Comparison:
     all_conclusive: bool  # that holds for every row, so a match with a mistake is no accident
     excused_overflow: int = 0  # tokens on which a correct kernel may overflow fp16
     excused_ties: int = 0  # tokens with too many valid routings to try
+    convention: str = ""  # the declared ones without which the outputs fail, as "one+another"
+    convention_cost: float = 0.0  # how far they move the exact output, relative to it
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,10 @@ class Op(ABC):
     @abstractmethod
     def accepted_rows(self) -> AcceptedRows:
         """For a script, which has no reference of its own."""
+
+    def allowing(self, conventions: Collection[str]) -> "Op":
+        """This op for a target that declares these conventions."""
+        return self
 
     def per_token(self) -> list[str]:
         return [name for name, value in self.call_arguments().items() if isinstance(value, Tensor)]

@@ -1,13 +1,13 @@
 """What one of a target's functions takes, read from its signature and its `supports`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from inspect import Parameter
 from operator import eq
 from typing import Any, Literal, get_args
 
-from moehunt.cases.case import DEFAULTS, SIZES
+from moehunt.cases.case import DEFAULTS, SIZES, Case
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
 from moehunt.cases.ops import OPS, with_article
@@ -17,7 +17,17 @@ from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETE
 from moehunt.cases.search.space import SIZE_RANGES, Limit, Range, Space
 from moehunt.harness.targets.parameters import declared_by, declared_by_layer, is_builder, unwrapped
 
-_SWITCHES = ("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads", "arrays", "inplace")
+# What an engine may change on purpose in a quantized layer, and how a finding words it.
+CONVENTIONS = {
+    "merged_weight_scales": "gate and up are quantized again under the larger of their scales",
+    "shared_input_scale": "the experts share the largest of their static input scales",
+    "power_of_two_scales": "the inputs' scales are rounded up to powers of two",
+    "unquantized_inputs": "the inputs are left unquantized",
+}
+_SWITCHES = (
+    *("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads", "arrays", "inplace"),
+    "conventions",
+)
 _GPU_CLAIMS = ("cuda_graph",)
 _TORCH_CLAIMS = ("cuda_graph", "compile", "bounded_compiles")
 _CLAIMS_ON_WEIGHTS = ("weight_updates", "expert_order")  # they pass other weights to the same layer
@@ -42,6 +52,15 @@ class Signature:
     arrays: ArrayLibrary | None = None  # it takes and returns these in place of tensors
     overwrites: str | None = None  # the input that it may overwrite
     ties: tuple[tuple[str, str], ...] = ()  # pairs of case fields that are equal
+    # Those that it may follow, each with the values that case fields must have for that.
+    conventions: dict[str, dict[str, tuple[Any, ...]]] = field(default_factory=dict)
+
+    def conventions_for(self, case: Case) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, where in self.conventions.items()
+            if all(getattr(case, key) in values for key, values in where.items())
+        )
 
     @property
     def is_wrapped(self) -> bool:
@@ -133,7 +152,22 @@ def read_signature(
         arrays=arrays,
         overwrites=OPS[op].required[0] if supports.get("inplace") else None,
         ties=tuple(ties),
+        conventions=_conventions(supports.get("conventions", ()), op),
     )
+
+
+def _conventions(declared: object, op: str) -> dict[str, dict[str, tuple[Any, ...]]]:
+    by_name = declared if isinstance(declared, Mapping) else {name: {} for name in listed(declared)}
+    for name, where in by_name.items():
+        if name not in CONVENTIONS:
+            raise InvalidInput(unknown("convention", name, CONVENTIONS))
+        if op != "layer":
+            raise InvalidInput(f"it declares {name}, but only a layer has conventions")
+        if not isinstance(where, Mapping):
+            raise InvalidInput(f"the convention {name} needs a dict of options, which may be empty")
+        if others := where.keys() - OPTIONS.keys():
+            raise InvalidInput(unknown(f"option for the convention {name}", min(others), OPTIONS))
+    return {name: {key: _values(key, each) for key, each in where.items()} for name, where in by_name.items()}
 
 
 def _own_knob(op: str, name: str, wanted: object, *, is_named: bool) -> tuple[Any, ...]:

@@ -51,7 +51,14 @@ class Bound:
 
     ranks: list[Call]
     arguments: Arguments
-    backend_used: str = ""  # as the loaded layers name it
+    layers: Sequence[object] = ()  # what a loader returned for each rank
+
+    @property
+    def backend_used(self) -> str:
+        """As the layers name it. They may choose anew with each call."""
+        return "+".join(
+            sorted({str(each.backend_used) for each in self.layers if hasattr(each, "backend_used")})
+        )
 
 
 @dataclass(frozen=True)
@@ -180,8 +187,7 @@ class LoaderTarget(Target):
                 with watch("loading"):
                     layers.append(self._call(self.function, self.callee, inputs.case, arguments))
             ranks = [self._on_tensors(partial(_call_layer, inputs.case, each)) for each in layers]
-            used = {str(each.backend_used) for each in layers if hasattr(each, "backend_used")}
-            yield Bound(ranks, inputs.call_arguments(), "+".join(sorted(used)))
+            yield Bound(ranks, inputs.call_arguments(), layers)
 
     def load_arguments(self, inputs: Inputs, checkpoint: Checkpoint) -> Iterator[Arguments]:
         """For each rank."""

@@ -66,6 +66,16 @@ class BackendResult(Struct, kw_only=True, omit_defaults=True):
     reasons: dict[str, int] = field(default_factory=dict)  # of the refusals and the cases not run
 
 
+class ConventionResult(Struct, kw_only=True):
+    """The cases that passed only under conventions that the target declares."""
+
+    name: str  # "one+another"
+    cases: int = 0
+    # How far they move the exact output, relative to it, in the 2-norm.
+    mean_cost: float = 0.0
+    max_cost: float = 0.0
+
+
 class OptionResult(Struct, kw_only=True):
     option: str
     value: str
@@ -144,6 +154,7 @@ class Run(Struct, kw_only=True):
     counts: Counts = field(default_factory=Counts)
     paths: list[PathResult] = field(default_factory=list)
     backends: list[BackendResult] = field(default_factory=list)
+    conventions: list[ConventionResult] = field(default_factory=list)
     options: list[OptionResult] = field(default_factory=list)
     functions: list[FunctionResult] = field(default_factory=list)
     refusals: dict[str, int] = field(default_factory=dict)

@@ -146,7 +146,12 @@ def status_line(run: Run) -> str:
 
 
 def remarks(run: Run) -> list[str]:
-    return [*backends.switches(run.backends), *run.notes, *map(no_longer_fails, run.fixed)]
+    costs = (
+        f"{counted(each.cases, 'case')} passed only under the declared {each.name}, which moves the output"
+        f" by {each.mean_cost:.1%} on average and {each.max_cost:.1%} at most"
+        for each in run.conventions
+    )
+    return [*backends.switches(run.backends), *costs, *run.notes, *map(no_longer_fails, run.fixed)]
 
 
 def _refusal_lines(run: Run) -> Iterator[str]:

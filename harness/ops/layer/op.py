@@ -4,7 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,13 +23,14 @@ from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.harness.jobs import RoundingQuery
 from moehunt.harness.judge.op import AcceptedRows, Mistake, Op, RoundingReport, reseeded
 from moehunt.harness.judge.outputs import Outputs, OutputSpec, same_bits
-from moehunt.harness.ops.layer import script_tables
+from moehunt.harness.ops.layer import deviations, script_tables
 from moehunt.harness.ops.layer.arguments import PER_TOKEN, call_arguments, layer_arguments
 from moehunt.harness.ops.layer.compare import LayerComparison, LayerOracle, shares_a_scale
 from moehunt.harness.ops.layer.error_map import error_map
 from moehunt.harness.ops.layer.mistakes import layer_mistakes
 from moehunt.harness.ops.layer.rounding_policy import judge_rounding, narrow_cast, policy_violation, stage_of
 from moehunt.harness.ops.layer.rounding_search import RoundingSearch, shows_rounding
+from moehunt.harness.targets.signature import CONVENTIONS
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reference.decode import Decoder
@@ -46,6 +47,7 @@ class LayerOp(Op):
         problem: The weights and inputs.
         checkpoint: Where a loader finds these weights. Without it they are written to a temporary folder.
         keep_reference: Keep the float64 expectation however large it is, to judge many outputs.
+        declared: The conventions that the target may follow.
     """
 
     def __init__(
@@ -57,12 +59,15 @@ class LayerOp(Op):
         keep_reference: bool = False,
         conventions: Conventions = USUAL,
         decoder: Decoder | None = None,
+        declared: Collection[str] = (),
     ) -> None:
         super().__init__(case, problem.target_device)
         self.problem, self._checkpoint = problem, checkpoint
         self._oracle = LayerOracle(problem, conventions, decoder, keep=keep_reference)
+        self._conventions, self._declared = conventions, declared
         self._previous: Problem | None = None
         self._latest: tuple[list[Tensor], LayerComparison] | None = None
+        self._latest_oracle = self._oracle
 
     @classmethod
     def generate(cls, case: Case, device: str) -> Self:
@@ -79,11 +84,26 @@ class LayerOp(Op):
         dump = dump_of(tensors, options, str(tensors["hidden_states"].device))
         return cls(dump.case, problem_of(dump.case, dump.tensors, dump.device))
 
+    def allowing(self, conventions: Collection[str]) -> Op:
+        return (
+            LayerOp(self.case, self.problem, self._checkpoint, declared=conventions) if conventions else self
+        )
+
+    @cached_property
+    def _declared_oracles(self) -> list[tuple[str, LayerOracle]]:
+        changed = deviations.following(self.case, self.problem, self._declared)
+        return [(name, LayerOracle(problem, self._conventions)) for name, problem in changed]
+
+    def _oracle_of(self, outputs: Sequence[Outputs]) -> LayerOracle:
+        """The one under whose conventions the outputs were judged."""
+        self.compare(outputs)
+        return self._latest_oracle
+
     def next_call(self, *, new_weights: bool = False) -> Op:
         case = reseeded(self.case, -1)
         if new_weights:
             layer = generate(case.replace(weights_seed=None), self.device).layer
-            return LayerOp(self.case, dataclasses.replace(self.problem, layer=layer))
+            return LayerOp(self.case, dataclasses.replace(self.problem, layer=layer), declared=self._declared)
         following = self._with_inputs_of(case)
         following._previous = self.problem
         return following
@@ -96,7 +116,7 @@ class LayerOp(Op):
     def _with_inputs_of(self, case: Case) -> "LayerOp":
         drawn = generate(case, self.device, layer=self.problem.layer)
         problem = dataclasses.replace(drawn, expert_map=self.problem.expert_map)
-        return LayerOp(case, problem, self._checkpoint, decoder=self._oracle.decoder)
+        return LayerOp(case, problem, self._checkpoint, decoder=self._oracle.decoder, declared=self._declared)
 
     def call_arguments(self) -> Arguments:
         return call_arguments(self.case, self.problem)
@@ -125,12 +145,29 @@ class LayerOp(Op):
         tensors = _tensors(outputs)
         latest = self._latest
         if latest is None or len(latest[0]) != len(tensors) or not all(map(same_bits, latest[0], tensors)):
-            latest = self._latest = tensors, self._oracle.compare(tensors)
+            latest = self._latest = tensors, self._best_fit(tensors)
         return latest[1]
+
+    def _best_fit(self, tensors: Sequence[Tensor]) -> LayerComparison:
+        best, self._latest_oracle = self._oracle.compare(tensors), self._oracle
+        for name, oracle in self._declared_oracles if best.failure else ():
+            other = oracle.compare(tensors)
+            if not other.failure or other.error_ratio < best.error_ratio:
+                best, self._latest_oracle = other, oracle
+            if not other.failure:
+                cost = deviations.cost(self.problem, oracle.problem, other.ids)
+                return dataclasses.replace(other, convention=name, convention_cost=cost)
+        return best
 
     def mistakes(self, ignoring: Collection[str] | None = None) -> Iterator[Mistake]:
         def variant(problem: Problem, conventions: Conventions) -> Op:
-            return LayerOp(self.case, problem, conventions=conventions, decoder=self._oracle.decoder)
+            return LayerOp(
+                self.case,
+                problem,
+                conventions=conventions,
+                decoder=self._oracle.decoder,
+                declared=self._declared,
+            )
 
         if self._previous is not None and ignoring is None:
             given = [name for name in PER_TOKEN if getattr(self.problem, name) is not None]
@@ -141,42 +178,46 @@ class LayerOp(Op):
                 )
                 yield Mistake.reusing(names, variant(stale, USUAL))
         yield from layer_mistakes(self.case, self.problem, variant, ignoring)
+        undeclared = CONVENTIONS.keys() - self._declared if ignoring is None else ()
+        for name, changed in deviations.following(self.case, self.problem, undeclared):
+            summary = ", and ".join(CONVENTIONS[each] for each in name.split("+"))
+            yield Mistake(f"convention:{name}", summary, "convention", "quantizing", variant(changed, USUAL))
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """Names a cast to a narrower format than the layer's, and maps where the output is wrong."""
-        comparison, tensors, decoder = self.compare(outputs), _tensors(outputs), self._oracle.decoder
+        comparison, tensors, oracle = self.compare(outputs), _tensors(outputs), self._oracle_of(outputs)
+        problem, decoder = oracle.problem, oracle.decoder
         suspects = comparison.rows.regular & (
             (comparison.rows.error_ratio > 1) | (comparison.error_ratio <= 1)
         )
         if not failure.mistake and failure.check != "finite" and len(tensors) == 1 and suspects.any():
-            search = RoundingSearch(self.problem, tensors[0], comparison, decoder, suspects)
+            search = RoundingSearch(problem, tensors[0], comparison, decoder, suspects)
             if cast := narrow_cast(search):
                 step, how = cast
                 summary, code = f"{step} is held in {how}", f"cast:{step}:{how.partition(' ')[0]}"
                 failure = replace(failure, code=code, kind="cast", stage=stage_of(step), summary=summary)
         if comparison.error_ratio > 1:
-            failure = replace(failure, errors=error_map(comparison, self.problem, tensors, decoder))
+            failure = replace(failure, errors=error_map(comparison, problem, tensors, decoder))
         return failure
 
     def read_rounding(self, outputs: Sequence[Outputs], query: RoundingQuery) -> RoundingReport | None:
         if len(outputs) > 1:  # the ranks' own roundings are not emulated
             return None
-        search = RoundingSearch(
-            self.problem, outputs[0]["output"], self.compare(outputs), self._oracle.decoder
-        )
+        oracle = self._oracle_of(outputs)
+        search = RoundingSearch(oracle.problem, outputs[0]["output"], self.compare(outputs), oracle.decoder)
         violation = partial(policy_violation, problem=self.problem)
         return judge_rounding(search, query, violation) if search.is_readable else None
 
     def accepted_rows(self) -> AcceptedRows:
-        return script_tables.accepted_rows(self._oracle)
+        return script_tables.accepted_rows(self._oracle, *(each for _, each in self._declared_oracles))
 
     def statistical_check(
         self, failure: Failure, outputs: Sequence[Outputs], pinned: Rounding | None
     ) -> tuple[str, dict[str, Any]]:
         if failure.check in ("rms", "mean"):
-            return "check_noise", script_tables.noise_table(self._oracle, _tensors(outputs))
+            return "check_noise", script_tables.noise_table(self._oracle_of(outputs), _tensors(outputs))
         return "check_rounding", script_tables.rounding_table(
-            self._oracle, _tensors(outputs), failure.rounds, pinned
+            self._oracle_of(outputs), _tensors(outputs), failure.rounds, pinned
         )
 
 

@@ -19,12 +19,12 @@ from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.render.text import contract_text
 
 
-def accepted_rows(oracle: LayerOracle) -> AcceptedRows:
+def accepted_rows(*oracles: LayerOracle) -> AcceptedRows:
     """A token that may overflow has no entry, and one with too many ties must only be finite."""
-    problem = oracle.problem
+    problem = oracles[0].problem
     empty = problem.hidden_states.new_zeros(0, problem.layer.spec.hidden, dtype=torch.float64)
     parts = [(empty[:, 0].long(), empty, empty)]
-    for conventions in oracle.accepted_conventions():
+    for oracle, conventions in ((each, way) for each in oracles for way in each.accepted_conventions()):
         for chunk, expectation in oracle.chunks(conventions):
             tokens, values, allowed = _with_ties(expectation, shares_a_scale(problem), oracle.chunk_rows)
             kept = ~torch.isin(tokens, tokens[allowed.isnan().any(1)])
