@@ -32,6 +32,8 @@ Liger 0.8.7 on the interpreter. `triton_kernels` was hunted less: nothing in 709
 The examples for `vllm` and `sglang` use a one-token layer that computes `silu(32 x) * x`, with `x = 1` unless
 stated. Values without an example are from the finding's own case.
 """
+_LAYERS = """These come from [hunts on a CPU](adapters.md#vllm-layer-and-sglang-layer), with torch 2.13 and
+Triton 3.9. None has been run on a GPU."""
 # What a target's section says above its table, and below it. A target needs neither.
 ABOVE = {
     "transformers": """These ran with torch 2.13. Those seen only in 5.27.1 come from a case aimed at each
@@ -41,6 +43,8 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "sglang": """1.0.1 ran on Triton 3.6's interpreter with torch 2.11, in bf16 and fp16, up to 17 tokens,
 8 experts and widths of 96, and in fp32 only briefly. 0.5.17 ran on an H200, for 174 cases in bf16 with
 8 experts, up to top-3, and widths of 128 and 192.""",
+    "vllm-layer": _LAYERS,
+    "sglang-layer": _LAYERS,
     "liger": "Only one case ran on a GPU.",
 }
 BELOW = {

@@ -14,7 +14,7 @@ from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.config.table import find_settings
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
-from moehunt.harness.hunt.schedule.real_layers import case_of, tasks_for
+from moehunt.harness.hunt.schedule.real_layers import case_of, on_backends, tasks_for
 from moehunt.harness.ops.layer.recorded import against_record
 from moehunt.reports.records.findings import Finding, Source
 
@@ -28,6 +28,9 @@ def command(
     target: args.TargetOption = "triton",
     expect: Annotated[
         Path | None, Option(help="Also compare the reference with this file's input and output.")
+    ] = None,
+    backend: Annotated[
+        str | None, Option(help="Values of the target's backend knob, with commas between them, or all.")
     ] = None,
     device: args.Device = "auto",
     timeout: args.Timeout = None,
@@ -57,6 +60,7 @@ def command(
                 engine.add_finding(finding, save=False)
                 show(engine.events())
         tasks, notes = tasks_for(case, source, engine.info, engine.spaces)
+        tasks = on_backends(tasks, backend, engine.spaces) if backend else tasks
         for note in notes:
             engine.note(note)
         show(with_progress(engine.execute(tasks, Limits()), Limits(examples=len(tasks))))

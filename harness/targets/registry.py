@@ -52,6 +52,14 @@ OWN = {
     "triton-stages": _own("builtin.stages:ENTRIES", "each launch of moehunt's own kernels", "triton"),
     "transformers": _own("transformers.blocks:load", "each family's MoE block", "transformers"),
     "vllm": _own("vllm.functions:ENTRIES", "its routers, Triton experts and Marlin", "vllm", needs_gpu=True),
+    "vllm-layer": _own(
+        "vllm_layer.layer:load",
+        "its models' MoE layers, from a checkpoint",
+        "vllm",
+        slow_import=True,
+        unchecked_on_cpu="every backend but triton and emulation, and vLLM's CUDA kernels for the routers, "
+        "the sort, the activation, the quantizers, the sum and quantized linear layers, which torch replaces",
+    ),
     "marlin": _own("vllm.functions:marlin", "vLLM's Marlin alone", "vllm", needs_gpu=True),
     "triton_kernels": _own(
         "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True
@@ -72,6 +80,15 @@ OWN = {
         unchecked_on_cpu="SGLang's CUDA kernels for the activation, the sort, and the grouped and softmax "
         "routers. The torch softmax router that runs instead keeps a selection bias, which the CUDA one "
         "drops in 0.5.17 and, by its source, in 1.0.1",
+    ),
+    "sglang-layer": _own(
+        "sglang_layer.layer:load",
+        "its models' MoE layers, from a checkpoint",
+        "sglang",
+        slow_import=True,
+        unchecked_on_cpu="every backend but triton, SGLang's CUDA routers, which its Triton router replaces, "
+        "and its CUDA kernels for the sort, the activation, the quantizers, the sum and quantized linear "
+        "layers, which torch replaces",
     ),
     "liger": _own("liger.experts:fused_experts", "its fused experts", "liger-kernel"),
 }

@@ -1,13 +1,14 @@
 """The cases that put a real checkpoint's layer through a target."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from moehunt.cases.case import SIZES, Case
 from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.checkpoints.folder import CONFIG
 from moehunt.cases.checkpoints.model_config import disagreements, parse_config
-from moehunt.cases.errors import InvalidInput
+from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import Values, active_options, flatten, names_where, setting
 from moehunt.cases.files import read_object
 from moehunt.cases.formats.table import case_fields
@@ -76,6 +77,21 @@ def tasks_for(
         case.replace(dtype=dtype, seed=seed, **call) for dtype in dtypes for seed, call in enumerate(calls)
     ]
     return [Task(function, each, source) for each in cases if space.allows("tokens", each.tokens)], notes
+
+
+def on_backends(tasks: Sequence[Task], names: str, spaces: Sequence[Space]) -> list[Task]:
+    """Each task with each of these values of its function's `backend` knob."""
+    crossed = []
+    for task in tasks:
+        values = {str(each): each for each in spaces[task.function_index].options.get("backend", ())}
+        if not values:
+            raise InvalidInput("--backend needs a target with a knob called backend")
+        for name in values if names == "all" else map(str.strip, names.split(",")):
+            if name not in values:
+                raise InvalidInput(unknown("backend", name, values))
+            case = task.case.replace(knobs=task.case.knobs | {"backend": values[name]})
+            crossed.append(replace(task, case=case))
+    return crossed
 
 
 def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list[str]]:

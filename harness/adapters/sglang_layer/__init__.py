@@ -1,0 +1,1 @@
+"""The MoE layer of SGLang's own model classes."""
