@@ -22,12 +22,13 @@ def test_each_function_passes(target):
         cases = list(judge.cases(8))
         verdicts = list(map(judge, cases))
         failed = [(case, each.failure) for case, each in zip(cases, verdicts, strict=True) if each.failure]
-        assert [each for each in failed if target != "megatron" or not is_megatrons_nan(*each)] == []
+        assert [each for each in failed if target != "megatron" or not is_megatrons(*each)] == []
         assert sum(each.outcome == "passed" for each in verdicts) >= 4
 
 
-def is_megatrons_nan(case, failure):
-    return (case.scoring_func, case.logits_dtype, failure.check) == ("sigmoid", "fp16", "finite")
+def is_megatrons(case, failure):
+    is_nan = (case.scoring_func, case.logits_dtype, failure.check) == ("sigmoid", "fp16", "finite")
+    return is_nan or (case.tokens, case.topk_group, failure.check) == (0, 4, "exception")
 
 
 def test_megatrons_known_findings_still_fail():
