@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli.common import arguments as args
 from moehunt.harness.cli.common.running import exit_code, running
 from moehunt.harness.config.options import RunOptions, choose_seed, parse_shard
@@ -20,12 +21,18 @@ app = Typer(add_completion=False, rich_markup_mode=None)
 
 
 def faults(
-    options: RunOptions, names: Sequence[str], *, examples: int, seed: int | None, save: Path | None
+    options: RunOptions,
+    names: Sequence[str],
+    *,
+    examples: int,
+    seed: int | None,
+    save: Path | None,
+    shrink: bool = True,
 ) -> int:
     """Run `score_faults` in the terminal, and return the exit code. Shrunk cases go to the folder `save`."""
     chosen, seed = faults_named(names), choose_seed(seed, options.shard)
     with running("faults", options, Baseline(), seed=seed) as engine:
-        for result in score_faults(engine.pool, engine.run, chosen, examples, seed):
+        for result in score_faults(engine.pool, engine.run, chosen, examples, seed, shrink=shrink):
             print(fault_text(result), end="\n\n", flush=True)
             if result.finding is not None:
                 file = (save or engine.folder / "findings") / f"{result.name}.json"
@@ -44,12 +51,17 @@ def command(
     workers: args.Workers = None,
     device: args.Device = "auto",
     save: Annotated[Path | None, Option(help="Keep each fault's shrunk case in this folder.")] = None,
+    shrink: Annotated[
+        bool, Option(help="Shrink and explain each catch, which takes most of the time.")
+    ] = True,
     ray: args.Ray = None,
     shard: args.Shard = None,
     out: args.Out = None,
 ) -> int:
     """Plant known bugs in a copy of the built-in kernels, and show which the hunt catches."""
+    if save and not shrink:
+        raise InvalidInput("--save keeps shrunk cases, so it cannot go with --no-shrink")
     options = RunOptions(
         target="triton", device=device, workers=workers, out=out, ray=ray, shard=parse_shard(shard)
     )
-    return faults(options, names or (), examples=examples, seed=seed, save=save)
+    return faults(options, names or (), examples=examples, seed=seed, save=save, shrink=shrink)

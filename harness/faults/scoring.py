@@ -17,6 +17,7 @@ from moehunt.harness.hunt.schedule.shards import shard_of, sharded
 from moehunt.harness.hunt.session import explore, large_tasks
 from moehunt.harness.jobs import AllcloseJob, InternalError
 from moehunt.harness.workers.pool import Pool
+from moehunt.reports.records.findings import Finding
 from moehunt.reports.records.run import FaultResult, Run
 
 # The conventional test: a fixed grid of round sizes, `randn` in bf16, and vLLM's tolerance.
@@ -37,11 +38,12 @@ _GRID = [layer.replace(tokens=tokens) for layer in _LAYERS for tokens in (1, 32)
 
 
 def score_faults(
-    pool: Pool, run: Run, faults: Mapping[str, Fault], examples: int, seed: int
+    pool: Pool, run: Run, faults: Mapping[str, Fault], examples: int, seed: int, *, shrink: bool = True
 ) -> Iterator[FaultResult]:
     """Hunt for each of `faults` in up to `examples` cases drawn with `seed`, and add its result to `run`.
 
-    `pool` must have the unpatched built-in kernels loaded.
+    `pool` must have the unpatched built-in kernels loaded. Without `shrink`, the first failing case is the
+    finding, unless the fault's diagnosis is to be checked.
     """
     names = list(faults)
     plantable = [name for name in names if pool.on_gpu or not faults[name].needs]
@@ -53,12 +55,12 @@ def score_faults(
     for name in names:
         result = FaultResult(name=name, bug=faults[name].bug, expected_kind=faults[name].kind)
         if name in plantable:
-            _hunt_for(faults[name], result, pool, Limits(examples), seed)
+            _hunt_for(faults[name], result, pool, Limits(examples), seed, shrink or bool(faults[name].kind))
         run.faults.append(result)
         yield result
 
 
-def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, seed: int) -> None:
+def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, seed: int, shrink: bool) -> None:
     """Fill in `result` from an ordinary hunt up to its first finding, with no saved case and no contract."""
     with tempfile.TemporaryDirectory(prefix="moehunt-fault-") as scratch:
         pool.switch_to(plant(fault, Path(scratch)))
@@ -76,11 +78,15 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
                 is_caught |= isinstance(event, FailureSeen)
                 result.cases += isinstance(event, TaskFinished) and not is_caught  # rounding probes count too
                 if isinstance(event, FindingFound):
-                    failure = event.finding.failure  # its traceback names the copy, which is about to go
-                    evidence = failure.evidence.replace(f"{scratch}/{COPY}", "kernels")
-                    failure = replace(failure, evidence=evidence)
-                    result.finding = replace(event.finding, replay="", failure=failure)
-                    break
+                    found = event.finding
+                elif isinstance(event, FailureSeen) and not shrink:
+                    found = Finding(id="", failure=event.failure, case=event.case)
+                else:
+                    continue
+                # Its traceback names the copy, which is about to go.
+                evidence = found.failure.evidence.replace(f"{scratch}/{COPY}", "kernels")
+                result.finding = replace(found, replay="", failure=replace(found.failure, evidence=evidence))
+                break
         pool.wait_until_idle()
 
 

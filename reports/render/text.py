@@ -73,7 +73,8 @@ def fault_text(fault: FaultResult) -> str:
     lines = [f"{fault.name}: {fault_outcome(fault)}"]
     if fault.finding is not None:
         lines.append(f"  diagnosis       {fault.finding.failure.kind}: {fault.finding.failure.summary}")
-        lines.append(f"  smallest case   {describe(fault.finding.case)}")
+        label = "smallest case" if fault.finding.id else "failing case"  # it gets its id once it is shrunk
+        lines.append(f"  {label:16}{describe(fault.finding.case)}")
     if fault.planted:
         lines.append(f"  allclose grid   {'catches' if fault.caught_by_allclose else 'misses'} it")
     return "\n".join(lines)

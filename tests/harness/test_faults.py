@@ -42,6 +42,12 @@ def test_the_faults_with_an_expected_kind_are_caught_and_diagnosed(tmp_path):
     assert [each.caught_by_allclose for each in ran.run.faults[:2]] == [False, False]
 
 
+def test_without_shrinking_the_first_failing_case_is_shown(tmp_path):
+    ran = moehunt(tmp_path, "faults", "quantize-scales-to-240", "--no-shrink", "--seed", 1, "--workers", 1)
+    assert (ran.code, "failing case" in ran.out, ran.run.faults[0].finding.case.op) == (0, True, "quantize")
+    assert moehunt(tmp_path, "faults", "--no-shrink", "--save", ".").is_one_line_error("--save")
+
+
 def test_a_fault_that_survives_fails_the_run(tmp_path):
     ran = moehunt(
         tmp_path,
