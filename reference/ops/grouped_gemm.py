@@ -69,7 +69,7 @@ class GroupedGemm:
             weight = codes if scales is None else (codes - zeros) * scales
             value[rows], terms[rows] = x[rows] @ weight.T, x[rows].square() @ weight.square().T
             if scales is not None:
-                inputs = [x[rows]] if self.x_scale is None else [x[rows], dtype.nearest(x[rows])]
+                inputs = [x[rows]] if self.x_scale is None else [x[rows], *_rounded(x[rows], dtype)]
                 ways = product(inputs, [weight, *_dequantized(codes, zeros, scales, dtype)])
                 dequantizing[rows] = torch.stack([a @ b.T - value[rows] for a, b in ways]).abs().amax(0)
             if dtype.may_flush:  # a subnormal input may be read as 0
@@ -128,7 +128,13 @@ def _dequantized(codes: Tensor, zeros: Tensor | float, scales: Tensor, dtype: Fl
     ):  # code * scale - zero * scale, with or without a fused multiply-add
         offsets = dtype.nearest(zeros * narrow)
         ways += [codes * narrow - offsets, dtype.nearest(codes * narrow) - offsets]
-    return [*narrowed, *map(dtype.nearest, ways)]
+    return [*narrowed, *(each for way in ways for each in _rounded(way, dtype))]
+
+
+def _rounded(exact: Tensor, dtype: Float) -> list[Tensor]:
+    """A product in `dtype`: rounded once, or first in fp32, where it can land on a tie."""
+    once, twice = dtype.nearest(exact), dtype.nearest(FP32.nearest(exact))
+    return [once] if torch.equal(once, twice) else [once, twice]
 
 
 def _accumulated(x: Tensor, weight: Tensor, steps: Steps) -> Tensor:

@@ -57,6 +57,20 @@ def test_a_correct_stage_raises_no_alarm(op, name):
     assert sum(each.outcome == "passed" for each in verdicts) >= 18
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tokens": 1, "hidden": 7, "intermediate": 2, "seed": 1, "hidden_values": "subnormal"},
+        {"tokens": 3, "experts": 12, "hidden": 9, "intermediate": 28, "seed": 109944}
+        | {"weight_scales": "channel", "logit_values": "last_win"},
+    ],
+)
+def test_dequantizing_through_fp32_may_round_a_tie_the_other_way(fields):
+    fp8 = {"format": "fp8", "weight_bits": 8, "weight_scales": "tensor", "input_quant": "fp8_tensor"}
+    case = case_of("grouped_gemm", dtype="fp16", **fp8 | fields)
+    assert Judge(stage("grouped_gemm_narrow"))(case).outcome == "passed"
+
+
 BUGS = [
     (
         ALIGN,
