@@ -16,7 +16,8 @@ REACH = {
 INTRODUCTION = """# Defects found
 
 `python docs/generate_defects.py` writes this page from the known findings that ship with the
-[adapters](adapters.md). Each is confirmed by a standalone script, which this writes for a bug report:
+[adapters](adapters.md). Unless its section says otherwise, each is confirmed by a standalone script,
+which this writes for a bug report:
 
 ```sh
 moehunt replay F-ffaf --target transformers --script
@@ -43,7 +44,7 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "sglang": """1.0.1 ran on Triton 3.6's interpreter with torch 2.11, in bf16 and fp16, up to 17 tokens,
 8 experts and widths of 96, and in fp32 only briefly. 0.5.17 ran on an H200, for 174 cases in bf16 with
 8 experts, up to top-3, and widths of 128 and 192.""",
-    "vllm-layer": _LAYERS,
+    "vllm-layer": f"{_LAYERS} F-fec7 is not confirmed: its script has not run to its end.",
     "sglang-layer": _LAYERS,
     "liger": "Only one case ran on a GPU.",
 }
