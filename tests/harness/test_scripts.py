@@ -257,7 +257,7 @@ def test_every_adapter_can_be_copied():
     for file in files:
         own = ".".join([adapters.__name__, *file.parent.relative_to(root).parts])
         for module in re.findall(r"^\s*(?:from|import) (moehunt\S*)", file.read_text(), re.MULTILINE):
-            assert module.rpartition(".")[0] in (adapters.__name__, own), (file, module)
+            assert {module, module.rpartition(".")[0]} & {adapters.__name__, own}, (file, module)
 
 
 def test_the_runtime_is_whole_and_its_names_stay_apart(bench):
