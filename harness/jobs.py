@@ -16,7 +16,17 @@ from moehunt.reports.records.findings import Failure, Source
 # A correct kernel fails these now and then by chance, so a failure must repeat on other seeds.
 STATISTICAL_CHECKS = ("rms", "mean", "rounding", "contract")
 # A run records the version of each of these that the target has imported.
-LIBRARIES = ("torch", "triton", "numpy", "transformers", "vllm", "sglang", "liger_kernel", "megatron.core")
+LIBRARIES = (
+    "torch",
+    "triton",
+    "numpy",
+    "transformers",
+    "vllm",
+    "sglang",
+    "liger_kernel",
+    "megatron.core",
+    "deep_gemm",
+)
 FEWEST_ROUNDING_TOKENS = 4  # to identify a rounding from, since errors cluster by token
 
 # The stages of a failure that the first call did not show.

@@ -60,6 +60,15 @@ OWN = {
         unchecked_on_cpu="every backend but triton and emulation, and vLLM's CUDA kernels for the routers, "
         "the sort, the activation, the quantizers, the sum and quantized linear layers, which torch replaces",
     ),
+    "vllm-stages": _own(
+        "vllm_stages.stages:ENTRIES",
+        "its routers, sort, activations, quantizer and sums",
+        "vllm",
+        needs_gpu=True,
+    ),
+    "deepgemm": _own(
+        "deepgemm.grouped_gemm:ENTRIES", "its grouped GEMMs", "deep_gemm", "vllm", needs_gpu=True
+    ),
     "marlin": _own("vllm.functions:marlin", "vLLM's Marlin alone", "vllm", needs_gpu=True),
     "triton_kernels": _own(
         "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moehunt.harness.adapters.prepared import interleaved, once_per_weight
-from moehunt.harness.adapters.triton_kernels.package import make_importable
+from moehunt.harness.adapters.vendored import make_importable
 
-make_importable()
+make_importable("triton_kernels")
 
 from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, matmul_ogs  # noqa: E402
 from triton_kernels.routing import routing  # noqa: E402

@@ -1,6 +1,7 @@
 """A call of the target as source: how its function is imported, its inputs, and a loader's checkpoint."""
 
 import inspect
+import re
 import sys
 from operator import attrgetter
 from pathlib import Path
@@ -51,9 +52,16 @@ def import_source(name: str, functions: dict[str, tuple[int, Target]]) -> str:
 
 
 def _adapter_files(folder: Path) -> str:
-    """The adapter's folder and the helpers beside it, as a dict. They import nothing else from moehunt."""
-    entries = []
-    for file in sorted([*folder.parent.glob("*.py"), *folder.glob("*.py")]):
+    """The adapter's folder, the helpers beside it and the adapters that it builds on, as a dict.
+
+    They import nothing else from moehunt.
+    """
+    folders, entries = [folder], []
+    for each in folders:  # it grows
+        text = "".join(file.read_text(encoding="utf-8") for file in each.glob("*.py"))
+        named = {folder.parent / name for name in re.findall(rf"{re.escape(adapters.__name__)}\.(\w+)", text)}
+        folders += [other for other in named if other.is_dir() and other not in folders]
+    for file in sorted(file for each in (folder.parent, *folders) for file in each.glob("*.py")):
         source = file.read_text(encoding="utf-8").replace(adapters.__name__, _ADAPTERS)
         entries.append(f'"{_ADAPTERS}/{file.relative_to(folder.parent)}": {source_literal(source)},\n')
     return "{\n" + "".join(entries) + "}"
