@@ -14,6 +14,7 @@ from moehunt.cases.search.constraints import validate
 from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import Sweep
+from moehunt.harness.hunt.schedule.order import Schedule
 from moehunt.harness.targets.signature import read_signature
 
 GIVEN = "hidden_states w1 w2 topk_weights topk_ids"
@@ -141,3 +142,11 @@ def test_the_other_families_are_drawn_but_add_no_goals():
     drawn = [partial["family"] for partial in islice(draw_partial_cases(every, 0), 120)]
     assert 0 < sum(name not in CORE_FAMILIES for name in drawn) < 40
     assert every.narrowed({"family": (parse_value("family", "step3p5"),)}).options["family"] == ("step3p5",)
+
+
+def test_every_input_quantizer_soon_meets_rows_of_nan():
+    space = space_of(LOADER, claims=["independent_tokens"])
+    early = [task.case for task in islice(Schedule([space], 1, "cpu").tasks(), 120)]
+    met = {case.input_quant for case in early if case.claim == "independent_tokens"}
+    # One scale for the whole batch does depend on the other tokens.
+    assert met - {None} == set(space.options["input_quant"]) - {None, "fp8_tensor"} >= {"nvfp4", "fp8_token"}

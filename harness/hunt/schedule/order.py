@@ -10,7 +10,7 @@ from operator import itemgetter
 from moehunt.cases.case import DEFAULTS
 from moehunt.cases.fields import Values, flatten, names_where
 from moehunt.cases.search.production import Device, ProductionCases
-from moehunt.cases.search.space import Space
+from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import ShardedSweep, Sweep
 from moehunt.cases.shapes import BIAS_CASE, RACE_CASES, REAL_SIZE_CASES
@@ -28,6 +28,7 @@ _VARIATIONS, _VARIATION_DELAY = 3, 64
 _RECOMPILING = names_where(lambda field: field.recompiles)
 _CHECKS_PER_CASE = 2  # probes and saved cases
 _FULL_SIZE_EVERY = 106
+_QUANTIZERS_DUE = 100  # by then the sweep has met each single value
 _OFF_AT_FULL_SIZE = {
     name: DEFAULTS[name] for name in ("other_layers", "claim", "damage", "tp_size", "ep_size", "logit_values")
 }
@@ -97,7 +98,9 @@ class Schedule:
         drawn: Iterator[Task] = chain(self._sweep(), self._interleaved(self._random))
         if self._gpu:
             drawn = self._with_full_sizes(self._with_variations(drawn))
-        for task in self._with_production_sizes(without_slow(drawn) if self._quick else drawn):
+        sized = self._with_production_sizes(without_slow(drawn) if self._quick else drawn)
+        first = islice(sized, _QUANTIZERS_DUE // self._shard.count)
+        for task in chain(first, sharded(self._shard, self._quantizers()), sized):
             yield replace(task, case=shard_case(self._shard, task.case))
 
     def _fixed(self) -> Iterator[Task]:
@@ -106,6 +109,14 @@ class Schedule:
                 partial | {"seed": self._seed}, partial.keys() & _ESSENTIAL
             ):
                 yield Task(function, case)
+
+    def _quantizers(self) -> Iterator[Task]:
+        """Each input quantizer beside rows of NaN. Its amax mixes tokens most easily, and pairs come late."""
+        for function, space in self._spaces.items():
+            for input_quant in filter(None, space.options["input_quant"]):
+                goal = {"input_quant": input_quant, "claim": "independent_tokens"}
+                if case := space.nearest_valid(PLAIN_SIZES | goal | {"seed": self._seed}, goal):
+                    yield Task(function, case)
 
     def _interleaved(self, stream: Callable[[int], Iterator[Task]]) -> Iterator[Task]:
         """Merges the functions' streams, each at a rate proportional to its number of sweep goals."""
