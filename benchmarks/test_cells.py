@@ -6,7 +6,8 @@ from functools import cache
 import pytest
 
 from moehunt.harness.execute.loop import load_functions, use_device
-from moehunt.harness.execute.timing.verify import LayerWeights, Preparation, TimedTarget
+from moehunt.harness.execute.timing.verify import Preparation
+from moehunt.harness.execute.timing.workloads import LayerWeights, TimedTarget
 from moehunt.harness.execute.triton_usage import INTERPRETED
 from moehunt.harness.judge.raised import Refused
 

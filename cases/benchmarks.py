@@ -1,7 +1,7 @@
 """Benchmark configs: a model shape, a format, a number of tokens and a routing. Their names are stored."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -16,6 +16,7 @@ from moehunt.cases.files import read_object
 from moehunt.cases.models.find import family_only_features, find_model
 from moehunt.cases.search.constraints import validate
 from moehunt.cases.shapes import MODEL_SHAPES
+from moehunt.cases.stage_benchmarks import STAGES, stage_case
 
 DEFAULT_SHAPES = ("qwen3-30b", "mixtral-tp2", "deepseek-v3-tp8")
 DEFAULT_FORMATS = ("bf16",)
@@ -71,34 +72,39 @@ class Shape(NamedTuple):
 
 
 class CellName(NamedTuple):
-    """The name of a benchmark config, written shape:format:tokens:routing."""
+    """The name of a benchmark config, written shape:format:tokens:routing, and for a stage :stage."""
 
     shape: str  # a named shape, or a config's model type and sizes
     format: str
     tokens: int
     routing: str
+    op: str = "layer"  # or a key of `STAGES`
 
     def __str__(self) -> str:
-        return ":".join(map(str, self))
+        return ":".join(map(str, self[:-1] if self.op == "layer" else self))
 
 
 @dataclass(frozen=True)
 class BenchConfig:
-    """One layer and batch to time. Its name is enough to build it again."""
+    """One layer, or one of its stages, and a batch to time. Its name is enough to build it again."""
 
     name: CellName
-    case: Case  # as a loader gets it: written as a checkpoint, and called with logits
+    case: Case  # a layer is as a loader gets it: written as a checkpoint, and called with logits
+    whole: Case | None = None  # the layer, if `case` is one of its stages
 
     def __hash__(self) -> int:
         return hash(self.name)
 
     @property
     def layer(self) -> Case:
-        """Equal for the configs that one loaded layer serves."""
-        return self.case.replace(tokens=0, logit_values="normal")
+        """Equal for the configs that one loaded layer serves, and for their stages."""
+        return (self.whole or self.case).replace(tokens=0, logit_values="normal")
 
     def forms(self, *, loader: bool) -> Iterator[Case]:
         """The cases to time a loader or a plain function on, the fairest first. All have equal weights."""
+        if self.whole is not None:
+            yield self.case
+            return
         if loader:
             yield self.case
             if self.case.logit_values == "normal":
@@ -107,13 +113,16 @@ class BenchConfig:
         if _needs_a_loader(self.case):
             yield self.case  # every function refuses its family
             return
-        format = _SAME_NUMBERS.get(self.case.format, self.case.format)
-        plain = self.case.replace(family=None, format=format, scale_dtype=None, left_unquantized=None)
-        yield plain
+        yield (plain := _plain(self.case))
         if not self.case.num_expert_group:
             yield plain.replace(
                 routing="given", renormalize=False, scoring_func="softmax", e_score_correction_bias=None
             )
+
+
+def _plain(case: Case) -> Case:
+    format = _SAME_NUMBERS.get(case.format, case.format)
+    return case.replace(family=None, format=format, scale_dtype=None, left_unquantized=None)
 
 
 def _needs_a_loader(case: Case) -> bool:
@@ -145,8 +154,38 @@ def cells(
     return list(dict.fromkeys(_config(*each) for each in product(formats, found, routings, counts)))
 
 
+def of_ops(layers: Sequence[BenchConfig], ops: Collection[str]) -> list[BenchConfig]:
+    """The configs of these ops in each of `layers`, op by op. A stage that two formats share comes once.
+
+    An op is "layer", a key of `STAGES`, or one of its values.
+    """
+    known = dict.fromkeys(["layer", *STAGES, *STAGES.values()])
+    for op in (each for each in ops if each not in known):
+        raise InvalidInput(unknown("op", op, known))
+    stages: dict[tuple[str, str, str], BenchConfig] = {}
+    for stage, layer in product([name for name, op in STAGES.items() if name in ops or op in ops], layers):
+        name = layer.name._replace(op=stage)
+        try:
+            case = stage_case(stage, _plain(layer.case))
+        except InvalidInput as error:
+            raise InvalidInput(f"{name} is {error}") from error
+        stages.setdefault((name.shape, stage, str(case)), BenchConfig(name, case, layer.case))
+    return [*(layers if "layer" in ops else ()), *stages.values()]
+
+
+def usual_ops(computed: Collection[str]) -> list[str]:
+    """What to time of a target that computes these ops: its layer, or without one all of its stages."""
+    return ["layer"] if "layer" in computed else [name for name, op in STAGES.items() if op in computed]
+
+
 def parse_cell(text: str) -> BenchConfig:
     """The inverse of `str(config.name)`."""
+    layer, _, op = text.rpartition(":")
+    if op in ("layer", *STAGES) and layer.count(":") >= 3:
+        return of_ops([parse_cell(layer)], [op])[0]
+    if op in STAGES.values():
+        names = " or ".join(name for name, each in STAGES.items() if each == op)
+        raise InvalidInput(f"{text!r} is no cell; write it like qwen3-30b:bf16:16:even:STAGE, with {names}")
     if text.count(":") < 3:
         raise InvalidInput(f"{text!r} is no cell; write it like qwen3-30b:bf16:16:even")
     shape, format, tokens, routing = text.rsplit(":", 3)

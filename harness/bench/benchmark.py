@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from threading import Semaphore
 
-from moehunt.cases.benchmarks import BenchConfig
+from moehunt.cases.benchmarks import BenchConfig, of_ops, usual_ops
 from moehunt.harness.bench.results import Pending, Results, resident_bytes, weight_bytes
 from moehunt.harness.bench.sampling import interleaved, median_interval
 from moehunt.harness.execute.timing import jobs
@@ -34,6 +34,7 @@ class Settings:
     timeout: float  # seconds, for one call into a target
     profile: bool
     python: Path | None = None  # the targets' own environment
+    infer_ops: bool = False  # if the first target has no layer, its stages are timed in the layers' place
 
 
 class Benchmark:
@@ -122,6 +123,9 @@ class Benchmark:
         machine = worker.run(jobs.DescribeJob(), self._settings.timeout)
         if not isinstance(machine, TargetInfo):
             raise InternalError(f"a worker cannot describe its device: {machine}")
+        results = self._results
+        if self._settings.infer_ops and (first := self._signatures.get(results.targets[0])):
+            results.configs = of_ops(results.configs, usual_ops({each.op for each in first}))
         self._on_start(machine)
         for config, targets in self._results.pending().items():
             for target in targets:

@@ -9,6 +9,7 @@ from moehunt.reports.records.timings import Timing
 Pending = dict[BenchConfig, list[str]]  # the targets that are still to be timed on each config
 
 _WORKER_BYTES = 2**30  # a CUDA context, and the libraries' own buffers
+_WITH_WEIGHTS = ("layer", "grouped_gemm")
 
 
 class Results:
@@ -63,7 +64,8 @@ class Results:
 
 def weight_bytes(layer: Pending) -> int:
     """The generated weights, and a copy for each target."""
-    case, copies = next(iter(layer)).case, 1 + max(map(len, layer.values()))
+    weighted = [len(targets) for config, targets in layer.items() if config.case.op in _WITH_WEIGHTS]
+    case, copies = next(iter(layer)).layer, 1 + max(weighted, default=-1)
     return copies * 3 * case.experts * case.hidden * case.intermediate * (case.weight_bits or 16) // 8
 
 

@@ -1,11 +1,11 @@
 """Bisecting a slowdown, from interleaved timings of two revisions."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from time import monotonic
 
-from moehunt.cases.benchmarks import BenchConfig, parse_cell
+from moehunt.cases.benchmarks import BenchConfig, of_ops, parse_cell, usual_ops
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bench.sampling import median_interval
 from moehunt.harness.bisect.history import Checkouts
@@ -20,7 +20,12 @@ _MIN_SLOWDOWN = 0.02
 _PAIR_COUNTS = (16, 32, 64, 128, 256, 512)  # the interval is computed only at these counts
 _RISK = 0.001  # that the truth is beyond one end of one interval; six intervals of two ends make about 1%
 _MAX_SECONDS = 120  # after which the count is not doubled again
-DEFAULT_CONFIGS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:even"}
+_DEFAULT_CONFIGS = {"cpu": "8x2x256x128:bf16:16:even", "cuda": "qwen3-30b:bf16:16:even"}
+
+
+def default_configs(ops: Collection[str], *, on_gpu: bool) -> list[BenchConfig]:
+    """For a bare --bench, on a target that computes these ops."""
+    return of_ops([parse_cell(_DEFAULT_CONFIGS["cuda" if on_gpu else "cpu"])], usual_ops(ops))
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,14 @@ class Timers:
         return self._sampler(self._checkouts.start(self._new, revision, fresh=fresh))
 
     def _sampler(self, pool: Pool) -> Sampler:
-        config = self.config = self.config or parse_cell(DEFAULT_CONFIGS["cuda" if pool.on_gpu else "cpu"])
+        if self.config is None:
+            first, *others = default_configs({each.op for each in pool.info.signatures}, on_gpu=pool.on_gpu)
+            if others:
+                raise InvalidInput(
+                    f"the target has several stages to time; name one, as --bench={first.name}"
+                )
+            self.config = first
+        config = self.config
 
         def sample() -> float:
             answer = pool.submit(TimeJob(config.case, 0, config)).result().answer

@@ -12,6 +12,7 @@ from typer import Argument, Option, Typer
 from moehunt.cases import benchmarks
 from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.stage_benchmarks import STAGES
 from moehunt.harness.bench.benchmark import Benchmark, Settings
 from moehunt.harness.bench.results import Results
 from moehunt.harness.cli.common.arguments import (
@@ -60,7 +61,8 @@ def bench(
     for target in targets:
         split_name(target)
     results, started = Results(list(dict.fromkeys(targets)), configs), monotonic()
-    earlier = None if against is None else _comparable_run(against, results)
+    earlier = None if against is None else load_run(against.parent if against.name == "run.json" else against)
+    _check_comparable(earlier, against, results, any_op=settings.infer_ops)
     timeout = None if settings.timeout == _TIMEOUT_SECONDS else settings.timeout
     run = RunOptions(
         target=" ".join(results.targets), device=settings.device, timeout=timeout, python=settings.python
@@ -72,6 +74,7 @@ def bench(
 
     def on_start(machine: TargetInfo) -> None:
         run.environment = machine.environment | provenance(targets[0], on_gpu=machine.device != "cpu")
+        _check_comparable(earlier, against, results, any_op=False)
         if earlier is not None and _hardware(earlier) != _hardware(run):
             raise InvalidInput(
                 f"--against: that run is from {_hardware(earlier)}, and this is {_hardware(run)}"
@@ -100,12 +103,17 @@ def bench(
     return exit_code(run)
 
 
-def _comparable_run(path: Path, results: Results) -> Run:
-    run = load_run(path.parent if path.name == "run.json" else path)
-    timed = {(each.cell, each.target) for each in run.timings if each.outcome == "timed"}
+def _check_comparable(earlier: Run | None, path: Path | None, results: Results, *, any_op: bool) -> None:
+    """`any_op` is for the time when the targets' ops are not yet known."""
+    if earlier is None:
+        return
+    timed = {
+        (each.cell._replace(op="layer") if any_op else each.cell, each.target)
+        for each in earlier.timings
+        if each.outcome == "timed"
+    }
     if timed.isdisjoint((each.name, target) for each in results.configs for target in results.targets):
         raise InvalidInput(f"--against: {path} timed none of these targets on any of these configs")
-    return run
 
 
 def _hardware(run: Run) -> str:
@@ -151,6 +159,13 @@ def command(
     format: Formats = None,
     tokens: Tokens = None,
     routing: Annotated[list[str] | None, Option(help="even, skewed or grouped. [default: even]")] = None,
+    op: Annotated[
+        list[str] | None,
+        Option(
+            help=f"layer, or its stages: {', '.join(STAGES)}. "
+            "[default: the first target's layer, or else its stages]"
+        ),
+    ] = None,
     against: Annotated[
         Path | None, Option(metavar="RUN", help="An earlier run's folder. A confirmed slowdown is exit 1.")
     ] = None,
@@ -168,7 +183,7 @@ def command(
 ) -> int:
     """Judge targets on real model shapes, then time them side by side.
 
-    --shape, --format, --tokens and --routing take several values, with commas between them or repeated.
+    --shape, --format, --tokens, --routing and --op take several values, with commas between them or repeated.
     """
     if model is not None:
         if shape or format:
@@ -182,5 +197,8 @@ def command(
         tp,
     )
     seconds = parse_duration("--timeout", timeout) or _TIMEOUT_SECONDS
-    settings = Settings(device=device, workers=workers, timeout=seconds, profile=profile, python=python)
+    settings = Settings(
+        device=device, workers=workers, timeout=seconds, profile=profile, python=python, infer_ops=not op
+    )
+    chosen = benchmarks.of_ops(chosen, listed(op) or ["layer"])
     return bench(targets or ["triton"], chosen, settings, against=against, out=out)

@@ -9,13 +9,13 @@ from math import inf
 from pathlib import Path
 from time import monotonic
 
-from moehunt.cases.benchmarks import BenchConfig, parse_cell
+from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
 from moehunt.cases.models.find import Model
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.production import is_affordable
-from moehunt.harness.bisect.speed import DEFAULT_CONFIGS
+from moehunt.harness.bisect.speed import default_configs
 from moehunt.harness.compare.engine import ComparingEngine
 from moehunt.harness.compare.narrowing import dropped_cases
 from moehunt.harness.compare.pairs import PairedPool, refusal
@@ -45,7 +45,7 @@ class CompareOptions(RunOptions):
     setup: str | None = None
     old_python: Path | None = None
     bitwise: bool = False
-    bench: Sequence[BenchConfig | None] = ()  # None is the device's default config
+    bench: Sequence[BenchConfig | None] = ()  # None stands for the default configs
     limits: Limits = session.DEFAULT_LIMITS
     seed: int = 0
     cases: dict[Path, CaseFile] = field(default_factory=dict)
@@ -126,10 +126,10 @@ class Session:
     def _bench(self) -> None:
         """In workers of their own, one for each target and both on the first GPU."""
         engine, options = self.engine, self.options
-        default = parse_cell(DEFAULT_CONFIGS["cuda" if engine.pool.on_gpu else "cpu"])
-        configs, times = (
-            list(dict.fromkeys(each or default for each in options.bench)),
-            engine.comparison.times,
+        ops = {each.op for each in engine.pair.old_spaces} & {each.op for each in engine.pair.spaces}
+        defaults, times = default_configs(ops, on_gpu=engine.pool.on_gpu), engine.comparison.times
+        configs = list(
+            dict.fromkeys(each for named in options.bench for each in ([named] if named else defaults))
         )
         times += [TimeChange(config=str(each.name), reason="the run ended first") for each in configs]
         with ExitStack() as stack:

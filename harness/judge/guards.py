@@ -1,6 +1,6 @@
 """Calling the target under memory guards: it must return the right kind of tensors and touch nothing else."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -20,11 +20,21 @@ def _failed(check: Check, kind: str, summary: str, evidence: str = "", site: str
 
 def outputs_of(op: Op, result: Any) -> Outputs:
     """A call's result, copied and in canonical order. Raises `Failed` unless it fits the op's specs."""
-    try:
-        return op.canonical(checked_outputs(result, op.output_specs()))
-    except WrongOutput as wrong:
-        kind = "cast" if wrong.aspect == "dtype" else f"wrong output {wrong.aspect}"
-        raise _failed("output", kind, str(wrong), site=wrong.aspect) from wrong
+    return output_reader(op)(result)
+
+
+def output_reader(op: Op) -> Callable[[Any], Outputs]:
+    """`outputs_of`, without keeping `op` and its reference alive."""
+    specs, canonical = op.output_specs(), op.canonical
+
+    def read(result: Any) -> Outputs:
+        try:
+            return canonical(checked_outputs(result, specs))
+        except WrongOutput as wrong:
+            kind = "cast" if wrong.aspect == "dtype" else f"wrong output {wrong.aspect}"
+            raise _failed("output", kind, str(wrong), site=wrong.aspect) from wrong
+
+    return read
 
 
 class GuardedCalls:

@@ -17,6 +17,11 @@ from moehunt.kernels.layer import Layer, run_layer
 from moehunt.kernels.tiles import check_tile_name
 
 
+def default_group_score(selection_bias: Tensor | None) -> GroupScore:
+    """As in DeepSeek-V2, which has no selection bias, and in V3, which has one."""
+    return "max" if selection_bias is None else "top2"
+
+
 def _fused_moe(
     hidden_states: Tensor,
     w1: Tensor,
@@ -100,7 +105,7 @@ def _fused_moe(
         renormalize=renormalize,
         groups=num_expert_group,
         kept_groups=topk_group,
-        group_score=cast(GroupScore, group_score or ("max" if bias is None else "top2")),
+        group_score=cast(GroupScore, group_score or default_group_score(bias)),
         scale=routed_scaling_factor,
         jitter=router_jitter_noise,
         weight_on_input=apply_router_weight_on_input,

@@ -31,7 +31,8 @@ def accept_command(history: History, stored: StoredFinding, reason: str) -> str:
 
 
 def bench_command(history: History, night: Night, config: CellName) -> str:
-    options = [word for name, value in config._asdict().items() for word in (f"--{name}", str(value))]
+    named = [each for each in config._asdict().items() if each != ("op", "layer")]
+    options = [word for name, value in named for word in (f"--{name}", str(value))]
     return shlex.join(["moehunt", "bench", history.target, *options, *_words(night.flags, _TARGET_FLAGS)])
 
 

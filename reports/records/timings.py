@@ -31,7 +31,8 @@ class Timing(Struct, kw_only=True):
     weight_bytes: int = 0  # of the experts that one call touches, on average
     before: float | None = None  # the median in the run that this one was compared with
     slower: bool = False  # than in that run, by more than noise and by enough to matter
+    op: str = "layer"  # or the stage, as its config names it
 
     @property
     def cell(self) -> CellName:
-        return CellName(self.shape, self.format, self.tokens, self.routing)
+        return CellName(self.shape, self.format, self.tokens, self.routing, self.op)

@@ -72,7 +72,8 @@ def speed_tables(timings: Sequence[Timing]) -> list[SpeedTable]:
 
 
 def layer_name(config: CellName) -> str:
-    return f"{config.shape}, {config.format}, {config.routing} routing"
+    stage = "" if config.op == "layer" else f"{config.op} of "
+    return f"{stage}{config.shape}, {config.format}, {config.routing} routing"
 
 
 class FormatAccuracy(NamedTuple):

@@ -12,7 +12,7 @@ _FOOTNOTES = {
     "given": ("*", "timed with the routing given, so without its top-k"),
     "router": ("+", "timed with its own router, so with the GEMM that computes the logits"),
 }
-_LEFT_ALIGNED = ("shape", "format", "routing", "target", "kernels, us")
+_LEFT_ALIGNED = ("op", "shape", "format", "routing", "target", "kernels, us")
 
 
 def timing_outcome(timing: Timing) -> str:
@@ -44,6 +44,7 @@ def _table(timed: Sequence[Timing], first: str) -> Iterator[str]:
     """A column that is empty throughout is left out."""
     firsts = {each.cell: each.median for each in timed if each.target == first}
     columns: dict[str, Callable[[Timing], str]] = {
+        "op": lambda each: each.op if any(other.op != "layer" for other in timed) else "",
         "shape": lambda each: each.shape,
         "format": lambda each: each.format,
         "routing": lambda each: each.routing,
@@ -93,10 +94,11 @@ def _changes(timed: Sequence[Timing]) -> Iterator[str]:
 
 def _leads(timings: Sequence[Timing]) -> Iterator[str]:
     ratios = leads(timings, timings[0].target) if timings else {}
-    for format in dict.fromkeys(cell.format for cell in ratios):
-        own = {cell: ratio for cell, ratio in ratios.items() if cell.format == format}
+    for op, format in dict.fromkeys((cell.op, cell.format) for cell in ratios):
+        own = {cell: ratio for cell, ratio in ratios.items() if (cell.op, cell.format) == (op, format)}
         worst = min(own, key=own.__getitem__)
+        name = format if op == "layer" else f"{op} in {format}"
         yield (
-            f"{format}: best other target / {timings[0].target}: geometric mean "
+            f"{name}: best other target / {timings[0].target}: geometric mean "
             f"{geometric_mean(own.values()):.2f} of {len(own)}, worst {own[worst]:.2f} on {worst}"
         )

@@ -8,7 +8,15 @@ from moehunt.harness.targets.resolve import import_target
 from moehunt.reports.records.known import load_known
 
 OPS = {
-    "triton-stages": ["router", "align", "permute", "grouped_gemm", "activation", "quantize", "combine"],
+    "triton-stages": [
+        "router",
+        "align",
+        "permute",
+        "grouped_gemm",
+        "activation",
+        "quantize",
+        *["combine"] * 2,
+    ],
     "torch-stages": ["grouped_gemm"],
     "megatron": ["router", "router", "router", "permute", "combine"],
 }

@@ -4,12 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, TARGETS
 
 from moehunt.cases.benchmarks import parse_cell
+from moehunt.cases.stage_benchmarks import STAGES
 from moehunt.harness.execute.loop import Context, load_functions, use_device
 from moehunt.harness.execute.timing.handlers import TimingHandlers
-from moehunt.harness.execute.timing.verify import LayerWeights, judge_output
+from moehunt.harness.execute.timing.verify import judge_output
+from moehunt.harness.execute.timing.workloads import LayerWeights
 from moehunt.harness.jobs import TimeJob
 from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.ops.layer import compare
@@ -134,3 +136,29 @@ def test_a_target_that_waits_for_the_gpu_is_refused_and_the_next_is_timed(time_w
     with pytest.raises(Refused, match="waits for the GPU"):
         time_with("out.sum().item()")
     assert time_of("torch") > 0
+
+
+@on_cpu
+@pytest.mark.parametrize("stage", list(STAGES)[1:])
+def test_a_correct_stage_is_timed(stage):
+    assert time_of(f"{TARGETS}/stages.py:{STAGES[stage]}", parse_cell(f"4x2x128x64:bf16:6:even:{stage}")) > 0
+
+
+ROUTER = """
+calls = 0
+def router(router_logits, top_k, renormalize):
+    global calls
+    calls += 1
+    top, ids = router_logits.topk(top_k)
+    return top.softmax(1).roll(calls, 1), (ids.roll(calls, 1) + {}) % 4
+"""
+
+
+@on_cpu
+def test_each_output_of_a_stage_must_repeat_but_in_any_valid_order(tmp_path):
+    cell = parse_cell("4x2x32x32:bf16:6:even:router")
+    (tmp_path / "reorders.py").write_text(ROUTER.format(0))
+    (tmp_path / "drifts.py").write_text(ROUTER.format("(calls > 14)"))  # once it is being timed
+    assert time_of(f"{tmp_path}/reorders.py:router", cell) > 0
+    with pytest.raises(Failed, match="other bits"):
+        time_of(f"{tmp_path}/drifts.py:router", cell)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from moehunt.cases.spec import Activation, ActivationKind, GroupScore, Routing, 
 from moehunt.harness.adapters.declaring import require, supporting
 from moehunt.kernels import activation as activations
 from moehunt.kernels import combine as combining
+from moehunt.kernels.api.function import default_group_score
 from moehunt.kernels.api.tensor_arguments import ProjectionArguments, weight_stack
 from moehunt.kernels.gemm.launcher import code_dtype, mainloop_of, project
 from moehunt.kernels.launch import Rows, gpu_info
@@ -35,6 +37,18 @@ def _sorted(ids: Tensor, experts: int, tiling: Tiling, expert_map: Tensor | None
     return sort(torch.ones(ids.shape, device=ids.device), ids, 1.0, expert_map, local, tiling)
 
 
+@cache  # for ever, since a CUDA graph may read it
+def _indices(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=device)
+
+
+def _entries(metadata: RoutingMetadata) -> Tensor:
+    """The schedule's experts, first rows and sizes, with 0 for the unused tiles."""
+    schedule = metadata.schedule
+    is_used = _indices(len(schedule) - 1, schedule.device) < schedule[0, 0]
+    return schedule[1:, :3].T.where(is_used, 0)
+
+
 @supporting(**_COMMON, **_ROWS, scoring_func=OPTIONS["scoring_func"])
 def router(
     router_logits: Tensor,
@@ -55,7 +69,7 @@ def router(
         renormalize=renormalize,
         groups=num_expert_group,
         kept_groups=topk_group,
-        group_score=group_score or ("max" if e_score_correction_bias is None else "top2"),
+        group_score=group_score or default_group_score(e_score_correction_bias),
         scale=routed_scaling_factor,
         jitter=router_jitter_noise,
     )
@@ -80,12 +94,11 @@ def align(
     """The sort's tile schedule, with each tile written out as a padded block."""
     tiling = _OneBlockSize(gpu_info(topk_ids.device), tile, len(topk_ids), block_size=block_size)
     metadata = _sorted(topk_ids, num_experts, tiling, expert_map)
-    tiles = metadata.schedule[0, :1]
-    experts, first_rows, sizes = metadata.schedule[1 : 1 + int(tiles), :3].T
+    experts, first_rows, sizes = _entries(metadata)
     within = torch.arange(block_size, device=topk_ids.device)
     is_used = within < sizes[:, None]
     slots = metadata.slot_of_row[(first_rows[:, None] + within).where(is_used, 0)]
-    return slots.where(is_used, metadata.slots).flatten(), experts, tiles * block_size
+    return slots.where(is_used, metadata.slots).flatten(), experts, metadata.schedule[0, :1] * block_size
 
 
 @supporting(**_COMMON, **_IDS)
@@ -94,10 +107,9 @@ def permute(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The sort's two permutations. The GEMM gathers its rows by `slot_of_row`; here torch does."""
     metadata = _sorted(topk_ids, num_experts, _tiling(topk_ids, tile))
-    tiles, rows = metadata.schedule[0, :2].tolist()
-    experts, _, sizes = metadata.schedule[1 : 1 + tiles, :3].T
-    permuted = hidden_states.new_empty(metadata.slots, hidden_states.shape[1])
-    permuted[:rows] = hidden_states[metadata.slot_of_row[:rows] // topk_ids.shape[1]]
+    experts, _, sizes = _entries(metadata)
+    slots = metadata.slot_of_row.where(_indices(metadata.slots, topk_ids.device) < metadata.schedule[0, 1], 0)
+    permuted = hidden_states.index_select(0, slots // topk_ids.shape[1])
     group_sizes = sizes.new_zeros(num_experts).index_add(0, experts, sizes)
     return permuted, metadata.row_of_slot.view(topk_ids.shape), group_sizes
 
@@ -153,6 +165,18 @@ def quantize(x: Tensor, quant_group_size: int, tile: str | None) -> tuple[Tensor
     return quantization.codes, quantization.scales
 
 
+def _summed(expert_outputs: Tensor, inputs: CombineInputs, tiling: Tiling) -> Tensor:
+    y, like_output = Rows(expert_outputs.flatten(0, 1)), expert_outputs[:, 0]
+    return combining.combine(y, inputs, like_output, expert_outputs.dtype, tiling, weighted=True)
+
+
+@supporting(**_COMMON)
+def weighted_sum(expert_outputs: Tensor, topk_weights: Tensor, tile: str | None) -> Tensor:
+    """The last launch alone, which is what a benchmark should time."""
+    inputs = CombineInputs(_indices(topk_weights.numel(), topk_weights.device), topk_weights.flatten())
+    return _summed(expert_outputs, inputs, _tiling(topk_weights, tile))
+
+
 @supporting(**_COMMON, **_IDS, **_ROWS, topk_weights_dtype=OPTIONS["topk_weights_dtype"])
 def combine(
     expert_outputs: Tensor,
@@ -165,10 +189,8 @@ def combine(
     """The sort scales the weights and drops the slots of other ranks. The rows stay in their slots' order."""
     tiling, experts = _tiling(topk_ids, tile), int((topk_ids if expert_map is None else expert_map).max()) + 1
     metadata = sort(topk_weights, topk_ids, routed_scaling_factor, expert_map, max(experts, 1), tiling)
-    slots = torch.arange(metadata.slots, dtype=torch.int32, device=topk_ids.device)
-    inputs = CombineInputs(slots.where(metadata.row_of_slot >= 0, -1), metadata.weights)
-    y, like_output = Rows(expert_outputs.flatten(0, 1)), expert_outputs[:, 0]
-    return combining.combine(y, inputs, like_output, expert_outputs.dtype, tiling, weighted=True)
+    rows = _indices(metadata.slots, topk_ids.device).where(metadata.row_of_slot >= 0, -1)
+    return _summed(expert_outputs, CombineInputs(rows, metadata.weights), tiling)
 
 
-ENTRIES = (router, align, permute, grouped_gemm, activation, quantize, combine)
+ENTRIES = (router, align, permute, grouped_gemm, activation, quantize, weighted_sum, combine)

@@ -8,8 +8,9 @@ from moehunt.harness.adapters.declaring import supporting
 
 
 def _top_k(dense: Tensor, routing_map: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    ids = routing_map.nonzero()[:, 1].view(-1, top_k)
-    return dense.gather(1, ids), ids
+    """Unlike `nonzero`, it does not wait for the GPU. A token with another number of experts gets -1."""
+    ids = routing_map.byte().topk(top_k, sorted=False).indices
+    return dense.gather(1, ids), ids.where(routing_map.sum(1, keepdim=True) == top_k, -1)
 
 
 def _routing_map(topk_ids: Tensor, experts: int) -> Tensor:

@@ -141,8 +141,15 @@ def quantize(x: Tensor, quant_group_size: int, scale_order: str) -> tuple[Tensor
     return codes, scales
 
 
+@supporting(tokens=_TOKENS)
+def fused_mul_sum(expert_outputs: Tensor, topk_weights: Tensor) -> Tensor:
+    require_gpu(expert_outputs)
+    out: Tensor = moe_fused_mul_sum(expert_outputs, topk_weights)
+    return out
+
+
 @supporting(**_IDS, **_ROWS, tokens=_TOKENS, topk_weights_dtype=["fp32", *HALVES])
-def fused_mul_sum(
+def fused_mul_sum_with_ids(
     expert_outputs: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
 ) -> Tensor:
     """By its own account it leaves a token with only empty slots unwritten, so the output starts as 0."""
@@ -174,5 +181,6 @@ ENTRIES = (
     silu_quantized_for_deepgemm,
     quantize,
     fused_mul_sum,
+    fused_mul_sum_with_ids,
     moe_sum,
 )

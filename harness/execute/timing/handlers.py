@@ -11,7 +11,8 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.harness.execute.loop import DEFAULT_THREADS, Context, load_functions, tidy_device
 from moehunt.harness.execute.timing import jobs
 from moehunt.harness.execute.timing.timers import EagerTimer, kernel_times
-from moehunt.harness.execute.timing.verify import LayerWeights, Preparation, TimedTarget, Verified
+from moehunt.harness.execute.timing.verify import Preparation, Verified
+from moehunt.harness.execute.timing.workloads import TimedTarget, Workload, workload_of
 from moehunt.harness.jobs import TargetInfo, TimeJob
 from moehunt.harness.judge.raised import Refused
 from moehunt.harness.targets.signature import Signature
@@ -27,7 +28,7 @@ class TimingHandlers:
     def __init__(self, context: Context) -> None:
         self._context, self._device, self._on_gpu = context, context.device, context.device != "cpu"
         self._targets = {context.target: TimedTarget(context.functions, self._device, context.on_stage)}
-        self._weights: LayerWeights | None = None
+        self._workloads: dict[str, Workload] = {}  # by the op's name in a config
         self._preparing: dict[BenchConfig, Preparation] = {}
         self._verified: dict[tuple[str, BenchConfig], Verified] = {}
 
@@ -35,7 +36,7 @@ class TimingHandlers:
         """All steps at once, for the worker's own target."""
         key = self._context.target, job.config
         if key not in self._verified:
-            preparation = Preparation(LayerWeights(job.config.layer, self._device), job.config)
+            preparation = Preparation(workload_of(job.config, self._device), job.config)
             preparation.first_call(self._targets[key[0]])
             self._verified[key] = preparation.verify(self._targets[key[0]])
             del preparation  # and with it the reference
@@ -66,8 +67,9 @@ class TimingHandlers:
         return replace(info, environment=info.environment | threads)
 
     def first_call(self, job: jobs.FirstCallJob) -> None:
-        self._weights = self._weights or LayerWeights(job.config.layer, self._device, job.scratch)
-        preparation = self._preparing.setdefault(job.config, Preparation(self._weights, job.config))
+        config = job.config
+        workload = self._workloads.setdefault(config.name.op, workload_of(config, self._device, job.scratch))
+        preparation = self._preparing.setdefault(config, Preparation(workload, config))
         preparation.first_call(self._targets[job.target])
 
     def verify(self, job: jobs.VerifyJob) -> None:
@@ -78,7 +80,7 @@ class TimingHandlers:
         while self._preparing:
             self._preparing.popitem()[1].release()
         if job.layer_is_prepared:
-            self._weights = None
+            self._workloads.clear()
             gc.collect()
             gc.freeze()  # or a full collection would land in some eager time
         self._empty_cache()

@@ -13,6 +13,7 @@ from moehunt.reports.records.timings import Timing
 CAPTURE = "capture"  # the stage in which a CUDA graph is captured
 _HANDLERS = "moehunt.harness.execute.timing.handlers:TimingHandlers"
 _COPIES = "a target that takes arrays or overwrites its input is called through copies, which would be timed"
+_MATRICES = {"layer": 3, "grouped_gemm": 1}  # of hidden by intermediate, for each expert
 _FAIREST_FIRST = ("logits", "given", "router")
 
 
@@ -22,7 +23,11 @@ def choose_function(signatures: Sequence[Signature], config: BenchConfig) -> tup
     One that takes logits comes first, and among those a loader, which may repack its weights.
     """
     options = []
+    if all(each.op != config.case.op for each in signatures):
+        return Refusal(f"it has no {config.case.op}")
     for index, signature in enumerate(signatures):
+        if signature.op != config.case.op:
+            continue
         space = signature.space()
         for case in config.forms(loader=signature.is_loader):
             # The first two only put the most useful reason for a refusal first.
@@ -42,10 +47,15 @@ class Roofline:
     bytes_read: float
     flops: dict[str, float]  # "bf16", and "fp8" where the GPU has it
 
-    def floor(self, timing: Timing) -> float:
-        """No kernel is much faster than reading the touched weights once, or than multiplying by them."""
+    def floor(self, timing: Timing) -> float | None:
+        """No kernel is much faster than reading the touched weights once, or than multiplying by them.
+
+        None for a stage without weights, whose inputs may be in the cache.
+        """
         case = timing.case
-        flops = 6 * case.tokens * case.top_k * case.hidden * case.intermediate
+        if case.op not in _MATRICES:
+            return None
+        flops = 2 * _MATRICES[case.op] * case.tokens * case.top_k * case.hidden * case.intermediate
         rate = self.flops.get("fp8" if case.input_quant else "bf16", self.flops["bf16"])
         return max(timing.weight_bytes / self.bytes_read, flops / rate)
 

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves
 
-Calls = Sequence[Callable[[], Tensor]]
+Calls = Sequence[Callable[[], Any]]  # each returns a tensor, or several
 
 _SAMPLE_MICROSECONDS = 2000  # a shorter pass over the calls is repeated within one sample
 _HEAD_START_CYCLES = 400_000  # some 200 us, in which the host queues the first launch
@@ -48,8 +50,8 @@ class GraphTimer:
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=stream):
             self.outputs = [call() for call in calls]
-        for output in self.outputs:
-            output.fill_(math.nan)  # so that work done outside the graph leaves NaN
+        for output in _tensors(self.outputs):  # so that work done outside the graph shows
+            output.fill_(math.nan if output.is_floating_point() else -1)
         self._graph.replay()
         torch.cuda.synchronize()
 
@@ -75,7 +77,8 @@ class EagerTimer:
     def __init__(self, calls: Calls) -> None:
         self._calls, self._repeats = list(calls), 1
         self.outputs = [call() for call in calls]
-        self._wait: Callable[[], None] = torch.cuda.synchronize if self.outputs[0].is_cuda else lambda: None
+        on_gpu = any(each.is_cuda for each in _tensors(self.outputs))
+        self._wait: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
 
     def sample(self) -> float:
         self._wait()
@@ -92,6 +95,10 @@ def timer_for(calls: Calls, device: str) -> GraphTimer | EagerTimer:
     return EagerTimer(calls) if device == "cpu" else GraphTimer(calls)
 
 
+def _tensors(results: list[Any]) -> list[Tensor]:
+    return [each for each in tree_leaves(results) if isinstance(each, Tensor)]
+
+
 def _repeats_for(microseconds: float) -> int:
     return math.ceil(_SAMPLE_MICROSECONDS / max(microseconds, 10))
 
@@ -101,7 +108,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _call_without_waiting(call: Callable[[], Tensor]) -> None:
+def _call_without_waiting(call: Callable[[], Any]) -> None:
     """Raises if the call synchronizes. Inside a capture, that would break all later captures."""
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
