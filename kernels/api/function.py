@@ -1,4 +1,7 @@
-"""`fused_moe`: the layer on tensors that the caller holds, as the custom op `moehunt::fused_moe`."""
+"""`fused_moe`: the layer on tensors that the caller holds, as the custom op `moehunt::fused_moe`.
+
+Where an input needs a gradient, it is `moehunt::fused_moe_train` instead.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -11,10 +14,14 @@ from moehunt.cases.spec import Activation, ActivationKind, GroupScore, Routing, 
 from moehunt.kernels.activation import check_activation
 from moehunt.kernels.api import checks, dispatch
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
-from moehunt.kernels.api.custom_ops import call, register
+from moehunt.kernels.api.custom_ops import call, register, register_composite
+from moehunt.kernels.api.no_backward import needing_gradients, without_backward
 from moehunt.kernels.api.tensor_arguments import STORAGES, ProjectionArguments, routed_experts, shared_expert
 from moehunt.kernels.layer import Layer, run_layer
 from moehunt.kernels.tiles import check_tile_name
+from moehunt.kernels.training.layer import train_layer
+
+_QUANTIZED = "fused_moe has no backward pass for quantized weights: dequantize w1 and w2 to train through it"
 
 
 def default_group_score(selection_bias: Tensor | None) -> GroupScore:
@@ -57,6 +64,7 @@ def _fused_moe(
     block_shape: Sequence[int] | None,
     tile: str | None,
     out_dtype: torch.dtype,
+    train: bool = False,
 ) -> Tensor:
     x, device, bias = hidden_states, hidden_states.device, e_score_correction_bias
     check_tensor("hidden_states", x, ("tokens", "hidden"), FLOATS, device)
@@ -98,7 +106,7 @@ def _fused_moe(
             raise InvalidInput(f"top_k is {top_k}, but topk_ids has {given} columns")
         top_k = given
     assert top_k is not None
-    checks.check_slot_count(len(x), top_k)
+    checks.check_slot_count(x.shape[0], top_k)
     routing = Routing(
         top_k=top_k,
         score=cast(Score, scoring_func),
@@ -111,7 +119,7 @@ def _fused_moe(
         weight_on_input=apply_router_weight_on_input,
     )
     if router_logits is not None:
-        check_tensor("router_logits", router_logits, (len(x), all_experts), FLOATS, device)
+        check_tensor("router_logits", router_logits, (x.shape[0], all_experts), FLOATS, device)
         checks.check_routing(routing, all_experts, bias is not None)
     if bias is not None:
         check_tensor("e_score_correction_bias", bias, (all_experts,), FLOATS, device)
@@ -131,10 +139,15 @@ def _fused_moe(
         shared_gate=None if shared_gate is None else shared_gate.contiguous()[None],
         tile=tile,
     )
-    return run_layer(layer, x, router_logits, topk_weights, topk_ids, out_dtype)
+    return (train_layer if train else run_layer)(layer, x, router_logits, topk_weights, topk_ids, out_dtype)
 
 
-register("fused_moe", _fused_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[-1]))
+def _fake_fused_moe(x: Tensor, *others: object) -> Tensor:
+    return x.new_empty(x.shape, dtype=next(each for each in others if isinstance(each, torch.dtype)))
+
+
+register("fused_moe", _fused_moe, _fake_fused_moe)
+register_composite("fused_moe_train", _fused_moe)
 
 
 def fused_moe(
@@ -228,7 +241,9 @@ def fused_moe(
         tile: "thin", "medium" or "wide" forces that default tile. Default None: tuned, or chosen by size.
 
     Returns:
-        A new contiguous tensor [T, H].
+        A new contiguous tensor [T, H]. Autograd gives the gradients of `hidden_states`, the routing weights
+        or logits, and every weight and bias except `e_score_correction_bias`. With 8-bit weights, `backward`
+        raises NotImplementedError.
 
     Raises:
         InvalidInput: An argument is invalid. It is a ValueError, and names the argument.
@@ -244,8 +259,11 @@ def fused_moe(
         if routing_function is not None:
             topk_weights, topk_ids = routing_function(router_logits, top_k)
             router_logits = None
+    parameters = w1, w2, w1_bias, w2_bias, shared_w1, shared_w2, shared_gate, w1_scale, w2_scale
+    sources = needing_gradients(hidden_states, router_logits, topk_weights, *parameters)
+    train = len(sources) > 0 and w1.dtype in FLOATS and w2.dtype in FLOATS
     out: Tensor = call(
-        torch.ops.moehunt.fused_moe.default,
+        torch.ops.moehunt.fused_moe_train.default if train else torch.ops.moehunt.fused_moe.default,
         hidden_states,
         w1,
         w2,
@@ -280,5 +298,7 @@ def fused_moe(
         block_shape,
         tile,
         hidden_states.dtype if out_dtype is None else out_dtype,
+        train,
+        differentiable=train,
     )
-    return out
+    return out if train else without_backward(out, sources, _QUANTIZED)

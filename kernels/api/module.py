@@ -14,10 +14,15 @@ from moehunt.kernels import launch
 from moehunt.kernels.api import checks
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
 from moehunt.kernels.api.custom_ops import call, register
+from moehunt.kernels.api.no_backward import needing_gradients, without_backward
 from moehunt.kernels.layer import Layer, run_layer
 from moehunt.kernels.routing.logits import logits
 from moehunt.kernels.routing.router import weigh
 from moehunt.kernels.tiles import Tiling
+
+_LOADED = (
+    "a loaded FusedMoE has no backward pass: train with fused_moe or TrainableMoE, on unquantized weights"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +86,8 @@ register(
 class FusedMoE(torch.nn.Module):
     """One MoE layer of a checkpoint, or one rank's shard of it. Create it with `load`.
 
-    It can be moved to another device, but not cast: its scales and biases must stay in fp32.
+    It can be moved to another device, but not cast: its scales and biases must stay in fp32. It is for
+    inference: a backward pass through it raises NotImplementedError.
 
     Args:
         layer: The packed weights and the options, as `load` prepares them.
@@ -142,6 +148,7 @@ class FusedMoE(torch.nn.Module):
         checks.check_out_dtype(out_dtype)
         checks.check_one_routing(router_logits, topk_weights, topk_ids, routing_function)
 
+        given_logits = router_logits
         if topk_ids is None:
             if router_logits is None:
                 router = (self.router_weight, self.router_bias, self._norm_eps, self._tile)
@@ -164,4 +171,5 @@ class FusedMoE(torch.nn.Module):
             (router_logits, topk_weights, topk_ids),
             [getattr(self, name) for name in self._names],
         )
-        return call(torch.ops.moehunt.loaded_moe.default, x, *routing, tensors, self._layout, out_dtype)
+        out = call(torch.ops.moehunt.loaded_moe.default, x, *routing, tensors, self._layout, out_dtype)
+        return without_backward(out, needing_gradients(x, given_logits, topk_weights), _LOADED)

@@ -1,0 +1,63 @@
+"""The routing as the training kernels read it: `RoutingMetadata`, with each row's token and expert's rows."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from moehunt.kernels.launch import kernel
+from moehunt.kernels.routing.metadata import RoutingMetadata, expert_at
+from moehunt.kernels.tiles import cdiv
+from moehunt.kernels.training.tiles import ENTRY_ROWS
+
+_BLOCK = 512
+
+
+class SortedRows(NamedTuple):
+    """All int32. The first four are those of `RoutingMetadata`."""
+
+    experts: Tensor
+    row_of_slot: Tensor
+    slot_of_row: Tensor
+    schedule: Tensor
+    token_of_row: Tensor  # [slots]: valid for the rows in use
+    bounds: Tensor  # [local experts, 2]: each expert's first row, and the row after its last
+
+    @property
+    def slots(self) -> int:
+        return self.experts.shape[0]
+
+    def metadata(self, weights: Tensor) -> RoutingMetadata:
+        schedules = {ENTRY_ROWS: self.schedule}
+        return RoutingMetadata(self.experts, weights.view(-1), self.row_of_slot, self.slot_of_row, schedules)
+
+
+@kernel
+def _index_rows(
+    schedule: tl.tensor,
+    slot_of_row: tl.tensor,
+    slot_experts: tl.tensor,
+    token_of_row: tl.tensor,
+    bounds: tl.tensor,
+    top_k: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    expert, slot = expert_at(row, schedule, slot_of_row, slot_experts)
+    before, _ = expert_at(tl.maximum(row - 1, 0), schedule, slot_of_row, slot_experts)
+    after, _ = expert_at(row + 1, schedule, slot_of_row, slot_experts)
+    tl.store(token_of_row + row, slot // top_k, mask=expert >= 0)
+    tl.store(bounds + 2 * expert, row, mask=(expert >= 0) & (expert != before))
+    tl.store(bounds + 2 * expert + 1, row + 1, mask=(expert >= 0) & (expert != after))
+
+
+def sorted_rows(metadata: RoutingMetadata, top_k: int, local_experts: int) -> SortedRows:
+    token_of_row = torch.empty_like(metadata.slot_of_row)
+    bounds = token_of_row.new_zeros((local_experts, 2))  # the kernel skips idle experts, and row 0 as a start
+    _index_rows[(cdiv(metadata.slots, _BLOCK),)](
+        metadata.schedule, metadata.slot_of_row, metadata.experts, token_of_row, bounds, top_k, _BLOCK
+    )
+    return SortedRows(
+        metadata.experts, metadata.row_of_slot, metadata.slot_of_row, metadata.schedule, token_of_row, bounds
+    )
