@@ -26,6 +26,9 @@ LIBRARIES = (
     "liger_kernel",
     "megatron.core",
     "deep_gemm",
+    "sonicmoe",
+    "quack",
+    "unsloth",
 )
 FEWEST_ROUNDING_TOKENS = 4  # to identify a rounding from, since errors cluster by token
 

@@ -100,6 +100,15 @@ OWN = {
         "layers, which torch replaces",
     ),
     "liger": _own("liger.experts:fused_experts", "its fused experts", "liger-kernel"),
+    "sonicmoe": Adapter(
+        "moehunt.harness.adapters.sonicmoe.layer:ENTRIES",
+        (Package("sonic-moe", "sonicmoe"),),
+        "its layer, with its own or a given routing",
+        needs_gpu=True,
+    ),
+    "unsloth": _own(
+        "unsloth.grouped_gemm:experts", "a layer around its grouped GEMM", "unsloth", needs_gpu=True
+    ),
 }
 
 

@@ -4,10 +4,11 @@ import os
 
 from torch import Tensor
 
+from moehunt.harness.adapters.autotuning import AUTOTUNE
 from moehunt.harness.adapters.declaring import supporting
 
 # Read on import. Its autotuner would compile and time 104 tiles for each new shape, and needs a GPU.
-os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "1" if AUTOTUNE else "0")
 
 from liger_kernel.ops import LigerFusedMoEFunction
 
