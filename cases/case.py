@@ -148,6 +148,12 @@ class Case(
     local_experts: Count | None = None  # how many `expert_map` makes local; None: half of them
     hash_routing: bool = False  # a table in the checkpoint gives the experts of each token id
 
+    backward: bool = False  # the backward pass is run too, and the gradients are judged
+    grad_layout: Literal["transposed", "expanded"] | None = None  # of grad_output in memory
+    grad_values: Literal["normal", "small"] = "normal"
+    grad_frozen: Literal["weights", "w1", "w2", "inputs", "routing"] | None = None  # these get no gradient
+    grad_schedule: Literal["two_forwards", "accumulation", "checkpoint", "reentrant_checkpoint"] | None = None
+
     def replace(self, **changes: Any) -> "Case":
         """A copy with the given fields changed."""
         return structs.replace(self, **changes)
@@ -277,6 +283,7 @@ class Field:
         loader_opt_in: It is drawn for a checkpoint loader only if its `supports` asks for it.
         set_by_family: In a checkpoint, the model family decides which values it can have.
         in_router: It acts only where the target chooses the experts itself.
+        in_backward: It is drawn only in a hunt of the backward pass.
         adds_weights: Switching it on adds tensors to the layer.
         needs_proof: A target could ignore it and still return a tensor, so a case counts as coverage
             only if ignoring it would have failed.
@@ -299,6 +306,7 @@ class Field:
     loader_opt_in: bool = False
     set_by_family: bool = False
     in_router: bool = False
+    in_backward: bool = False
     adds_weights: bool = False
     needs_proof: bool = False
     recompiles: bool = False
@@ -344,6 +352,12 @@ def _quantization(name: str, role: Role = "code", *, stage: Stage = "loading", *
     return Field(name, stage, role, recompiles=True, failure_kind="quantization", **settings)
 
 
+def _training(name: str, role: Role = "code", **settings: Any) -> Field:
+    """A row for a choice of how the backward pass is run."""
+    usual: dict[str, Any] = {"always_drawn": True, "requires": _BACKWARD, "draw_weight": 2}
+    return Field(name, None, role, in_backward=True, own_path=False, **(usual | settings))
+
+
 def _distribution(name: str, stage: Stage | None, role: Role, **settings: Any) -> Field:
     """A row for a choice of how values are generated."""
     return Field(name, stage, role, always_drawn=True, own_path=False, **settings)
@@ -361,6 +375,7 @@ _HAS_HASH_LAYERS = Condition(
     lambda family, routing: family and FAMILIES[family].token_table and routing in ("router", "logits"),
 )
 _SILU = Condition("silu", lambda activation: activation == "silu")
+_BACKWARD = Condition("backward", lambda backward: backward)
 
 # One row for each field of `Case`, in the same order. `moehunt.cases.fields` has the queries.
 FIELD_TABLE = (
@@ -478,4 +493,10 @@ FIELD_TABLE = (
         needs_proof=True,
         failure_kind="routing",
     ),
+    # The backward pass
+    _training("backward", requires=None),
+    _training("grad_layout", failure_kind="layout"),
+    _training("grad_values", "magnitude", draw_weight=1),
+    _training("grad_frozen", recompiles=True),
+    _training("grad_schedule", draw_weight=3),
 )

@@ -39,6 +39,8 @@ NEEDS_PROOF = frozenset(names_where(lambda field: field.needs_proof))
 PASSED = names_where(lambda field: field.passed)
 # Options that stay at their default for a checkpoint loader unless its `supports` asks for them.
 LOADER_OPT_IN = names_where(lambda field: field.loader_opt_in)
+# `backward`, and the options of a backward pass.
+TRAINING = names_where(lambda field: field.in_backward)
 
 
 def drawn_for(parameters: Collection[str]) -> tuple[str, ...]:

@@ -23,10 +23,17 @@ class OpSpec:
     knobs: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     grouped: str | None = None  # the size that is a multiple of `QUANT_GROUP`
     claims: tuple[str, ...] | None = None  # those that can be tested on it; None: all
+    gradients: tuple[str, ...] = ()  # the parameters that have one
 
     @property
     def is_layer(self) -> bool:
         return self.fields is None
+
+    @property
+    def freezable(self) -> tuple[str | None, ...]:
+        """The values of `Case.grad_frozen` that leave some of its gradients, but not all."""
+        own = set(self.gradients)
+        return None, *(each for each, names in FROZEN.items() if own & set(names) and own - set(names))
 
 
 QUANT_GROUP = "quant_group_size"
@@ -35,6 +42,16 @@ _QUANT_GROUPS = (16, 32, 64, 128)
 _LOADS = {"logit_values": ("normal", "skewed", "last_win")}
 _IDS = ("topk_ids_dtype", "empty_slots", "repeated_ids", "logit_values")
 _ROW_CLAIMS = ("independent_tokens", "token_order", "cuda_graph", "compile", "bounded_compiles")
+_WEIGHTS = ("w1", "w2", "w1_bias", "w2_bias", "shared_w1", "shared_w2", "shared_gate")
+# The parameters that get no gradient, for each value of `Case.grad_frozen`.
+FROZEN: dict[str | None, tuple[str, ...]] = {
+    None: (),
+    "weights": (*_WEIGHTS, "w", "bias"),
+    "w1": ("w1",),
+    "w2": ("w2",),
+    "inputs": ("hidden_states", "x", "expert_outputs"),
+    "routing": ("router_logits", "topk_weights"),
+}
 
 # A function's op is the first one here whose required parameters it names.
 OPS = {
@@ -42,6 +59,7 @@ OPS = {
         required=("hidden_states", "w1", "w2"),
         sizes=("tokens", "experts", "top_k", "hidden", "intermediate"),
         dtype="dtype",
+        gradients=("hidden_states", *_WEIGHTS, "router_logits", "topk_weights"),
     ),
     "router": OpSpec(
         required=("router_logits", "top_k"),
@@ -60,6 +78,7 @@ OPS = {
             "row_padding",
             "claim",
         ),
+        gradients=("router_logits",),
     ),
     "align": OpSpec(
         required=("topk_ids", "num_experts", "block_size"),
@@ -75,8 +94,10 @@ OPS = {
         sizes=("tokens", "experts", "top_k", "hidden"),
         dtype="dtype",
         fields=(*_IDS, "hidden_values", "row_padding"),
-        drawn=_LOADS,
+        # A checkpoint around it alone would fail a valid order that varies from call to call.
+        drawn=_LOADS | {"grad_schedule": (None, "two_forwards", "accumulation")},
         claims=(),
+        gradients=("hidden_states",),
     ),
     "grouped_gemm": OpSpec(
         required=("x", "w", "group_sizes"),
@@ -109,6 +130,7 @@ OPS = {
         as_layer={"bias": "w1_bias", "w_scale": "w1_scale", "w_zp": "w1_zp"},
         drawn=_LOADS | {"weight_values": ("normal", "uneven", "small")},
         claims=("weight_updates",),
+        gradients=("x", "w", "bias"),
     ),
     "activation": OpSpec(
         required=("gate_up",),
@@ -126,6 +148,7 @@ OPS = {
         optional=(QUANT_GROUP,),
         knobs={QUANT_GROUP: (None, *_QUANT_GROUPS)},
         grouped="intermediate",
+        gradients=("gate_up",),
         claims=_ROW_CLAIMS,
     ),
     "quantize": OpSpec(
@@ -146,6 +169,7 @@ OPS = {
         needs={"expert_map": ("topk_ids",)},
         drawn=_LOADS,
         claims=_ROW_CLAIMS,
+        gradients=("expert_outputs", "topk_weights"),
     ),
 }
 

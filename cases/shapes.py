@@ -104,7 +104,10 @@ LARGE_SIZES = {
 
 
 def peak_bytes(case: Case) -> int:
-    """Roughly the memory that judging `case` takes: three copies of the weights, and the activations."""
+    """Roughly the memory that judging `case` takes: three copies of the weights, and the activations.
+
+    With a backward pass, the judge holds the gradients of several calls too.
+    """
     shared = case.shared_experts * (case.shared_intermediate or case.intermediate)
     weights = 3 * case.experts * case.hidden * case.intermediate
     weights += 3 * (case.experts * (case.latent or 0) * case.intermediate + case.hidden * shared)
@@ -112,4 +115,4 @@ def peak_bytes(case: Case) -> int:
     activations = case.tokens * (
         6 * case.hidden + case.top_k * per_slot + 3 * shared + case.experts + case.row_padding
     )
-    return (3 * weights + activations) * (4 if case.dtype == "fp32" else 2)
+    return (3 * weights + activations) * (4 if case.dtype == "fp32" else 2) * (3 if case.backward else 1)

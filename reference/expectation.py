@@ -30,48 +30,48 @@ class Expectation:
         ids: Tensor | None = None,
     ) -> None:
         self.problem = problem
-        self._budget = Budget(problem, conventions, decoder)
+        self.budget = Budget(problem, conventions, decoder)
         given = (problem.topk_weights, problem.router_logits, problem.hidden_states)
-        self._precision = FLOATS[dtype_of(next(each for each in given if each is not None))]
-        self._router: RouterBudget | None = None
+        self.precision = FLOATS[dtype_of(next(each for each in given if each is not None))]
+        self.router: RouterBudget | None = None
         if problem.topk_ids is None:
-            logits, layer = router_logits(problem, self._budget), problem.layer
-            self._router = RouterBudget(logits, layer.spec.routing, layer.selection_bias, self._precision)
+            logits, layer = router_logits(problem, self.budget), problem.layer
+            self.router = RouterBudget(logits, layer.spec.routing, layer.selection_bias, self.precision)
             ids = table_ids(problem) if ids is None else ids
-            self.ids: Tensor = self._router.ids() if ids is None else ids
+            self.ids: Tensor = self.router.ids() if ids is None else ids
         else:
             self.ids = problem.topk_ids.long() if ids is None else ids
 
     @cached_property
     def output(self) -> Estimate:
-        output = forward(self.problem, self.ids, self._weights(), self._budget)
-        if self._router is None:
+        output = forward(self.problem, self.ids, self.weights(), self.budget)
+        if self.router is None:
             return output
         # It adds 0, or NaN where the logits may overflow.
-        return output.add_error(bound=self._router.logits.allowed.amax(1, keepdim=True) * 0)
+        return output.add_error(bound=self.router.logits.allowed.amax(1, keepdim=True) * 0)
 
     @cached_property
     def ties(self) -> Ties | None:
-        if self._router is None or self.problem.input_ids is not None:
+        if self.router is None or self.problem.input_ids is not None:
             return None
-        return Ties(self._router, self.ids)
+        return Ties(self.router, self.ids)
 
     def rerouted(self, tokens: Tensor, ids: Tensor) -> "Expectation":
         """Of these tokens, repeats allowed, each under a routing of its own."""
-        return Expectation(self.problem.of_tokens(tokens), self._budget.conventions, self._budget.decode, ids)
+        return Expectation(self.problem.of_tokens(tokens), self.budget.conventions, self.budget.decode, ids)
 
-    def _weights(self) -> Estimate:
+    def weights(self) -> Estimate:
         """With the scaling factor; 0 in empty and non-local slots."""
         problem, spec = self.problem, self.problem.layer.spec.routing
-        if self._router is None:
+        if self.router is None:
             assert problem.topk_weights is not None
             weights = Estimate.exactly(problem.topk_weights)
         else:
-            weights = self._router.weights(self.ids)
+            weights = self.router.weights(self.ids)
             if problem.layer.expert_scale is not None:
                 factors = Estimate.exactly(problem.layer.expert_scale.to(weights.value)[self.ids])
-                weights = (weights * factors).rounded(self._precision, True)
-        weights = scaled(weights, spec.scale, self._budget.dtype, self._precision)
+                weights = (weights * factors).rounded(self.precision, True)
+        weights = scaled(weights, spec.scale, self.budget.dtype, self.precision)
         local = is_local(self.ids, problem.expert_map)
         # An unused slot's weight may still count in a per-tensor scale of the weighted input.
         unused = weights.max_magnitude.nan_to_num(0) * spec.weight_on_input

@@ -77,7 +77,7 @@ def router_logits(problem: Problem, a: Arithmetic[N]) -> N:
     if layer.router_input_scale is not None:
         rms = (x.square().mean(1, keepdim=True) + (layer.spec.router_norm_eps or 0)).sqrt()
         inputs = a.normed(x / rms * layer.router_input_scale.to(x) / layer.spec.hidden**0.5)
-    return a.linear(inputs, GroupedWeights.single("router", _dense(layer.router, layer.router_bias), len(x)))
+    return a.linear(inputs, GroupedWeights.single("router", dense(layer.router, layer.router_bias), len(x)))
 
 
 def table_ids(problem: Problem) -> Tensor | None:
@@ -110,7 +110,7 @@ def forward(problem: Problem, ids: Tensor, weights: N, a: Arithmetic[N]) -> N:
         if layer.shared_gate is not None:
             shared = a.gated(
                 shared,
-                a.linear(x, GroupedWeights.single("shared_gate", _dense(layer.shared_gate[None]), tokens)),
+                a.linear(x, GroupedWeights.single("shared_gate", dense(layer.shared_gate[None]), tokens)),
             )
         out = a.added(out, shared)
     return a.output(out)
@@ -188,6 +188,6 @@ def _slice_of(rank: int, size: int, h: Tensor) -> Tensor:
     return torch.where(torch.arange(h.shape[1], device=h.device) * size // h.shape[1] == rank, h, 0)
 
 
-def _dense(weight: Tensor, bias: Tensor | None = None) -> Projection:
+def dense(weight: Tensor, bias: Tensor | None = None) -> Projection:
     parts = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     return Projection("router", weight.shape[0], weight.shape[1], DENSE, parts)

@@ -15,7 +15,7 @@ from moehunt.cases.checkpoints.families import FAMILIES
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import FIELDS, flatten, names_where
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS, UNQUANTIZED
-from moehunt.cases.ops import OPS, QUANT_GROUP
+from moehunt.cases.ops import OPS, QUANT_GROUP, with_article
 from moehunt.cases.spec import is_gated
 
 MAX_ELEMENTS = 2**35  # in the weights, or in one activation buffer: three times DeepSeek-V3's layer
@@ -268,7 +268,35 @@ def _claim_rules() -> Iterator[Rule]:
     )
 
 
-RULES = (*_format_rules(), *_checkpoint_rules(), *_routing_rules(), *_expert_rules(), *_claim_rules())
+def _backward_rules() -> Iterator[Rule]:
+    """A quantizer has no gradient that kernels agree on. The others are not judged with gradients."""
+    yield from only_where(
+        ["input_quant", "damage", "tp_size"], "a forward pass alone", lambda backward: not backward
+    )
+    yield rule(
+        "a checkpoint's backward pass is judged on one rank",
+        lambda backward, family, ep_size: not (backward and family) or ep_size == 1,
+    )
+    yield rule(
+        "the only claim that is tested on gradients is weight_updates",
+        lambda backward, claim: not backward or claim in (None, "weight_updates"),
+    )
+    yield rule(
+        "quantized weights and a checkpoint's are frozen already, so the rest is not",
+        lambda grad_frozen, format, family: (
+            grad_frozen in (None, "weights") or (format == UNQUANTIZED and not family)
+        ),
+    )
+
+
+RULES = (
+    *_format_rules(),
+    *_checkpoint_rules(),
+    *_routing_rules(),
+    *_expert_rules(),
+    *_claim_rules(),
+    *_backward_rules(),
+)
 
 
 @cache
@@ -284,6 +312,22 @@ def rules_of(op: str) -> tuple[Rule, ...]:
                 lambda case: case[width] % (case.get(QUANT_GROUP) or 1) == 0,
             )
         )
+        rules.append(
+            Rule(
+                "quantized results have no gradient",
+                ("backward", QUANT_GROUP),
+                lambda case: not (case["backward"] and case.get(QUANT_GROUP)),
+            )
+        )
+    rules.append(
+        Rule(
+            f"{with_article(op)} has these gradients: {', '.join(spec.gradients) or 'none'}",
+            ("backward", "grad_frozen"),
+            lambda case: (
+                not case["backward"] or bool(spec.gradients and case["grad_frozen"] in spec.freezable)
+            ),
+        )
+    )
     return tuple(rules)
 
 
@@ -326,7 +370,7 @@ def validate(case: Case) -> Case:
             raise InvalidInput(f"not a valid case: among its knobs, {error}") from error
     for each in rules_of(case.op):
         if not each.holds(values):
-            shown = ", ".join(f"{name}={values[name]}" for name in each.fields)
+            shown = ", ".join(f"{name}={values.get(name)}" for name in each.fields)
             raise InvalidInput(f"not a valid case: {each.message} ({shown})")
     check_sizes(case)
     return case

@@ -6,7 +6,7 @@ from typing import Any
 
 from moehunt.cases.case import DEFAULTS, SIZES
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import LOADER_OPT_IN, OPTIONS, PASSED, drawn_for
+from moehunt.cases.fields import LOADER_OPT_IN, OPTIONS, PASSED, TRAINING, drawn_for
 from moehunt.cases.formats.table import FORMATS, UNQUANTIZED
 from moehunt.cases.ops import OPS, with_article
 from moehunt.cases.search.constraints import Rule, for_layers, rule
@@ -132,6 +132,8 @@ def as_layer(op: str, named: Collection[str]) -> list[str]:
 
 def has_field(op: str, name: str) -> bool:
     spec = OPS[op]
+    if name in TRAINING:
+        return bool(spec.gradients)
     return spec.fields is None or name in (*spec.sizes, spec.dtype, *spec.fields)
 
 
@@ -158,6 +160,7 @@ def function_limits(op: str, named: Collection[str], optional: Collection[str]) 
     limits: Limits = {name: (default,) for name, default in DEFAULTS.items() if name not in free}
     limits |= {name: (1,) for name in SIZES if name not in spec.sizes} | dict(spec.drawn)
     limits |= {name: values if name in named else (None,) for name, values in spec.knobs.items()}
+    limits["grad_frozen"] = spec.freezable
     if spec.is_layer:
         limits["routing"] = routings(named)
     if "scoring_func" in named:
@@ -276,7 +279,8 @@ def _tensor_rules(named: Collection[str]) -> Iterator[Rule]:
 def loader_limits(named: Collection[str]) -> Limits:
     """A loader gets the core families and the usual formats, and the rest only if its `supports` asks."""
     unnamed = [name for name in ("tp_size", "ep_size") if name not in named]
-    fixed = {name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, "expert_map", "group_score", *unnamed)}
+    unused = ("expert_map", "group_score", "grad_frozen")
+    fixed = {name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, *unused, *unnamed)}
     formats = tuple(name for name, row in FORMATS.items() if not row.loader_opt_in)
     return fixed | {"family": OPTIONS["family"][1:], "format": formats, "routing": ("router",)}
 

@@ -202,9 +202,11 @@ def estimated_seconds(case: Case, device: Device) -> float:
     used_experts = min(case.experts, slots)
     reference = 7e-7 * activations + matrix * (5e-9 * rows + 1e-7 * case.experts + 3e-7 * used_experts)
     reference = reference * (3 if case.weight_bits else 1) + 3e-7 * case.tokens * case.experts
+    passes = 4 if case.backward else 1  # it has three times the GEMMs, and may run twice
+    reference *= passes
     if device == "interpreter":
         kernels = rows * (1e-4 + 1.5e-7 * matrix) + used_experts * (1e-2 + 1.5e-6 * matrix)
-        return reference + kernels * math.sqrt(case.tp_size) * (2 if case.weight_bits else 1)
+        return reference + passes * kernels * math.sqrt(case.tp_size) * (2 if case.weight_bits else 1)
     return reference / _GPU_SPEEDUP if device == "gpu" else reference
 
 

@@ -7,7 +7,7 @@ from itertools import count, islice
 from typing import Any
 
 from moehunt.cases.case import DEFAULTS, MAX_TOKENS, MAX_WIDTH, SIZES, Case
-from moehunt.cases.fields import OPTIONS, Values, flatten, unflatten
+from moehunt.cases.fields import OPTIONS, TRAINING, Values, flatten, unflatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.ops import OPS, QUANT_GROUP, with_article
 from moehunt.cases.search.constraints import Rule, rules_of
@@ -18,6 +18,7 @@ _MOST_SIZE_STEPS = 1024  # how far a size moves to satisfy a rule: 8 ranks of 12
 
 # Where two fields conflict, the earlier one keeps its value.
 _FIRST = (
+    "backward",
     "format",
     "family",
     "routing",
@@ -63,9 +64,17 @@ class Space:
             is not a field of `Case` is a knob, which the target gets as a parameter of its own.
         rules: Constraints of this target, beyond `constraints.RULES`.
         op: What the target computes.
+        training: Backward cases are drawn. Otherwise they are drawn only if the limits allow no others.
     """
 
-    def __init__(self, limits: Mapping[str, Limit], rules: Sequence[Rule] = (), op: str = "layer") -> None:
+    def __init__(
+        self,
+        limits: Mapping[str, Limit],
+        rules: Sequence[Rule] = (),
+        op: str = "layer",
+        *,
+        training: bool = False,
+    ) -> None:
         self.op, limits = op, {**OPS[op].knobs, **limits}
         self.limits: dict[str, Limit] = {**SIZE_RANGES, **limits}
         self.extra_rules = tuple(rules)
@@ -76,6 +85,9 @@ class Space:
         families = self.options["family"]
         self.options["family"] = tuple(each for each in families if each in OPTIONS["family"]) or families
         self.other_families = tuple(each for each in families if each not in self.options["family"])
+        self.training = training or not self.allows("backward", False)
+        if not self.training:
+            self.options |= {name: (DEFAULTS[name],) for name in TRAINING}
         self._rules = (*self.extra_rules, *rules_of(op))
         self._rules_of: dict[str, list[Rule]] = defaultdict(list)
         for rule in self._rules:
@@ -88,7 +100,10 @@ class Space:
             name: tuple(value for value in values if self.allows(name, value))
             for name, values in only.items()
         }
-        return Space(self.limits | kept, self.extra_rules, self.op) if all(kept.values()) else None
+        training = self.training or any(set(kept[name]) - {DEFAULTS[name]} for name in kept.keys() & TRAINING)
+        if not all(kept.values()):
+            return None
+        return Space(self.limits | kept, self.extra_rules, self.op, training=training)
 
     def allows(self, name: str, value: object) -> bool:
         """Whether the limits let field or knob `name` have `value`. The rules are not checked."""

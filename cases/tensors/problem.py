@@ -12,11 +12,11 @@ from moehunt.cases.spec import DType
 from moehunt.cases.tensors.stored_layer import Mlp, StoredLayer
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {short: getattr(torch, long) for short, long in TORCH_NAMES.items()}
-_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
 def dtype_of(tensor: Tensor) -> DType:
-    return _NAMES[tensor.dtype]
+    return DTYPE_NAMES[tensor.dtype]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,7 @@ def command(
     workers: args.Workers = None,
     device: args.Device = "auto",
     only: args.Only = None,
+    backward: args.Backward = False,
     cases: args.Cases = None,
     large: args.Large = False,
     model: args.Model = None,
@@ -83,4 +84,12 @@ def command(
         shard=parse_shard(shard),
     )
     limits = Limits(examples, parse_duration("--time", time))
-    return hunt(options, limits, seed=seed, only=only or (), saved=cases or (), large=large, model=layer)
+    return hunt(
+        options,
+        limits,
+        seed=seed,
+        only=args.narrowing(only, backward),
+        saved=cases or (),
+        large=large,
+        model=layer,
+    )

@@ -14,6 +14,7 @@ from moehunt.cases.fields import OPTIONS, parse_value
 from moehunt.cases.search.space import Space
 from moehunt.reports.records.run import Run, Shard
 
+BACKWARD = "backward=true"  # the --only filter that --backward stands for
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([hms]?)"
 

@@ -120,7 +120,16 @@ def upwards(folder: Path) -> Iterator[Path]:
 def hunt_only(command: str) -> Mapping[str, Any] | None:
     """The `OptionTypes` outside the command line, where the pytest plugin reads the table of `hunt`."""
     shared = {name: kind for name, kind in OPTIONS.items() if name != "target"}
-    own = {"large": bool, "model": str, "tp": int, "ep": int, "ray": str, "shard": str, "out": Path}
+    own = {
+        "backward": bool,
+        "large": bool,
+        "model": str,
+        "tp": int,
+        "ep": int,
+        "ray": str,
+        "shard": str,
+        "out": Path,
+    }
     return shared | own if command == "hunt" else None
 
 

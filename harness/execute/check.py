@@ -37,7 +37,7 @@ from moehunt.harness.judge.raised import Failed, Refused
 from moehunt.harness.judge.watch import Watcher
 from moehunt.harness.ops.layer.edits import with_options_of
 from moehunt.harness.ops.layer.op import LayerOp
-from moehunt.harness.ops.registry import generate_op
+from moehunt.harness.ops.registry import OP_CLASSES, with_backward
 from moehunt.harness.targets.target import PADDED_INPUTS, Bound, Checkpoint, Target
 from moehunt.kernels.interpreter.masked_loads import poisoning
 from moehunt.reference.arithmetic.emulation import Emulation
@@ -104,7 +104,9 @@ class CaseRunner:
         return job.script.path
 
     def op_for(self, job: CheckJob) -> Op:
-        return self._op(job).allowing(self.targets[job.function_index].signature.conventions_for(job.case))
+        signature = self.targets[job.function_index].signature
+        forward = self._op(job).allowing(signature.conventions_for(job.case))
+        return with_backward(forward, explicit=signature.takes_grad_output)
 
     def _op(self, job: CheckJob) -> Op:
         """With generated tensors, a real checkpoint's weights, or a captured call's tensors."""
@@ -116,7 +118,9 @@ class CaseRunner:
             )
         if job.case.weights_seed is not None and job.case.op == "layer" and not job.source:
             return LayerOp(job.case, generate(job.case, self._device, layer=self._kept.weights(job.case)))
-        return self._real_layer(job, job.source) if job.source else generate_op(job.case, self._device)
+        if job.source:
+            return self._real_layer(job, job.source)
+        return OP_CLASSES[job.case.op].generate(job.case, self._device)
 
     def _real_layer(self, job: CheckJob, source: Source) -> Op:
         case, folder = job.case, _locate(source.checkpoint, source.layer)
@@ -183,7 +187,7 @@ class CaseRunner:
 
     def _judge(self, job: CheckJob, padded: Sequence[str]) -> Verdict:
         op, target = self.op_for(job), self.targets[job.function_index]
-        atomics = target.signature.atomics
+        atomics = target.signature.has_atomics(job.case)
         if job.captured and job.captured.output:
             captured = _read_dump(job.captured.path).tensors["output"][_tokens(job.captured)]
             return _values(job, op, [{"output": captured}])

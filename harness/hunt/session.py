@@ -99,7 +99,8 @@ def hunt(
     if large:
         tasks = shard_of(engine.run.shard or WHOLE, list(large_tasks(engine, spaces, seed)), "large cases")
         return engine.execute(chain(engine.known_tasks(), tasks), limits)
-    shipped = (adapted(spaces, file) for file in shipped_cases())
+    passes = {space.training for space in spaces if space}
+    shipped = (adapted(spaces, file) for file in shipped_cases() if file.case.backward in passes)
     return explore(
         engine,
         spaces,
@@ -174,7 +175,8 @@ def device_of(engine: Engine) -> Device:
 
 def _probes(engine: Engine, spaces: Sequence[Space | None], *, every_path: bool) -> Iterator[Task]:
     """The engine's probes, without the long batches that are not pinned and too slow for the device."""
-    for task in engine.probes(spaces, every_path=every_path):
+    forward = [None if space and not space.allows("backward", False) else space for space in spaces]
+    for task in engine.probes(forward, every_path=every_path):
         if (
             task.pinned
             or "tokens" not in production_sizes(task.case)

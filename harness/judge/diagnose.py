@@ -15,6 +15,7 @@ from moehunt.reports.records.findings import Failure
 
 def diagnosed(failure: Failure, op: Op, outputs: Sequence[Outputs], suspect: str = "") -> Failure:
     """The failure, named after the first mistake under which the outputs pass. `suspect` is tried first."""
+    op = op.at_fault(failure)
     mistakes = () if failure.check == "finite" else op.mistakes()
     for mistake in sorted(mistakes, key=lambda each: each.code != suspect):
         match = mistake.op.compare(outputs)

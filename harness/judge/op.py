@@ -12,6 +12,7 @@ from torch import Tensor
 from moehunt.cases.case import Case
 from moehunt.harness.jobs import FEWEST_ROUNDING_TOKENS, SECOND_CALL, RoundingQuery
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
+from moehunt.harness.targets.autograd import Training
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Failure
@@ -105,6 +106,11 @@ class Op(ABC):
         """
         return None
 
+    @property
+    def training(self) -> Training | None:
+        """How to run the backward pass, if the op has one."""
+        return None
+
     @classmethod
     @abstractmethod
     def generate(cls, case: Case, device: str) -> Self:
@@ -156,6 +162,10 @@ class Op(ABC):
     def checkpoint(self) -> AbstractContextManager[Checkpoint]:
         """The weights as files, for a loader."""
         raise NotImplementedError(f"{self.case.op} has no checkpoint")
+
+    def at_fault(self, failure: Failure) -> "Op":
+        """The op whose mistakes can explain the failure, if this one has several parts."""
+        return self
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """The failure with whatever else this op can tell of it, after the mistakes have been tried."""

@@ -24,7 +24,13 @@ class WrongOutput(Exception):
 
 
 def by_name(result: Any, names: Sequence[str]) -> Outputs:
-    """A call returns its only output as it is, and several as a tuple."""
+    """A call returns its only output as it is, and several as a tuple. Gradients come by name."""
+    if any(name.endswith(".grad") for name in names):
+        if not isinstance(result, dict):
+            raise WrongOutput("type", f"it returned {type(result).__name__}, not a dict of gradients")
+        for name in (name for name in names if not isinstance(result.get(name), Tensor)):
+            raise WrongOutput("type", f"{name} is {type(result.get(name)).__name__}, not a tensor")
+        return {name: result[name] for name in names}
     several = len(names) > 1
     tensors = list(result) if several and isinstance(result, tuple | list) else [result]
     if len(tensors) != len(names) or not all(isinstance(each, Tensor) for each in tensors):
@@ -38,7 +44,7 @@ def checked_outputs(result: Any, specs: Mapping[str, OutputSpec]) -> Outputs:
     """Copies of a call's results. Raises `WrongOutput` unless each has its shape, dtype and device."""
     outputs = by_name(result, list(specs))
     for name, spec in specs.items():
-        tensor, subject = outputs[name], "the output" if len(specs) == 1 else name
+        tensor, subject = outputs[name], "the output" if name == "output" else name
         free = dict(enumerate(tensor.shape))
         shape = [free.get(axis, "n") if size is None else size for axis, size in enumerate(spec.shape)]
         aspects: dict[str, tuple[object, Sequence[object]]] = {

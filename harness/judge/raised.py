@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from moehunt.kernels.interpreter import OutOfBounds
-from moehunt.reports.records.findings import Check, Failure
+from moehunt.reports.records.findings import BACKWARD_STAGE, Check, Failure
 from moehunt.reports.records.migration import file_name_of_v1
 from moehunt.reports.records.run import NOT_RUN
 
@@ -77,7 +77,7 @@ def failure_of(error: BaseException, stage: str) -> Failure:
     return Failure(
         check=check,
         kind=kind,
-        stage=stage,
+        stage=BACKWARD_STAGE if any(each.name == "_engine_run_backward" for each in frames) else stage,
         summary=f"{name}: {message}" if message else name,
         evidence=f"{frame.filename}:{frame.lineno} in {frame.name}: {line}",
         # A GPU reports a bad address at some later call, so its line says nothing.

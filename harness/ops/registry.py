@@ -2,6 +2,7 @@
 
 from moehunt.cases.case import Case
 from moehunt.harness.judge.op import Op
+from moehunt.harness.ops.backward.op import BackwardOp
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.ops.router import RouterOp
 from moehunt.harness.ops.stages.activation import ActivationOp
@@ -25,4 +26,9 @@ OP_CLASSES: dict[str, type[Op]] = {
 
 def generate_op(case: Case, device: str) -> Op:
     """The case's op, with its generated inputs, for a target on `device`."""
-    return OP_CLASSES[case.op].generate(case, device)
+    return with_backward(OP_CLASSES[case.op].generate(case, device))
+
+
+def with_backward(forward: Op, *, explicit: bool = False) -> Op:
+    """The op with its backward pass, if its case has one. `explicit` is as for `BackwardOp`."""
+    return BackwardOp(forward, explicit=explicit) if forward.case.backward else forward

@@ -46,7 +46,7 @@ class Router:
 def sorted_by_expert(outputs: Outputs) -> Outputs:
     """A token's experts may come in any order."""
     ids, order = outputs["topk_ids"].sort(dim=1, stable=True)
-    return {"topk_weights": outputs["topk_weights"].gather(1, order), "topk_ids": ids}
+    return outputs | {"topk_weights": outputs["topk_weights"].gather(1, order), "topk_ids": ids}
 
 
 class RouterOp(Op):
@@ -108,20 +108,24 @@ class RouterOp(Op):
             "topk_ids": OutputSpec(shape, (torch.int32, torch.int64), device),
         }
 
+    @property
+    def logits(self) -> Tensor:
+        return self._router.logits
+
     @cached_property
-    def _budget(self) -> RouterBudget:
+    def budget(self) -> RouterBudget:
         router = self._router
         return RouterBudget(
             Estimate.exactly(router.logits), router.spec, router.bias, FLOATS[router.precision]
         )
 
     @cached_property
-    def _ties(self) -> Ties:
-        return Ties(self._budget, self._budget.ids())
+    def ties(self) -> Ties:
+        return Ties(self.budget, self.budget.ids())
 
     def reference(self) -> Outputs:
-        ids = self._budget.ids()
-        return {"topk_weights": self._budget.output(ids).value, "topk_ids": ids}
+        ids = self.budget.ids()
+        return {"topk_weights": self.budget.output(ids).value, "topk_ids": ids}
 
     def compare(self, outputs: Sequence[Outputs]) -> Comparison:
         if not self.case.tokens:
@@ -148,7 +152,7 @@ class RouterOp(Op):
 
     def _wrong_experts(self, ids: Tensor) -> Failure | None:
         """`ids` is sorted within each token."""
-        right, experts = self._budget.ids(), self.case.experts
+        right, experts = self.budget.ids(), self.case.experts
         if (wrong := ((ids < 0) | (ids >= experts)).any(1)).any():
             summary = "an expert id is out of range"
         elif (wrong := (ids.diff(dim=1) == 0).any(1)).any():
@@ -156,7 +160,7 @@ class RouterOp(Op):
         elif self._router.chosen is not None:
             wrong, summary = (ids != self._router.chosen[0].sort(1).values).any(1), "other experts are chosen"
         else:
-            wrong, summary = ~self._ties.admits(ids), "the chosen experts are not the top k"
+            wrong, summary = ~self.ties.admits(ids), "the chosen experts are not the top k"
         if not wrong.any():
             return None
         token = int(wrong.nonzero()[0])
@@ -182,8 +186,8 @@ class RouterOp(Op):
             error = _DIAGNOSIS_ROUNDINGS * FLOATS[router.precision].unit * size
             yield Estimate.between(value - error, value, value + error)
             return
-        for order in self._ties.pick_orders(ids):
-            weights = self._budget.output(ids.gather(1, order))
+        for order in self.ties.pick_orders(ids):
+            weights = self.budget.output(ids.gather(1, order))
             yield weights.moved(partial(torch.gather, dim=1, index=order.argsort(1)))
 
     def mistakes(self, ignoring: Collection[str] | None = None) -> Iterator[Mistake]:
@@ -238,12 +242,12 @@ class RouterOp(Op):
 
     def accepted_rows(self) -> AcceptedRows:
         """An entry for each valid choice of experts. A token with too many must only be finite."""
-        exact, contested = self._budget.ids(), self._ties.contested.nonzero()[:, 0].tolist()
-        tied = {token: self._ties.of(token) for token in contested}
+        exact, contested = self.budget.ids(), self.ties.contested.nonzero()[:, 0].tolist()
+        tied = {token: self.ties.of(token) for token in contested}
         others = [(token, ids) for token, routings in tied.items() for ids in routings.ids]
         rows = exact.new_tensor([*range(len(exact)), *(token for token, _ in others)])
         ids = torch.cat([exact, exact.new_tensor([each for _, each in others]).view(-1, exact.shape[1])])
-        weights = self._with(replace(self._router, logits=self._router.logits[rows]))._budget.output(ids)
+        weights = self._with(replace(self._router, logits=self._router.logits[rows])).budget.output(ids)
         slack = torch.zeros_like(weights.value)
         slack[[token for token, routings in tied.items() if not routings.complete]] = torch.inf
         allowed = self.canonical({"topk_weights": weights.allowed + slack, "topk_ids": ids})

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from moehunt.cases.case import DEFAULTS, SIZES, Case
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
+from moehunt.cases.fields import FIELDS, OPTIONS, TRAINING, parse_value
 from moehunt.cases.ops import OPS, with_article
 from moehunt.cases.search import parameters
 from moehunt.cases.search.constraints import check_knob, rule
@@ -31,6 +31,7 @@ _SWITCHES = (
 _GPU_CLAIMS = ("cuda_graph",)
 _TORCH_CLAIMS = ("cuda_graph", "compile", "bounded_compiles")
 _CLAIMS_ON_WEIGHTS = ("weight_updates", "expert_order")  # they pass other weights to the same layer
+GRAD_OUTPUT = "grad_output"
 _DAMAGE_CLAIM = "refuses_damage"
 _FLOAT_DTYPES = ("dtype", "logits_dtype", "topk_weights_dtype", "out_dtype")
 
@@ -52,6 +53,7 @@ class Signature:
     arrays: ArrayLibrary | None = None  # it takes and returns these in place of tensors
     overwrites: str | None = None  # the input that it may overwrite
     ties: tuple[tuple[str, str], ...] = ()  # pairs of case fields that are equal
+    backward_atomics: bool = False  # as `atomics`, in its backward pass alone
     # Those that it may follow, each with the values that case fields must have for that.
     conventions: dict[str, dict[str, tuple[Any, ...]]] = field(default_factory=dict)
 
@@ -61,6 +63,13 @@ class Signature:
             for name, where in self.conventions.items()
             if all(getattr(case, key) in values for key, values in where.items())
         )
+
+    def has_atomics(self, case: Case) -> bool:
+        return self.atomics or (self.backward_atomics and case.backward)
+
+    @property
+    def takes_grad_output(self) -> bool:
+        return GRAD_OUTPUT in self.parameters
 
     @property
     def is_wrapped(self) -> bool:
@@ -73,7 +82,16 @@ class Signature:
     def space(self) -> Space:
         rules = parameters.loader_rules if self.is_loader else partial(parameters.function_rules, op=self.op)
         ties = (rule(f"{name} is the same as {other}", eq, name, other) for name, other in self.ties)
-        return Space(self.limits, [*rules(self.parameters), *ties], self.op)
+        limits, own = dict(self.limits), [*rules(self.parameters), *ties]
+        for name in TRAINING[1:]:  # what `supports` asks of a backward pass does not rule out a forward one
+            if isinstance(values := limits.get(name), tuple) and DEFAULTS[name] not in values:
+                limits[name] = DEFAULTS[name], *values
+                own.append(rule(f"its backward pass needs {name}", _is_set, name, "backward"))
+        return Space(limits, own, self.op)
+
+
+def _is_set(value: object, backward: bool) -> bool:
+    return not backward or value not in (None, "normal")
 
 
 def read_signature(
@@ -94,10 +112,14 @@ def read_signature(
     declared = _declared(function, layer)
     is_loader = any(each.name == "checkpoint" for each in declared)
     unfilled = [each.name for each in declared if each.default is each.empty and each.name not in knobs]
+    # With a default it stays at that, as it did before it had a meaning, unless `supports` asks.
+    is_asked = supports.get("backward") is True and any(each.name == GRAD_OUTPUT for each in declared)
+    explicit = [GRAD_OUTPUT] if not is_loader and (GRAD_OUTPUT in unfilled or is_asked) else []
+    unfilled = [name for name in unfilled if name not in explicit]
     op = parameters.op_of([each.name for each in declared], unfilled, supports.get("op"))
     if taken := knobs.keys() & set(parameters.parameters_of(op)):
         raise InvalidInput(f"the knob {min(taken)} has a name that moehunt uses")
-    known = (*(LOADER_PARAMETERS if is_loader else parameters.parameters_of(op)), *knobs)
+    known = (*(LOADER_PARAMETERS if is_loader else parameters.parameters_of(op)), *knobs, *explicit)
     named = tuple(each.name for each in declared if each.name in known)
     if unnamed := knobs.keys() - set(named):
         raise InvalidInput(f"supports has the knob {min(unnamed)}, but no parameter has that name")
@@ -106,6 +128,10 @@ def read_signature(
     limits: dict[str, Limit] = dict(
         parameters.loader_limits(named) if is_loader else parameters.function_limits(op, named, optional)
     )
+    if explicit:
+        limits |= _explicit_limits(op, supports)
+    elif supports.get("arrays"):  # autograd does not follow them
+        limits["backward"] = (False,)
     for name, wanted in supports.items():
         if name in _SWITCHES:
             continue
@@ -144,7 +170,7 @@ def read_signature(
         getattr(inner, "__name__", type(inner).__name__),
         named,
         limits,
-        bool(supports.get("atomics")),
+        bool(supports.get("atomics")) and supports["atomics"] != "backward",
         op,
         zero_masked_loads=bool(supports.get("zero_masked_loads")),
         ignored=tuple(name for name in optional if name not in named),
@@ -152,8 +178,18 @@ def read_signature(
         arrays=arrays,
         overwrites=OPS[op].required[0] if supports.get("inplace") else None,
         ties=tuple(ties),
+        backward_atomics=supports.get("atomics") == "backward",
         conventions=_conventions(supports.get("conventions", ()), op),
     )
+
+
+def _explicit_limits(op: str, supports: Mapping[str, Any]) -> dict[str, Limit]:
+    """For a function that computes the gradients itself, so that autograd has no part in the call."""
+    if not OPS[op].gradients:
+        raise InvalidInput(f"it names {GRAD_OUTPUT}, but {with_article(op)} has no gradients")
+    if "grad_schedule" in supports or supports.get("backward", True) is not True:
+        raise InvalidInput(f"it names {GRAD_OUTPUT}, so supports cannot set backward or grad_schedule")
+    return {"backward": (True,), "grad_frozen": (None,), "grad_schedule": (None,)}
 
 
 def _conventions(declared: object, op: str) -> dict[str, dict[str, tuple[Any, ...]]]:

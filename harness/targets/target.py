@@ -15,6 +15,7 @@ from torch import Tensor
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.tensors.problem import TORCH_DTYPES
+from moehunt.harness.targets.autograd import Training, explicit_gradients, trainable, with_gradients
 from moehunt.harness.targets.parameters import declared_by, declared_by_layer, is_builder, is_class
 from moehunt.harness.targets.signature import Signature, read_signature
 from moehunt.harness.targets.wrappers import as_arrays, in_place, on_arrays
@@ -39,6 +40,8 @@ class Inputs(Protocol):
     case: Case
     device: str
 
+    @property
+    def training(self) -> Training | None: ...
     def call_arguments(self) -> Arguments: ...
     def per_token(self) -> list[str]: ...
     def fixed_arguments(self, names: Collection[str]) -> Arguments: ...
@@ -103,13 +106,19 @@ class Target(ABC):
         positional = [named.pop(each.name, each.default) for each in callee.positional]
         return function(*positional, **named)
 
-    def _rank(self, function: Callable[..., Any], callee: Callee, case: Case) -> Call:
-        return self._on_tensors(lambda given: self._call(function, callee, case, as_passed(case, given)))
+    def _rank(self, function: Callable[..., Any], callee: Callee, inputs: Inputs) -> Call:
+        case = inputs.case
+        return self._on_tensors(
+            lambda given: self._call(function, callee, case, as_passed(case, given)), inputs.training
+        )
 
-    def _on_tensors(self, call: Call) -> Call:
-        """`call`, taking tensors and leaving them unchanged, whatever its `supports` says."""
+    def _on_tensors(self, call: Call, training: Training | None) -> Call:
+        """`call`, taking tensors and leaving them unchanged, and with its backward pass if `training`."""
         call = on_arrays(call, self.signature.arrays) if self.signature.arrays else call
-        return in_place(call, self.signature.overwrites) if self.signature.overwrites else call
+        call = in_place(call, self.signature.overwrites) if self.signature.overwrites else call
+        if training is None:
+            return call
+        return (explicit_gradients if self.signature.takes_grad_output else with_gradients)(call, training)
 
     def _knob(self, case: Case, name: str) -> Any:
         values = self.signature.limits[name]
@@ -132,7 +141,7 @@ class FunctionTarget(Target):
         case = inputs.case
         self._check_knobs(case)
         arguments = inputs.call_arguments() | inputs.fixed_arguments(self.signature.parameters)
-        yield Bound([self._rank(self.function, self.callee, case)], arguments)
+        yield Bound([self._rank(self.function, self.callee, inputs)], arguments)
 
 
 class BuilderTarget(Target):
@@ -170,9 +179,19 @@ class BuilderTarget(Target):
     @contextmanager
     def bind(self, inputs: Inputs, watch: Watch) -> Iterator[Bound]:
         self._check_knobs(inputs.case)
-        rank = self._rank(self.build(inputs, watch), self.layer_callee, inputs.case)
+        if inputs.training and not self.signature.takes_grad_output:
+            rank = self._on_tensors(partial(self._build_and_call, inputs.case), inputs.training)
+            yield Bound([rank], inputs.call_arguments() | inputs.fixed_arguments(self.signature.parameters))
+            return
+        rank = self._rank(self.build(inputs, watch), self.layer_callee, inputs)
         arguments = inputs.call_arguments() | inputs.fixed_arguments(self.layer_callee.names)
         yield Bound([rank], arguments)
+
+    def _build_and_call(self, case: Case, given: Arguments) -> Any:
+        """Each forward pass builds anew, so that autograd follows what that does to the weights."""
+        weights = self.named(case, given, self.callee)
+        layer = trainable(partial(self._call, self.function, self.callee, case), weights)
+        return self._call(layer, self.layer_callee, case, as_passed(case, given))
 
 
 class LoaderTarget(Target):
@@ -186,7 +205,8 @@ class LoaderTarget(Target):
             for arguments in self.load_arguments(inputs, checkpoint):
                 with watch("loading"):
                     layers.append(self._call(self.function, self.callee, inputs.case, arguments))
-            ranks = [self._on_tensors(partial(_call_layer, inputs.case, each)) for each in layers]
+            calls = (partial(_call_layer, inputs.case, each) for each in layers)
+            ranks = [self._on_tensors(each, inputs.training) for each in calls]
             yield Bound(ranks, inputs.call_arguments(), layers)
 
     def load_arguments(self, inputs: Inputs, checkpoint: Checkpoint) -> Iterator[Arguments]:

@@ -35,6 +35,8 @@ def as_tensors(result: Any, device: torch.device | str) -> Any:
     """A copy of each array in `result`, with its own dtype. Anything else stays as it is."""
     if isinstance(result, tuple | list):
         return tuple(as_tensors(each, device) for each in result)
+    if isinstance(result, dict):
+        return {name: as_tensors(each, device) for name, each in result.items()}
     if isinstance(result, Tensor) or not hasattr(result, "__array__"):
         return result
     array = numpy.array(result, order="C")  # it waits for JAX's result
@@ -58,6 +60,9 @@ def in_place(call: Callable[[dict[str, Any]], Any], name: str) -> Callable[[dict
     def wrapped(arguments: dict[str, Any]) -> Any:
         tensor = arguments[name]
         before = tensor.clone()
+        if torch.is_grad_enabled():  # autograd refuses to overwrite a leaf, and may save what the call wrote
+            result = call(arguments | {name: before})
+            return before if result is None else result
         result = call(arguments)
         result = _copied(tensor if result is None else result)
         tensor.copy_(before)

@@ -50,7 +50,7 @@ class GroupedGemm:
         steps, x = steps or Steps(), self.inputs()
         x = x if self.x_scale is None else steps("dequantized_inputs", x)
         result = x.new_zeros(len(x), self.w.shape[1])
-        for expert, rows in self._groups():
+        for expert, rows in self.groups():
             weight, zeros, scales = self._parts(expert)
             if scales is not None:
                 scales = steps("gemm_scales", scales) if self.x_scale is not None else scales
@@ -64,7 +64,7 @@ class GroupedGemm:
         """Allows for an fp32 accumulator, and for dequantizing, and storing the product, in `dtype`."""
         x, k = self.inputs(), self.x.shape[1]
         value, terms, dequantizing = (x.new_zeros(len(x), self.w.shape[1]) for _ in range(3))
-        for expert, rows in self._groups():
+        for expert, rows in self.groups():
             codes, zeros, scales = self._parts(expert)
             weight = codes if scales is None else (codes - zeros) * scales
             value[rows], terms[rows] = x[rows] @ weight.T, x[rows].square() @ weight.square().T
@@ -85,6 +85,14 @@ class GroupedGemm:
         result = result if bias is None else stored_in(result + bias, dtype)
         return result if out_dtype is dtype else stored_in(result, out_dtype)
 
+    def weight(self, expert: int, dtype: Float) -> Estimate:
+        """[N, K], with the error of dequantizing it to `dtype`."""
+        codes, zeros, scales = self._parts(expert)
+        if scales is None:
+            return Estimate.exactly(codes)
+        exact = (codes - zeros) * scales
+        return within(exact, (torch.stack(_dequantized(codes, zeros, scales, dtype)) - exact).abs().amax(0))
+
     def inputs(self) -> Tensor:
         """x, dequantized."""
         if self.x_scale is None:
@@ -97,7 +105,7 @@ class GroupedGemm:
         rows, columns = self.block_shape or (1, self.group_size or self.x.shape[1])
         return rows, columns
 
-    def _groups(self) -> Iterator[tuple[int, slice]]:
+    def groups(self) -> Iterator[tuple[int, slice]]:
         sizes = self.group_sizes.tolist()
         for expert, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
             if size:

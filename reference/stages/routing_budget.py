@@ -53,6 +53,10 @@ class RouterBudget:
     def ids(self) -> Tensor:
         return routing.choose(self.logits.value, self.routing, self._bias)
 
+    def scores(self) -> Interval:
+        """[T, E]."""
+        return self._scores.times(*self._normalizer)
+
     def weights(self, ids: Tensor) -> Estimate:
         """Of these experts, before the scaling factor."""
         low, high = self._chosen(ids)
@@ -98,7 +102,7 @@ class RouterBudget:
             return Interval(self.logits.value - self.logits.allowed, self.logits.value + self.logits.allowed)
         if self._bias is None:
             return self._scores
-        low, high = (each + self._bias for each in self._scores.times(*self._normalizer))
+        low, high = (each + self._bias for each in self.scores())
         return Interval(low - self._rank_error(low), high + self._rank_error(high))
 
     def group_ranks(self, ranks: Interval) -> Interval:
@@ -122,7 +126,8 @@ class RouterBudget:
         normalized = Interval(low / largest_sum, high / smallest_sum)
         return normalized.within(self._precision.unit + _sum_error(ids.shape[1])).rounded(self._precision)
 
-    def _sparsemixer(self, ids: Tensor) -> Interval:
+    def sparsemixer_odds(self, ids: Tensor) -> Interval:
+        """[T, k, E]: each other candidate's weight over the pick's. It is 0 for an expert that is none."""
         z, threshold = self.logits.value, 2 * self.routing.jitter
         error = self.logits.allowed + 4 * FP32.unit * z.abs()
         picked, own_error = z.gather(1, ids)[:, :, None], error.gather(1, ids)[:, :, None]
@@ -132,14 +137,19 @@ class RouterBudget:
         ) + gap * _SPARSEMIXER_ROUNDINGS * self._precision.unit
         others = ~torch.nn.functional.one_hot(ids, z.shape[1]).bool()
 
-        def weight(sign: int) -> Tensor:
+        def odds(sign: int) -> Tensor:
             candidates = routing.candidates(z, ids, threshold, sign * slack) & others
-            odds = (z[:, None, :] - picked + sign * (own_error + error[:, None, :])).exp()
-            return 1 / (1 + torch.where(candidates, odds, 0).sum(2))
+            return (
+                (z[:, None, :] - picked + sign * (own_error + error[:, None, :])).exp().where(candidates, 0)
+            )
 
+        return Interval(odds(-1), odds(1))
+
+    def _sparsemixer(self, ids: Tensor) -> Interval:
+        low, high = self.sparsemixer_odds(ids)
         return (
-            Interval(weight(1), weight(-1))
-            .within(FUNCTION_ERROR + _sum_error(z.shape[1]))
+            Interval(1 / (1 + high.sum(2)), 1 / (1 + low.sum(2)))
+            .within(FUNCTION_ERROR + _sum_error(low.shape[2]))
             .rounded(self._precision)
         )
 

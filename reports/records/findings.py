@@ -41,7 +41,7 @@ DIFFERENCES = ("refusal", "bits")  # these two are between OLD and NEW, and no b
 # The values of `Failure.kind` and `Failure.stage` that code tests for. They are stored, so they never change.
 CAST, CHANGED_ROUNDING = "cast", "changed rounding"
 WRONG_RESULT, NONDETERMINISM = "wrong result", "nondeterminism"
-LOADING_STAGE = "loading"
+LOADING_STAGE, BACKWARD_STAGE = "loading", "backward"
 
 _NAMED_BY_SITE = ("output", "inputs", "rounding", "contract", "claim", "damage")
 
@@ -80,6 +80,7 @@ class Failure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     relative_error: float | None = None  # error over expected value of that element, unless that is 0
     rounds: dict[str, str] | None = None  # the target's rounding, if that is the failure
     errors: ErrorMap | None = None  # from the enlarged case that was diagnosed, not the shrunk one
+    gradient: str = ""  # the parameter whose gradient is wrong, if the forward's outputs are right
 
     def __post_init__(self) -> None:
         for name in ("code", "summary", "evidence", "site", "mistake"):  # they quote the target

@@ -18,7 +18,7 @@ from moehunt.cases.search.constraints import validate
 from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.tensors.generate import generate
 
-SPACE = Space({})
+SPACE = Space({}, training=True)
 SCALARS = names_where(lambda field: field.passed and field.needs_proof)
 
 

@@ -126,7 +126,7 @@ def test_a_broken_router_is_named(edit, case, code, words):
 @pytest.mark.parametrize("values", ["tied", "near_tied", "normal"])
 def test_exactly_the_listed_routings_are_admitted(case, values):
     """The check in closed form, against the enumeration that the layer's judge uses."""
-    ties = RouterOp.generate(case.replace(logit_values=values, logits_dtype="bf16"), "cpu")._ties
+    ties = RouterOp.generate(case.replace(logit_values=values, logits_dtype="bf16"), "cpu").ties
     choices = list(combinations(range(case.experts), case.top_k))
     admitted = torch.stack([ties.admits(torch.tensor([each] * case.tokens)) for each in choices], 1)
     for token in range(case.tokens):

@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.models import find
+from moehunt.harness.config.options import BACKWARD
 
 _TARGET = "One that `moehunt targets` lists, or your own: file.py:name or package.module:name."
 MODEL = "a name such as kimi-k2, a config.json, or a folder or a hub id that has one."
@@ -28,6 +29,7 @@ Out = Annotated[Path | None, Option(help="The run's folder. [default: a new one 
 Only = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Only such cases, as in dtype=bf16,fp16.")
 ]
+Backward = Annotated[bool, Option("--backward", help="Run the backward pass too, and judge the gradients.")]
 Contract = Annotated[Path | None, Option(help="The pinned contract. [default: the target's .contract.json]")]
 Known = Annotated[Path | None, Option(help="The known findings. [default: the target's .known.json]")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="The same seed draws the same cases.")]
@@ -60,6 +62,11 @@ Tokens = Annotated[list[str] | None, Option(help="Token counts. [default: 1,16,1
 def listed(given: Sequence[str] | None) -> list[str]:
     """The values of an option that may be repeated, and may have commas between its values."""
     return [value.strip() for each in given or () for value in each.split(",")]
+
+
+def narrowing(only: Sequence[str] | None, backward: bool) -> list[str]:
+    """The KEY=VALUE filters of --only and --backward together."""
+    return [*(only or ()), *([BACKWARD] if backward else ())]
 
 
 def chosen_model(model: str | None, tp: int, ep: int, *, large: bool) -> find.Model | None:

@@ -5,7 +5,7 @@ import random
 from collections import Counter, deque
 
 from moehunt.cases.case import Case
-from moehunt.cases.fields import Values, flatten
+from moehunt.cases.fields import TRAINING, Values, flatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS
 from moehunt.cases.search.production import Device, production_sizes, retry_at_same_size
 from moehunt.cases.search.space import Space
@@ -58,7 +58,8 @@ class Steering:
         if suspect == "format":
             self._tried["format", refused.format] += 1
         if not unproven:  # it refuses a combination
-            replaced = [name for name in values if name != "seed" and rng.random() < 0.5]
+            constant = ("seed", *(() if refused.backward else TRAINING))
+            replaced = [name for name in values if name not in constant and rng.random() < 0.5]
         elif refusals < 3 and likeliest and rng.random() < 0.8:
             replaced = likeliest
         elif refusals < 3:  # one unproven value stays, to learn about it

@@ -45,14 +45,16 @@ def symptom_of(failure: Failure) -> Symptom:
 def is_alike(first: Failure, second: Failure) -> bool:
     """Stricter than one symptom: an inexact value, a NaN and a value that varies between calls differ."""
     same_check = first.check == second.check or {first.check, second.check} <= set(INEXACT)
-    return same_check and symptom_of(first) == symptom_of(second)
+    same_pass = bool(first.gradient) == bool(second.gradient)
+    return same_check and same_pass and symptom_of(first) == symptom_of(second)
 
 
 def can_cause(bug: Failure, failure: Failure, case: Case) -> bool:
     """Whether what gave `bug` could give `failure` on `case`. A gross error can also overflow fp16."""
     is_gross = bug.check == "budget" and bool(bug.mistake or (bug.relative_error or 0) > GROSS_ERROR)
     is_near_overflow = "fp16" in (case.dtype, case.output_dtype) and has_magnitudes(case)
-    return is_alike(bug, failure) or (failure.check == "finite" and is_gross and is_near_overflow)
+    overflows = failure.check == "finite" and is_gross and is_near_overflow
+    return is_alike(bug, failure) or (overflows and bool(bug.gradient) <= bool(failure.gradient))
 
 
 def has_magnitudes(case: Case) -> bool:

@@ -42,23 +42,23 @@ class CombineOp(BudgetedOp):
         return dtype_of(self.arguments["expert_outputs"])
 
     @property
-    def _given(self) -> tuple[Tensor, Tensor, Tensor | None, float]:
+    def given(self) -> tuple[Tensor, Tensor, Tensor | None, float]:
         rows, weights, ids = (self.arguments[name] for name in self.per_call)
         live = None if ids is None else is_local(ids.long(), self.arguments["expert_map"])
         return rows, weights, live, self.arguments[_SCALE]
 
     def emulate(self, steps: Steps) -> Tensor:
-        return combined(*self._given, steps)
+        return combined(*self.given, steps)
 
     def budget(self) -> Estimate:
-        return combine_budget(*self._given)
+        return combine_budget(*self.given)
 
     def search(self, got: Tensor, rows: Tensor) -> StageSearch | None:
         search = super().search(got, rows)
         return search and replace(search, routing_dtype=dtype_of(self.arguments["topk_weights"]))
 
     def edits(self) -> Iterator[tuple[str, str, str, Arguments]]:
-        _, weights, _, scale = self._given
+        _, weights, _, scale = self.given
         if scale != 1:
             yield *SCALED_TWICE, {_SCALE: scale**2}
         last_left_out = torch.nn.functional.pad(weights[:, :-1], (0, 1))
@@ -83,7 +83,7 @@ class CombineOp(BudgetedOp):
 
     def diagnosis(self, failure: Failure, got: Tensor, wrong: Tensor) -> Failure | None:
         """Whether the wrong tokens would be right if their empty or non-local slots were live."""
-        rows, _, live, _ = self._given
+        rows, _, live, _ = self.given
         if live is None or live[wrong].all(1).any():
             return None
         if (got[wrong].isnan().any(1) & rows[wrong].isnan().flatten(1).any(1)).all():

@@ -39,42 +39,42 @@ class GroupedGemmOp(BudgetedOp):
     draw, draw_weights = staticmethod(stages.grouped_gemm), staticmethod(stages.grouped_gemm_weights)
 
     @cached_property
-    def _gemm(self) -> GroupedGemm:
+    def gemm(self) -> GroupedGemm:
         return GroupedGemm(**self.arguments)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self._gemm.x), self._gemm.w.shape[1]
+        return len(self.gemm.x), self.gemm.w.shape[1]
 
     @property
     def dtype(self) -> DType:
-        return dtype_of(self._gemm.x) if self._gemm.x.element_size() > 1 else self.out_dtype
+        return dtype_of(self.gemm.x) if self.gemm.x.element_size() > 1 else self.out_dtype
 
     @property
     def out_dtype(self) -> DType:
-        return _NAMES.get(self._gemm.out_dtype or self._gemm.x.dtype, "bf16")
+        return _NAMES.get(self.gemm.out_dtype or self.gemm.x.dtype, "bf16")
 
     def of_rows(self, rows: Tensor) -> Self:
-        return self.changed(**vars(self._gemm.of_rows(rows)))
+        return self.changed(**vars(self.gemm.of_rows(rows)))
 
     def emulate(self, steps: Steps) -> Tensor:
-        return self._gemm.result(steps)
+        return self.gemm.result(steps)
 
     def budget(self) -> Estimate:
         dtypes = FLOATS[self.dtype], FLOATS[self.out_dtype]
-        return self._gemm.budget(*dtypes, tensor_cores=self.device != "cpu")
+        return self.gemm.budget(*dtypes, tensor_cores=self.device != "cpu")
 
     def search(self, got: Tensor, rows: Tensor) -> StageSearch | None:
-        columns = self._gemm.x.shape[1]
+        columns = self.gemm.x.shape[1]
         search = super().search(got, rows) if columns * self.shape[1] <= _LARGEST_SEARCHED else None
         return search and replace(search, columns=columns)
 
     def places(self, wrong: Tensor) -> list[str]:
-        groups = self._gemm.experts_of_rows[wrong].bincount(minlength=len(self._gemm.w)) > 0
+        groups = self.gemm.experts_of_rows[wrong].bincount(minlength=len(self.gemm.w)) > 0
         return [index_ranges("group", groups)]
 
     def edits(self) -> Iterator[tuple[str, str, str, Arguments]]:
-        gemm = self._gemm
+        gemm = self.gemm
         x, w, k = gemm.x, gemm.w, gemm.x.shape[1]
         if gemm.w_scale is not None:
             yield "ignored:w_scale", "w_scale is ignored", DROPPED, {"w_scale": torch.ones_like(gemm.w_scale)}
@@ -105,8 +105,8 @@ class GroupedGemmOp(BudgetedOp):
         if failure.check == "finite" or got.shape[1] < _FEWEST_COLUMNS:
             return None
         row = wrong.nonzero()[0]
-        group, alone = int(self._gemm.experts_of_rows[row]), self.of_rows(row)
-        others = sorted(set(range(len(self._gemm.w))) - {group}, key=lambda each: each and abs(each - group))
+        group, alone = int(self.gemm.experts_of_rows[row]), self.of_rows(row)
+        others = sorted(set(range(len(self.gemm.w))) - {group}, key=lambda each: each and abs(each - group))
         for what, names in _PER_EXPERT.items():
             given = [name for name in names if self.arguments[name] is not None]
             for other in others[:_NEAREST_EXPERTS] if given else ():
