@@ -179,7 +179,8 @@ class PairedPool(Pool):
             return now
         if symptom_of(now) != VALUES:
             return None
-        if now.check == "budget" and has_grown(before.error_ratio or 1, now.error_ratio or inf):
+        # There is no ratio where nothing is allowed, as for ids.
+        if now.check == "budget" and has_grown(before.error_ratio or inf, now.error_ratio or inf):
             return now
         has_same_bits = bool(new.verdict.digest) and old.verdict.digest == new.verdict.digest
         return None if has_same_bits or self._adds_no_error(old.job, new.job, after) else now

@@ -28,6 +28,7 @@ from moehunt.harness.hunt.engine import Events, Limits
 from moehunt.harness.hunt.tasks import Task, supporting_functions
 from moehunt.harness.jobs import Refusal
 from moehunt.harness.provenance import machine, provenance
+from moehunt.harness.targets.signature import CONVENTIONS, Signature
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.folder import claim_folder, write_unfinished
 from moehunt.reports.records.comparison import Comparison, TimeChange
@@ -196,9 +197,31 @@ def open_comparison(options: CompareOptions) -> Iterator[Session]:
         ours, theirs = pair.info.environment, old_pool.info.environment
         for name in sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
             engine.note(f"OLD's {name} is {theirs[name]}, and NEW's {ours[name]}")
+        for note in _weakened_checks(pair):
+            engine.note(note)
         write_unfinished(run, out)  # now with the device
         seconds = inf if limits.quick or limits.seconds is None else limits.seconds
         yield Session(options, engine, old, new, pools, started + seconds)
+
+
+def _weakened_checks(pair: PairedPool) -> Iterator[str]:
+    """What NEW's `supports` newly excuses. Its callers may count on what OLD's promised."""
+    for new in pair.info.signatures:
+        olds = [each for each in pair.old.info.signatures if each.op == new.op]
+        olds = [each for each in olds if each.name == new.name] or olds
+        gained = _excuses(new).items() - {item for each in olds for item in _excuses(each).items()}
+        for name, meaning in sorted(gained) if olds else ():
+            yield f"NEW's {new.name} declares {name}, and OLD does not: {meaning}"
+
+
+def _excuses(signature: Signature) -> dict[str, str]:
+    switches = {
+        "atomics": (signature.atomics, "its bits may vary, and its rounding is not checked"),
+        "inplace": (signature.overwrites, f"it may overwrite {signature.overwrites}"),
+        "zero_masked_loads": (signature.zero_masked_loads, "it may use the masked lanes of a load"),
+    }
+    conventions = {name: f"it passes if {CONVENTIONS[name]}" for name in signature.conventions}
+    return {name: meaning for name, (is_set, meaning) in switches.items() if is_set} | conventions
 
 
 def _check_ops(pair: PairedPool) -> None:

@@ -54,13 +54,13 @@ def adds_no_error(op: Op, ranks: Sequence[Outputs], old: Outputs) -> bool:
     What they add to `old` is put on top of the exact result, and the judge decides if rounding explains it.
     Both have rounded, so it is divided by the square root of two.
     """
-    new, reference, moved = summed(ranks), op.reference(), {}
+    new, reference, moved = summed(ranks), op.canonical(op.reference()), {}
     share = _QUANTIZING_OF_ERROR if op.case.input_quant else _ROUNDING_OF_ERROR
     for name, like in ranks[0].items():
         exact = reference[name].cpu().double()
         if not exact.shape == new[name].shape == old[name].shape:
             return False
-        added = _added(new[name], old[name], exact, share)
+        added = _added(new[name], old[name], exact, share if like.is_floating_point() else 0)
         if not like.is_floating_point() and added.any():
             return False
         moved[name] = (exact + added / 2**0.5).to(like.device).to(like.dtype)

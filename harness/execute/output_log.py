@@ -29,7 +29,7 @@ class OutputLog:
         if not self.calls:
             return inf
         op, ranks = self.calls[-1]
-        reference, total = op.reference(), 0.0
+        reference, total = op.canonical(op.reference()), 0.0
         for name, output in summed(ranks).items():
             exact = reference[name].cpu().double()
             total += float((output - exact).square().sum()) if output.shape == exact.shape else inf

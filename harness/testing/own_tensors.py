@@ -64,8 +64,8 @@ def _fails_on_both_halves(op: Op, arguments: dict[str, Any], outputs: Outputs) -
         {name: op.call_arguments()[name] for name in op.per_token()},
         len(next(iter(outputs.values()))),
     )
-    if any(len(each) != rows for each in per_token.values()):  # the rows cannot be taken apart
-        return True
+    if "group_sizes" in per_token or any(len(each) != rows for each in per_token.values()):
+        return True  # the rows cannot be taken apart
     for half in (slice(0, None, 2), slice(1, None, 2)):
         part = _op(arguments | {name: each[half] for name, each in per_token.items()})
         again = _failure(part, [{name: each[half] for name, each in outputs.items()}])

@@ -96,13 +96,14 @@ def test_a_bug_of_both_excuses_only_itself(tmp_path, old, new, code):
     assert all(each.case.swiglu_limit for each in record(ran).findings)
 
 
-def test_a_narrower_supports_is_newly_refused(tmp_path):
-    narrower = "None, None)\n", 'None, None)\n\n\nminimal.supports = {"dtype": "bf16"}\n'
+def test_a_narrower_supports_is_newly_refused_and_a_new_excuse_is_named(tmp_path):
+    narrower = "None, None)\n", 'None, None)\n\n\nminimal.supports = {"dtype": "bf16", "atomics": True}\n'
     ran = compare(tmp_path, [], [narrower], only=f"{PLAIN} dtype=fp16")
     assert (ran.code, [each.failure.summary for each in record(ran).findings]) == (
         1,
         ["it does not take dtype=fp16"],
     )
+    assert "NEW's minimal declares atomics, and OLD does not: its bits may vary" in ran.out
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,10 @@ def pools():
 
 @pytest.fixture
 def paired(pools, tmp_path):
-    def pair(old, new, bitwise=False):
+    def pair(old, new, bitwise=False, function="like_a_kernel", file="correct.py"):
         for pool, name, edits in zip(pools, ("old", "new"), (old, new), strict=True):
-            (tmp_path / f"{name}.py").write_text(edited(*edits))
-            pool.switch_to(f"{tmp_path / name}.py:like_a_kernel")
+            (tmp_path / f"{name}.py").write_text(edited(*edits, file=file))
+            pool.switch_to(f"{tmp_path / name}.py:{function}")
         pools[1].pair_with(pools[0], Side("OLD", "", "", None), bitwise=bitwise)
         return pools[1]
 
@@ -79,6 +79,40 @@ def test_one_case(paired, old, new, difference, detail, check):
     assert (verdict.difference, verdict.failure and verdict.failure.check) == (difference, check)
     assert detail in verdict.detail
     assert (verdict.outcome == "failed") == (check is not None or difference == "both_wrong")
+
+
+ALIGN = SMALL.replace(op="align", tokens=200, hidden=1, intermediate=1, knobs={"block_size": 4})
+ROUTER = SMALL.replace(op="router", experts=256, top_k=8, hidden=1, intermediate=1)
+LOSES_SLOTS = ("= slots[order]", "= slots[order].where(slots[order] > 7, 399)")
+ONE_MORE = (
+    "    return listed.int(), experts.int(), (",
+    "    listed[20] += 1\n    return listed.int(), experts.int(), (",
+)
+WORST_FIRST = ("ranks.topk(top_k)", "torch.cat([-ranks[:1], ranks[1:]]).topk(top_k)")
+
+
+def routed(statement):
+    return "    return weights * routed_scaling_factor, ids.int()", (
+        f"    {statement}\n    return weights * routed_scaling_factor, ids.int()"
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "more", "difference"),
+    [
+        (ALIGN, LOSES_SLOTS, [], "both_wrong"),
+        (ALIGN, LOSES_SLOTS, [ONE_MORE], "new_wrong"),
+        (ROUTER, WORST_FIRST, [], "both_wrong"),
+        (ROUTER, WORST_FIRST, [routed("weights = weights / 3 * 3")], "both_wrong"),
+        (ROUTER, WORST_FIRST, [routed("ids[0, 0] += 1")], "new_wrong"),
+        (ROUTER, routed("weights[0] *= 9"), [routed("weights[1] *= 1.002")], "new_wrong"),
+        (ROUTER, routed("weights[0] *= 9"), [routed("weights[0, 1:] /= 9")], "both_wrong"),
+    ],
+)
+def test_a_stages_old_bug_excuses_only_itself(paired, case, old, more, difference):
+    function, file = ("align", "stages.py") if case.op == "align" else ("route", "routers.py")
+    pair = paired([old], [old, *more], function=function, file=file)
+    assert pair.run(CheckJob(case, 0)).verdict.difference == difference
 
 
 def test_bitwise_fails_a_fix_and_a_bit_of_the_second_call(paired):
