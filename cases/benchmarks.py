@@ -14,6 +14,7 @@ from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import Values, active_options, parse_value
 from moehunt.cases.files import read_object
 from moehunt.cases.models.find import family_only_features, find_model
+from moehunt.cases.ops import OPS
 from moehunt.cases.search.constraints import validate
 from moehunt.cases.shapes import MODEL_SHAPES
 from moehunt.cases.stage_benchmarks import STAGES, stage_case
@@ -60,6 +61,7 @@ _MODEL_ROUTINGS: dict[str, Values] = {"even": {}, "skewed": {"logit_values": "sk
 # The format in which a plain function gets the same weights.
 _SAME_NUMBERS = {"packed_int": "int", "fp8_deepseek": "fp8"}
 _FIELDS = SIZES[1:]
+_BACKWARD = "backward"
 _LITERAL = re.compile(r"(?:\w+-)?(\d+)x(\d+)x(\d+)x(\d+)")
 _SHARDED = re.compile(r"(.+)-tp([1-9]\d*)")
 
@@ -72,16 +74,23 @@ class Shape(NamedTuple):
 
 
 class CellName(NamedTuple):
-    """The name of a benchmark config, written shape:format:tokens:routing, and for a stage :stage."""
+    """The name of a benchmark config, written shape:format:tokens:routing[:stage][:backward]."""
 
     shape: str  # a named shape, or a config's model type and sizes
     format: str
     tokens: int
     routing: str
     op: str = "layer"  # or a key of `STAGES`
+    backward: bool = False  # a forward and a backward pass together
 
     def __str__(self) -> str:
-        return ":".join(map(str, self[:-1] if self.op == "layer" else self))
+        suffixes = [self.op] * (self.op != "layer") + [_BACKWARD] * self.backward
+        return ":".join(map(str, [*self[:4], *suffixes]))
+
+    @property
+    def work(self) -> str:
+        """What is timed, in words."""
+        return f"{self.op} with backward" if self.backward else self.op
 
 
 @dataclass(frozen=True)
@@ -173,14 +182,28 @@ def of_ops(layers: Sequence[BenchConfig], ops: Collection[str]) -> list[BenchCon
     return [*(layers if "layer" in ops else ()), *stages.values()]
 
 
-def usual_ops(computed: Collection[str]) -> list[str]:
+def with_backward(layers: Sequence[BenchConfig]) -> list[BenchConfig]:
+    """The same layers with a backward pass. `of_ops` gives it to their stages too."""
+    for layer in (each for each in layers if each.case.input_quant):
+        raise InvalidInput(f"{layer.name} quantizes its inputs, so it has no backward pass to time")
+    return [
+        BenchConfig(each.name._replace(backward=True), each.case.replace(backward=True)) for each in layers
+    ]
+
+
+def usual_ops(computed: Collection[str], *, backward: bool = False) -> list[str]:
     """What to time of a target that computes these ops: its layer, or without one all of its stages."""
+    computed = [op for op in computed if OPS[op].gradients or not backward]
     return ["layer"] if "layer" in computed else [name for name, op in STAGES.items() if op in computed]
 
 
 def parse_cell(text: str) -> BenchConfig:
     """The inverse of `str(config.name)`."""
     layer, _, op = text.rpartition(":")
+    if op == _BACKWARD:
+        forward = parse_cell(layer)
+        whole = BenchConfig(forward.name._replace(op="layer"), forward.whole or forward.case)
+        return of_ops(with_backward([whole]), [forward.name.op])[0]
     if op in ("layer", *STAGES) and layer.count(":") >= 3:
         return of_ops([parse_cell(layer)], [op])[0]
     if op in STAGES.values():

@@ -50,4 +50,6 @@ def stage_case(stage: str, layer: Case) -> Case:
             raise InvalidInput(f"not a valid case: a grouped_gemm takes no {what}")
         if layer.input_quant and layer.input_quant.endswith("_static"):
             raise InvalidInput("not a valid case: a grouped_gemm has no static input scale")
-    return validate(Case(**values | changes.get(stage, {})).replace(op=STAGES[stage]))
+    return validate(
+        Case(**values | changes.get(stage, {})).replace(op=STAGES[stage], backward=layer.backward)
+    )

@@ -125,7 +125,8 @@ class Benchmark:
             raise InternalError(f"a worker cannot describe its device: {machine}")
         results = self._results
         if self._settings.infer_ops and (first := self._signatures.get(results.targets[0])):
-            results.configs = of_ops(results.configs, usual_ops({each.op for each in first}))
+            ops = usual_ops({each.op for each in first}, backward=results.configs[0].name.backward)
+            results.configs = of_ops(results.configs, ops)
         self._on_start(machine)
         for config, targets in self._results.pending().items():
             for target in targets:

@@ -63,9 +63,10 @@ class Results:
 
 
 def weight_bytes(layer: Pending) -> int:
-    """The generated weights, and a copy for each target."""
+    """The generated weights, and a copy for each target. Gradients are kept twice: as judged, and as timed."""
     weighted = [len(targets) for config, targets in layer.items() if config.case.op in _WITH_WEIGHTS]
-    case, copies = next(iter(layer)).layer, 1 + max(weighted, default=-1)
+    case = next(iter(layer)).layer
+    copies = 1 + max(weighted, default=-1) + (2 * sum(weighted) if case.backward else 0)
     return copies * 3 * case.experts * case.hidden * case.intermediate * (case.weight_bits or 16) // 8
 
 

@@ -166,6 +166,10 @@ def command(
             "[default: the first target's layer, or else its stages]"
         ),
     ] = None,
+    backward: Annotated[
+        bool,
+        Option("--backward", help="Time a forward and a backward pass together, with the gradients judged."),
+    ] = False,
     against: Annotated[
         Path | None, Option(metavar="RUN", help="An earlier run's folder. A confirmed slowdown is exit 1.")
     ] = None,
@@ -200,5 +204,7 @@ def command(
     settings = Settings(
         device=device, workers=workers, timeout=seconds, profile=profile, python=python, infer_ops=not op
     )
-    chosen = benchmarks.of_ops(chosen, listed(op) or ["layer"])
+    chosen = benchmarks.of_ops(
+        benchmarks.with_backward(chosen) if backward else chosen, listed(op) or ["layer"]
+    )
     return bench(targets or ["triton"], chosen, settings, against=against, out=out)

@@ -31,8 +31,9 @@ def accept_command(history: History, stored: StoredFinding, reason: str) -> str:
 
 
 def bench_command(history: History, night: Night, config: CellName) -> str:
-    named = [each for each in config._asdict().items() if each != ("op", "layer")]
+    named = [each for each in config._asdict().items() if each != ("op", "layer") and each[0] != "backward"]
     options = [word for name, value in named for word in (f"--{name}", str(value))]
+    options += ["--backward"] * config.backward
     return shlex.join(["moehunt", "bench", history.target, *options, *_words(night.flags, _TARGET_FLAGS)])
 
 

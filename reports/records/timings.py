@@ -32,7 +32,8 @@ class Timing(Struct, kw_only=True):
     before: float | None = None  # the median in the run that this one was compared with
     slower: bool = False  # than in that run, by more than noise and by enough to matter
     op: str = "layer"  # or the stage, as its config names it
+    backward: bool = False  # a call is a forward and a backward pass
 
     @property
     def cell(self) -> CellName:
-        return CellName(self.shape, self.format, self.tokens, self.routing, self.op)
+        return CellName(self.shape, self.format, self.tokens, self.routing, self.op, self.backward)

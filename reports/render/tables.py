@@ -72,7 +72,7 @@ def speed_tables(timings: Sequence[Timing]) -> list[SpeedTable]:
 
 
 def layer_name(config: CellName) -> str:
-    stage = "" if config.op == "layer" else f"{config.op} of "
+    stage = "" if config.work == "layer" else f"{config.work} of "
     return f"{stage}{config.shape}, {config.format}, {config.routing} routing"
 
 

@@ -44,7 +44,7 @@ def _table(timed: Sequence[Timing], first: str) -> Iterator[str]:
     """A column that is empty throughout is left out."""
     firsts = {each.cell: each.median for each in timed if each.target == first}
     columns: dict[str, Callable[[Timing], str]] = {
-        "op": lambda each: each.op if any(other.op != "layer" for other in timed) else "",
+        "op": lambda each: each.cell.work if any(other.cell.work != "layer" for other in timed) else "",
         "shape": lambda each: each.shape,
         "format": lambda each: each.format,
         "routing": lambda each: each.routing,
@@ -94,8 +94,8 @@ def _changes(timed: Sequence[Timing]) -> Iterator[str]:
 
 def _leads(timings: Sequence[Timing]) -> Iterator[str]:
     ratios = leads(timings, timings[0].target) if timings else {}
-    for op, format in dict.fromkeys((cell.op, cell.format) for cell in ratios):
-        own = {cell: ratio for cell, ratio in ratios.items() if (cell.op, cell.format) == (op, format)}
+    for op, format in dict.fromkeys((cell.work, cell.format) for cell in ratios):
+        own = {cell: ratio for cell, ratio in ratios.items() if (cell.work, cell.format) == (op, format)}
         worst = min(own, key=own.__getitem__)
         name = format if op == "layer" else f"{op} in {format}"
         yield (

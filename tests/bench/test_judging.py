@@ -162,3 +162,27 @@ def test_each_output_of_a_stage_must_repeat_but_in_any_valid_order(tmp_path):
     assert time_of(f"{tmp_path}/reorders.py:router", cell) > 0
     with pytest.raises(Failed, match="other bits"):
         time_of(f"{tmp_path}/drifts.py:router", cell)
+
+
+BACKWARD = parse_cell("4x2x32x32:bf16:24:even:backward")
+
+
+def written(tmp_path, line):
+    file = tmp_path / f"{tmp_path.name}.py"
+    file.write_text(TARGET.format(line))
+    return f"{file}:layer"
+
+
+@pytest.mark.parametrize("name", ["backward", "gemm1:backward"])
+def test_a_backward_pass_is_timed(name):
+    cell = parse_cell(f"4x2x32x32:bf16:24:even:{name}")
+    assert str(cell.name).endswith(f"even:{name}")
+    assert time_of("torch" if cell.whole is None else "torch-stages", cell) > 0
+
+
+def test_a_right_output_with_a_wrong_gradient_is_not_timed(tmp_path):
+    target = written(tmp_path, "out = grouped_mm(hidden_states, w1, w2.detach(), router_logits, top_k, True)")
+    assert time_of(target) > 0
+    with pytest.raises(Failed) as wrong:
+        time_of(target, BACKWARD)
+    assert wrong.value.failure.gradient == "w2"

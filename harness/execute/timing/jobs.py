@@ -25,8 +25,10 @@ def choose_function(signatures: Sequence[Signature], config: BenchConfig) -> tup
     options = []
     if all(each.op != config.case.op for each in signatures):
         return Refusal(f"it has no {config.case.op}")
+    if config.case.backward and all(each.is_loader for each in signatures if each.op == config.case.op):
+        return Refusal("a loader's weights get no gradients, so it would do less work than a function")
     for index, signature in enumerate(signatures):
-        if signature.op != config.case.op:
+        if signature.op != config.case.op or (signature.is_loader and config.case.backward):
             continue
         space = signature.space()
         for case in config.forms(loader=signature.is_loader):
@@ -50,6 +52,7 @@ class Roofline:
     def floor(self, timing: Timing) -> float | None:
         """No kernel is much faster than reading the touched weights once, or than multiplying by them.
 
+        A backward pass does the same again for the input's gradient, and again to write the weights'.
         None for a stage without weights, whose inputs may be in the cache.
         """
         case = timing.case
@@ -57,7 +60,8 @@ class Roofline:
             return None
         flops = 2 * _MATRICES[case.op] * case.tokens * case.top_k * case.hidden * case.intermediate
         rate = self.flops.get("fp8" if case.input_quant else "bf16", self.flops["bf16"])
-        return max(timing.weight_bytes / self.bytes_read, flops / rate)
+        passes = 1 if not case.backward else 2 if case.weight_bits else 3  # quantized weights are frozen
+        return passes * max(timing.weight_bytes / self.bytes_read, flops / rate)
 
     @property
     def environment(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Microseconds for one call: by CUDA events around a graph, by the host's clock, or kernel by kernel."""
+"""Microseconds for one call: by CUDA events around a graph or a call, by the host's clock, or kernel by kernel."""
 
 import math
 import re
@@ -26,9 +26,12 @@ _MANY_TOKENS = 1024
 _PROFILED_CALLS = 3
 
 
-def call_count(tokens: int) -> int:
-    """How many calls to time together. Their different inputs touch more weights than the cache holds."""
-    return 12 if tokens < _MANY_TOKENS else 3
+def call_count(tokens: int, *, backward: bool = False) -> int:
+    """How many calls to time together. Their different inputs touch more weights than the cache holds.
+
+    A backward pass flushes the cache by itself, since it writes every expert's gradient.
+    """
+    return 1 if backward else 12 if tokens < _MANY_TOKENS else 3
 
 
 class GraphTimer:
@@ -91,8 +94,37 @@ class EagerTimer:
         return each_pass / len(self._calls)
 
 
-def timer_for(calls: Calls, device: str) -> GraphTimer | EagerTimer:
-    return EagerTimer(calls) if device == "cpu" else GraphTimer(calls)
+class QueuedTimer:
+    """Like `GraphTimer`, for one eager call that may wait for the GPU, as some training libraries do.
+
+    The GPU spins while the host queues the call, so only the launches after such a wait add their overhead.
+    """
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call, self.outputs = call, [call()]
+        self.outputs.clear()  # so that the allocator has its blocks at hand from now on
+        torch.cuda.synchronize()
+        started = perf_counter()
+        self.outputs.append(call())
+        self._host = self._latest = (perf_counter() - started) * 1e6
+
+    def sample(self) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.outputs.clear()
+        torch.cuda._sleep(int(max(self._latest, self._host) * _COOL_DOWN_CYCLES) + _HEAD_START_CYCLES)
+        start.record()
+        self.outputs.append(self._call())
+        end.record()
+        end.synchronize()
+        self._latest = float(start.elapsed_time(end)) * 1000
+        return self._latest
+
+
+Timer = GraphTimer | EagerTimer | QueuedTimer
+
+
+def timer_for(calls: Calls, device: str, *, backward: bool = False) -> Timer:
+    return EagerTimer(calls) if device == "cpu" else QueuedTimer(calls[-1]) if backward else GraphTimer(calls)
 
 
 def _tensors(results: list[Any]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.case import Case
 from moehunt.harness.execute.timing.jobs import CAPTURE, choose_function
-from moehunt.harness.execute.timing.timers import Calls, EagerTimer, GraphTimer, call_count, timer_for
+from moehunt.harness.execute.timing.timers import Calls, Timer, call_count, timer_for
 from moehunt.harness.execute.timing.workloads import Batches, Loaded, TimedTarget, Workload
 from moehunt.harness.jobs import INCONCLUSIVE_REASON, Refusal
 from moehunt.harness.judge.guards import output_reader, outputs_of
@@ -46,7 +46,7 @@ class Verified:
     read: Callable[[Any], Outputs]  # a call's result, in canonical order
     judged: Outputs | None  # the bits that every later call must give; None with atomics
     calls: Calls
-    timer: GraphTimer | EagerTimer
+    timer: Timer
     error_ratio: float
     peak_bytes: int | None
     weight_bytes: int
@@ -69,7 +69,7 @@ class Preparation:
 
     def __init__(self, workload: Workload, config: BenchConfig) -> None:
         self._workload, self._config, self._on_gpu = workload, config, workload.device != "cpu"
-        self._shared: dict[str, Batches] = {}
+        self._shared: dict[tuple[str, bool], Batches] = {}
         self._called: dict[TimedTarget, tuple[Target, Case, Loaded, Outputs]] = {}
 
     def first_call(self, target: TimedTarget) -> None:
@@ -79,9 +79,7 @@ class Preparation:
             raise Refused(choice.reason)
         function, case = target.functions[choice[0]], choice[1]
         loaded = self._workload.load(target, function, case)
-        if case.routing not in self._shared:
-            self._shared[case.routing] = self._workload.batches(case, call_count(self._config.name.tokens))
-        batches = self._shared[case.routing]
+        batches = self._batches(function, case)
         inputs = {name: each for name, each in batches.inputs[0].items() if isinstance(each, Tensor)}
         copies = {name: each.clone() for name, each in inputs.items()}
         call = loaded.call_on(batches.inputs[0] | copies)
@@ -100,7 +98,7 @@ class Preparation:
     def verify(self, target: TimedTarget) -> Verified:
         """Raises `Failed` unless the output of `first_call` passes, and the timer's own outputs too."""
         function, case, loaded, outputs = self._called.pop(target)
-        batches = self._shared[case.routing]
+        batches = self._batches(function, case)
         op, weight_bytes = batches.op, batches.weight_bytes
         error_ratio, peak_bytes = _judged(op, outputs), None
         # The judged input comes last, so that its output is still there if all calls return one buffer.
@@ -112,8 +110,8 @@ class Preparation:
                 calls[-1]()
             peak_bytes = self._bytes("peak") - held + (loaded.kept_bytes or 0)
         with target.watch(CAPTURE):
-            timer = timer_for(calls, self._workload.device)
-        judged = None if function.signature.atomics else outputs
+            timer = timer_for(calls, self._workload.device, backward=case.backward)
+        judged = None if function.signature.has_atomics(case) else outputs
         if judged is None:
             error_ratio = max(error_ratio, judge_output(op, timer.outputs[-1]))
         verified = Verified(
@@ -126,6 +124,13 @@ class Preparation:
         """Frees the float64 references now. The traceback of a remembered refusal keeps this object alive."""
         self._shared.clear()
         self._called.clear()
+
+    def _batches(self, function: Target, case: Case) -> Batches:
+        key = case.routing, function.signature.takes_grad_output
+        if key not in self._shared:
+            count = call_count(self._config.name.tokens, backward=case.backward)
+            self._shared[key] = self._workload.batches(case, count).for_function(function)
+        return self._shared[key]
 
     def _bytes(self, which: str) -> int:
         """As requested from torch's allocator, before it rounds them up to its blocks."""

@@ -28,9 +28,10 @@ from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line
 from moehunt.harness.judge.watch import TargetDefaults
 from moehunt.harness.ops.layer.arguments import call_arguments
 from moehunt.harness.ops.layer.op import LayerOp
-from moehunt.harness.ops.registry import OP_CLASSES
+from moehunt.harness.ops.registry import OP_CLASSES, with_backward
 from moehunt.harness.ops.stages.stage import StageOp
-from moehunt.harness.targets.target import Arguments, Bound, Checkpoint, Target
+from moehunt.harness.targets.signature import GRAD_OUTPUT
+from moehunt.harness.targets.target import Arguments, Bound, BuilderTarget, Checkpoint, Target
 from moehunt.reference.expectation import Expectation
 
 _MINIATURE = {"tokens": 1, "experts": 16, "top_k": 2, "hidden": 128, "intermediate": 128}
@@ -81,6 +82,18 @@ class Batches:
     inputs: list[Arguments]
     weight_bytes: int  # of the experts that one call uses, on average
 
+    def for_function(self, function: Target) -> "Batches":
+        """With the backward pass, if the case has one."""
+        if not self.op.case.backward:
+            return self
+        op = _op_for(function, self.op)
+        gradient = {GRAD_OUTPUT: op.call_arguments()[GRAD_OUTPUT]}
+        return Batches(op, [each | gradient for each in self.inputs], self.weight_bytes)
+
+
+def _op_for(function: Target, forward: Op) -> Op:
+    return with_backward(forward, explicit=function.signature.takes_grad_output)
+
 
 class Workload(ABC):
     """One op of one layer, for all of its configs. `case` is any of those, and gives the weights."""
@@ -104,6 +117,8 @@ class Workload(ABC):
         key = function, self._form(case)
         if key not in self._loaded:
             try:
+                if case.backward and isinstance(function, BuilderTarget):
+                    raise Refused("for gradients a builder is built anew in each call, which would be timed")
                 if triton_usage.is_interpreting():
                     self._refuse_interpreted(target, function, _miniature(case))
                 self._loaded[key] = self._load(target, function, case)
@@ -120,7 +135,8 @@ class Workload(ABC):
         workload = type(self)(_miniature(self._case), self.device, self._scratch)
         try:
             with suppress(Failed):  # any other fault is for the real sizes to show
-                call = workload._load(target, function, small).call_on(workload.batches(small, 1).inputs[0])
+                inputs = workload.batches(small, 1).for_function(function).inputs[0]
+                call = workload._load(target, function, small).call_on(inputs)
                 with target.watch("forward"):
                     call()
         except Refused as refusal:
@@ -159,9 +175,8 @@ class LayerWeights(Workload):
         with tempfile.TemporaryDirectory(prefix="moehunt-", dir=self._scratch) as folder:
             if function.signature.is_loader:
                 write_checkpoint(case, problem.layer, Path(folder))
-            with function.bind(
-                LayerOp(case, problem, Checkpoint(Path(folder), LAYER)), target.watch
-            ) as bound:
+            op = _op_for(function, LayerOp(case, problem, Checkpoint(Path(folder), LAYER)))
+            with function.bind(op, target.watch) as bound:
                 return Loaded(bound)
 
 
@@ -191,7 +206,7 @@ class StageWeights(Workload):
         return str(case)
 
     def _load(self, target: TimedTarget, function: Target, case: Case) -> Loaded:
-        with function.bind(self._op(case), target.watch) as bound:
+        with function.bind(_op_for(function, self._op(case)), target.watch) as bound:
             return Loaded(bound)
 
 
