@@ -13,7 +13,7 @@ os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "1" if AUTOTUNE else "0")
 from liger_kernel.ops import LigerFusedMoEFunction
 
 
-@supporting(topk_weights_dtype=["fp32", "bf16", "fp16"], repeated_ids=[False, True])
+@supporting(topk_weights_dtype=["fp32", "bf16", "fp16"], repeated_ids=[False, True], atomics="backward")
 def fused_experts(
     hidden_states: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
 ) -> Tensor:
