@@ -58,13 +58,13 @@ def editor(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """A hunt of 1,000 cases, the kernels' tests and every shipped tile. Arguments go to the hunt."""
+    """A forward and a backward hunt, the kernels' tests and every shipped tile. Arguments go to the hunts."""
     probe = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
     if subprocess.run([sys.executable, "-c", probe], check=False).returncode:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
-    _module(
-        session, "moehunt.harness", "hunt", "--device", "cuda", *(session.posargs or ["--examples", "1000"])
-    )
+    hunt = "moehunt.harness", "hunt", "--device", "cuda"
+    _module(session, *hunt, *(session.posargs or ["--examples", "1000"]))
+    _module(session, *hunt, "--backward", *(session.posargs or ["--examples", "300"]))
     processes = str(min(os.cpu_count() or 1, 8))
     suites = [
         "tests/harness/test_builtin.py",
