@@ -58,7 +58,7 @@ def editor(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """A forward and a backward hunt, the kernels' tests and every shipped tile. Arguments go to the hunts."""
+    """Hunts forward and backward, the kernels' tests and every shipped tile. The hunts take the arguments."""
     probe = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
     if subprocess.run([sys.executable, "-c", probe], check=False).returncode:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")

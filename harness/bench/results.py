@@ -63,7 +63,7 @@ class Results:
 
 
 def weight_bytes(layer: Pending) -> int:
-    """The generated weights, and a copy for each target. Gradients are kept twice: as judged, and as timed."""
+    """The generated weights, and a copy for each target. Gradients are held twice: judged and timed."""
     weighted = [len(targets) for config, targets in layer.items() if config.case.op in _WITH_WEIGHTS]
     case = next(iter(layer)).layer
     copies = 1 + max(weighted, default=-1) + (2 * sum(weighted) if case.backward else 0)

@@ -1,4 +1,4 @@
-"""Microseconds for one call: by CUDA events around a graph or a call, by the host's clock, or kernel by kernel."""
+"""Microseconds for one call: by CUDA events, by the host's clock, or kernel by kernel."""
 
 import math
 import re
