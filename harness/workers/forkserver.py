@@ -1,30 +1,23 @@
 """The fork server: a process that imports torch once, and forks a fresh worker on each request.
 
 `ForkServer` is the parent's handle. The rest runs in the server, as `python -m ... FD KIND MODULE`.
-A request on FD carries three descriptors: the worker's job connection, its log, and a status socket. On the
-status socket the server writes the worker's pid and later its exit code. Closing that socket asks it to kill
-the worker. MODULE may be empty, or name an adapter that the server imports too.
+FD gets the requests of `execute.forking`. MODULE may be empty, or name an adapter to import too.
 """
 
 import atexit
-import contextlib
-import ctypes
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
-from typing import NoReturn
+
+from moehunt.harness.execute import forking
 
 COMMAND = (sys.executable, "-P", "-m", "moehunt.harness.workers.forkserver")
-_PR_SET_PDEATHSIG = 1
-_NUMBER_BYTES = 4
 _MAX_IDLE_SERVERS = 3  # each holds torch, about 200 MiB
 # Prefixes of the variables that Python, the C library, torch, Triton or numpy read as they load.
 _IMPORT_TIME_VARIABLES = (
@@ -64,10 +57,7 @@ class ForkServer:
 
     def fork(self, connection: int, log: int) -> socket.socket:
         """Asks for a worker that serves `connection` and prints to `log`. Returns its status socket."""
-        status, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(ConnectionError):  # a dead server shows as a closed status socket
-            socket.send_fds(self._control, [b"w"], [connection, log, theirs.fileno()])
-        return status
+        return forking.request_fork(self._control, connection, log)
 
     def stop(self) -> str:
         """Ends the server and its workers. Returns what the server printed."""
@@ -131,91 +121,9 @@ def _stop_servers() -> None:
         server.stop()
 
 
-def read_number(status: socket.socket) -> int | None:
-    """The next number on a status socket, or None if the server has gone."""
-    with contextlib.suppress(ConnectionError):
-        if len(data := status.recv(_NUMBER_BYTES, socket.MSG_WAITALL)) == _NUMBER_BYTES:
-            return int.from_bytes(data, "little", signed=True)
-    return None
-
-
-def kill_group(pid: int) -> None:
-    """Kills a worker, and the helper processes that its target started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def _die_with_parent(by: signal.Signals) -> None:
-    """Has the kernel send this signal when the parent ends, even if the parent is killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
-
-
-def _write_number(status: socket.socket, number: int) -> None:
-    with contextlib.suppress(ConnectionError):  # nobody waits for it any more
-        status.sendall(number.to_bytes(_NUMBER_BYTES, "little", signed=True))
-
-
-def _serve(control: socket.socket, run_worker: Callable[[Connection], NoReturn]) -> None:
-    """Forks and reaps workers until `control` is closed or SIGTERM comes, then kills those that are left."""
-    workers: dict[int, socket.socket] = {}  # status sockets, by pid
-    killed: set[int] = set()
-    signals, wakeup = socket.socketpair()
-    wakeup.setblocking(False)
-    signal.set_wakeup_fd(wakeup.fileno())
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # they are read from `signals`
-
-    def fork(connection: int, log: int, status: socket.socket) -> None:
-        if (pid := os.fork()) == 0:
-            _die_with_parent(signal.SIGKILL)
-            os.setpgid(0, 0)
-            signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM):
-                signal.signal(number, signal.SIG_DFL)
-            for inherited in (control, signals, wakeup, status, *workers.values()):
-                inherited.close()
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            os.close(log)
-            os.set_inheritable(connection, False)
-            run_worker(Connection(connection))
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.setpgid(pid, pid)  # on both sides, so that the group exists whichever runs first
-        os.close(connection)
-        os.close(log)
-        workers[pid] = status
-        _write_number(status, pid)
-
-    try:
-        while True:
-            watched = {status: pid for pid, status in workers.items() if pid not in killed}
-            ready = select.select([control, signals, *watched], [], [])[0]
-            for status in watched.keys() & ready:
-                kill_group(watched[status])
-                killed.add(watched[status])
-            if signals in ready and signal.SIGTERM in signals.recv(4096):
-                return
-            while workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in workers:
-                    kill_group(ended[0])
-                    killed.discard(ended[0])
-                    with workers.pop(ended[0]) as status:
-                        _write_number(status, os.waitstatus_to_exitcode(ended[1]))
-            if control in ready:
-                if not (descriptors := socket.recv_fds(control, 1, 3)[1]):
-                    return
-                fork(descriptors[0], descriptors[1], socket.socket(fileno=descriptors[2]))
-    finally:
-        for pid in workers:
-            kill_group(pid)
-        for pid in workers:
-            os.waitpid(pid, 0)
-
-
 def main(descriptor: str, kind: str, module: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _die_with_parent(signal.SIGTERM)
+    forking.die_with_parent(signal.SIGTERM)
     variables = dict(os.environ)
     from moehunt.harness.execute import loop
 
@@ -224,7 +132,9 @@ def main(descriptor: str, kind: str, module: str) -> None:
         # An import cannot be undone. Each worker now imports the adapter, and reports what goes wrong.
         os.execve(sys.executable, [*sys.orig_argv[:-1], ""], variables)
     added = dict(os.environ.items() - variables.items())
-    _serve(socket.socket(fileno=int(descriptor)), lambda jobs: loop.serve_and_exit(jobs, runtime, added))
+    forking.serve(
+        socket.socket(fileno=int(descriptor)), lambda jobs: loop.serve_and_exit(jobs, runtime, added)
+    )
     os._exit(0)  # unloading torch would take a second
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import tempfile
@@ -16,6 +15,13 @@ from typing import Any, cast
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
+from moehunt.harness.execute.forking import (
+    MEMORY_SIGNALS,
+    exit_status,
+    kill_group,
+    last_location,
+    read_number,
+)
 from moehunt.harness.jobs import (
     CaseJob,
     Done,
@@ -36,9 +42,7 @@ from moehunt.reports.records.findings import Failure
 
 IMPORT_SECONDS = 600
 _STACK_DUMP_SECONDS = 0.1
-_MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # no bug raises these by itself
-_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class WorkerLost(InternalError):
@@ -127,7 +131,7 @@ class Worker:
             os.kill(self._pid, signal.SIGUSR1)  # it prints its stack
         time.sleep(_STACK_DUMP_SECONDS)
         self.stop()
-        summary, evidence = f"no answer in {timeout:.3g} s", _last_location(self.printed())
+        summary, evidence = f"no answer in {timeout:.3g} s", last_location(self.printed())
         return Failure(check="hang", kind="hang", stage=stage or "", summary=summary, evidence=evidence)
 
     def stop(self) -> int:
@@ -199,8 +203,8 @@ class Worker:
             if not self.target or (
                 -code in _OUTSIDE_SIGNALS and self._imported == (self.target, self.origin)
             ):
-                raise WorkerLost(f"a worker {_exit_status(code)} as it started")
-            raise InvalidInput(f"target {self.target} fails to import: its process {_exit_status(code)}")
+                raise WorkerLost(f"a worker {exit_status(code)} as it started")
+            raise InvalidInput(f"target {self.target} fails to import: its process {exit_status(code)}")
         if isinstance(done.answer, Preloaded):
             self.stop()
             if self._server_origin:
@@ -249,7 +253,7 @@ class Worker:
     def _crashed(self, stage: str | None, *, blameless: bool) -> Failure:
         """A target that corrupts memory may bring the process down later, in the judge's code."""
         code = self.stop()
-        status = _exit_status(code)
+        status = exit_status(code)
         if -code in _OUTSIDE_SIGNALS and stage is None:
             hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             raise WorkerLost(f"a worker {status} outside the target's code{hint}")
@@ -259,22 +263,22 @@ class Worker:
             )
         return Failure(
             check="crash",
-            kind="memory" if -code in _MEMORY_SIGNALS or stage is None else "crash",
+            kind="memory" if -code in MEMORY_SIGNALS or stage is None else "crash",
             stage=stage or "",
             summary=f"the process {status}" if stage else f"the process {status} after the call",
-            evidence=_last_location(self.printed()),
+            evidence=last_location(self.printed()),
             site=status,
         )
 
     def _read_number(self) -> int:
         """The pid or the exit code, from the fork server."""
         assert self._status is not None
-        if (number := forkserver.read_number(self._status)) is not None:
+        if (number := read_number(self._status)) is not None:
             return number
         if self._pid:
-            forkserver.kill_group(self._pid)
+            kill_group(self._pid)
         self._disconnect()
-        cause = _last_location(self._server.stop()) or "it left no message"
+        cause = last_location(self._server.stop()) or "it left no message"
         if self._environment and not self._imported:
             raise InvalidInput(
                 f"--python {self._environment.name}: no worker starts there ({cause}); "
@@ -285,17 +289,5 @@ class Worker:
 
 def was_killed(failure: Failure | None) -> bool:
     """Whether the worker died in the target's code, but of a signal that may have come from anywhere."""
-    statuses = [_exit_status(-each) for each in _OUTSIDE_SIGNALS]
+    statuses = [exit_status(-each) for each in _OUTSIDE_SIGNALS]
     return failure is not None and failure.check == "crash" and failure.site in statuses
-
-
-def _exit_status(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-
-
-def _last_location(printed: str) -> str:
-    """The target's innermost frame in a stack dump, or else the last line printed."""
-    for frame in _FRAME.findall(printed.partition("most recent call first")[2]):
-        if not {"ctypes", "torch", "triton"} & set(Path(frame[0]).parts):
-            return "at {}:{} in {}".format(*frame)
-    return printed.strip().rpartition("\n")[2]
