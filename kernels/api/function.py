@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.spec import Activation, ActivationKind, GroupScore, Routing, Score
+from moehunt.kernels import all_to_all
 from moehunt.kernels.activation import check_activation
 from moehunt.kernels.api import checks, dispatch
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
@@ -65,6 +66,7 @@ def _fused_moe(
     tile: str | None,
     out_dtype: torch.dtype,
     train: bool = False,
+    group_name: str | None = None,
 ) -> Tensor:
     x, device, bias = hidden_states, hidden_states.device, e_score_correction_bias
     check_tensor("hidden_states", x, ("tokens", "hidden"), FLOATS, device)
@@ -92,7 +94,9 @@ def _fused_moe(
     for fmt in (experts.up[0].format, experts.down[0].format):
         dispatch.require(dispatch.Entry(dtypes[0], STORAGES[fmt.codes], fmt.inputs, dtypes[1], kind))
 
-    all_experts = experts.count
+    all_experts, group = experts.count, all_to_all.group_named(group_name)
+    if group is not None:
+        expert_map = all_to_all.expert_map_of(group, experts.count, device, expert_map)
     if expert_map is not None:
         check_tensor("expert_map", expert_map, ("experts",), (torch.int32,), device)
         all_experts, expert_map = len(expert_map), expert_map.contiguous()
@@ -139,7 +143,8 @@ def _fused_moe(
         shared_gate=None if shared_gate is None else shared_gate.contiguous()[None],
         tile=tile,
     )
-    return (train_layer if train else run_layer)(layer, x, router_logits, topk_weights, topk_ids, out_dtype)
+    run = all_to_all.on_ranks(train_layer if train else run_layer, group)
+    return run(layer, x, router_logits, topk_weights, topk_ids, out_dtype)
 
 
 def _fake_fused_moe(x: Tensor, *others: object) -> Tensor:
@@ -187,6 +192,7 @@ def fused_moe(
     block_shape: Sequence[int] | None = None,
     out_dtype: torch.dtype | None = None,
     tile: str | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Tensor:
     """out[t] = sum over t's experts e of weight * w2[e] (act(gate) * up), with gate, up = w1[e] x[t].
 
@@ -239,6 +245,8 @@ def fused_moe(
             then per `columns` of a row. Default None.
         out_dtype: fp32, fp16 or bf16. Default None: the layer's dtype.
         tile: "thin", "medium" or "wide" forces that default tile. Default None: tuned, or chosen by size.
+        process_group: For expert parallelism. Each of its n ranks calls with its own tokens, perhaps none,
+            and the shared expert. Rank r has the experts from r * E of G = n * E. Default None.
 
     Returns:
         A new contiguous tensor [T, H]. Autograd gives the gradients of `hidden_states`, the routing weights
@@ -299,6 +307,7 @@ def fused_moe(
         tile,
         hidden_states.dtype if out_dtype is None else out_dtype,
         train,
+        all_to_all.name_of(process_group),
         differentiable=train,
     )
     return out if train else without_backward(out, sources, _QUANTIZED)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.spec import Routing, Score
-from moehunt.kernels import launch
+from moehunt.kernels import all_to_all, launch
 from moehunt.kernels.api import checks
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
 from moehunt.kernels.api.custom_ops import call, register
@@ -52,12 +52,14 @@ def _loaded_moe(
     tensors: Sequence[Tensor],
     layout: str,
     out_dtype: torch.dtype,
+    group_name: str | None = None,
 ) -> Tensor:
     layer = msgspec.json.decode(layout, type=Layer, dec_hook=lambda _, index: tensors[index])
     checks.check_slot_count(
         len(hidden_states), layer.routing.top_k if topk_ids is None else topk_ids.shape[1]
     )
-    return run_layer(layer, hidden_states, router_logits, topk_weights, topk_ids, out_dtype)
+    run = all_to_all.on_ranks(run_layer, all_to_all.group_named(group_name))
+    return run(layer, hidden_states, router_logits, topk_weights, topk_ids, out_dtype)
 
 
 def _router_logits(
@@ -75,7 +77,7 @@ def _weigh(router_logits: Tensor, ids: Tensor, score: str, renormalize: bool, ti
 
 
 register("weigh", _weigh, lambda _, ids, *others: ids.new_empty(ids.shape, dtype=torch.float32))
-register("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[-1]))
+register("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[5]))
 register(
     "router_logits",
     _router_logits,
@@ -93,14 +95,18 @@ class FusedMoE(torch.nn.Module):
         layer: The packed weights and the options, as `load` prepares them.
         router: The router's weight [experts, hidden], with its bias, norm and token table if it has them.
         dtype: The dtype of the hidden states: fp32, fp16 or bf16.
+        group_name: Of the process group whose ranks have the other experts. Default None.
     """
 
     router_weight: Tensor
     router_bias: Tensor | None
     token_table: Tensor | None
 
-    def __init__(self, layer: Layer, router: Router, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layer: Layer, router: Router, dtype: torch.dtype, group_name: str | None = None
+    ) -> None:
         super().__init__()
+        self._group_name = group_name
         self._dtype, self._top_k, self._tile = dtype, layer.routing.top_k, layer.tile
         self._norm_eps, self._scoring = router.norm_eps, (layer.routing.score, layer.routing.renormalize)
         self._layout, tensors = _flatten(layer)
@@ -138,7 +144,8 @@ class FusedMoE(torch.nn.Module):
                 its experts are given; other layers ignore them. Default None.
 
         Returns:
-            A new tensor [tokens, hidden]. For a shard, its term of the sum over all ranks.
+            A new tensor [tokens, hidden]. For a shard without a process group, its term of the sum over all
+            ranks.
         """
         x, (experts, hidden) = hidden_states, self.router_weight.shape
         if any(getattr(self, name).dtype != dtype for name, dtype in self._dtypes.items()):
@@ -171,5 +178,13 @@ class FusedMoE(torch.nn.Module):
             (router_logits, topk_weights, topk_ids),
             [getattr(self, name) for name in self._names],
         )
-        out = call(torch.ops.moehunt.loaded_moe.default, x, *routing, tensors, self._layout, out_dtype)
+        out = call(
+            torch.ops.moehunt.loaded_moe.default,
+            x,
+            *routing,
+            tensors,
+            self._layout,
+            out_dtype,
+            self._group_name,
+        )
         return without_backward(out, needing_gradients(x, given_logits, topk_weights), _LOADED)

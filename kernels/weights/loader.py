@@ -13,6 +13,7 @@ from moehunt.cases.checkpoints.read import read_layer
 from moehunt.cases.errors import InvalidCheckpoint, InvalidInput, unknown
 from moehunt.cases.scheme import InputQuant
 from moehunt.cases.tensors.stored_layer import Mlp, Projection, StoredLayer
+from moehunt.kernels import all_to_all
 from moehunt.kernels.activation import check_activation_kind
 from moehunt.kernels.api import checks, dispatch
 from moehunt.kernels.api.module import FusedMoE, Router
@@ -134,7 +135,7 @@ class _Loader:
         spec, shard = stored.spec, self.shard
         local = shard.local_experts(spec.experts)
         shared = shared_gate = None
-        if stored.shared is not None and shard.ep_rank == 0:
+        if stored.shared is not None and shard.has_shared_expert:
             shared = self.experts([stored.shared], ["the shared expert"])
             if stored.shared_gate is not None:
                 shared_gate = self.logits_weight(stored.shared_gate.reshape(1, -1))
@@ -159,7 +160,8 @@ def _check_request(stored: StoredLayer, shard: Shard, input_quant: InputQuant | 
     check_activation_kind(stored.spec.activation.kind)
     checks.check_expert_count(stored.spec.router_width)
     checks.check_routing(stored.spec.routing, stored.spec.experts, stored.selection_bias is not None)
-    if stored.latent_out is not None and stored.latent_out.scheme.inputs is not None and not shard.is_whole:
+    sums_parts = not (shard.is_whole or shard.group_name)
+    if stored.latent_out is not None and stored.latent_out.scheme.inputs is not None and sums_parts:
         raise NotImplementedError(
             f"{stored.latent_out.name} quantizes the sum over all ranks, so the layer cannot be split"
         )
@@ -185,7 +187,7 @@ def from_stored(
     """`load`, for a layer that is already in memory."""
     _check_request(stored, shard, input_quant)
     loader = _Loader(device, dtype, shard, input_quant)
-    return FusedMoE(loader.layer(stored, tile), loader.router(stored), dtype)
+    return FusedMoE(loader.layer(stored, tile), loader.router(stored), dtype, shard.group_name)
 
 
 def load(
@@ -200,10 +202,12 @@ def load(
     ep_size: int = 1,
     input_quant: InputQuant | None = None,
     tile: str | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> FusedMoE:
     """Load one MoE layer of a checkpoint, or one rank's shard of it. Quantized weights stay packed.
 
-    The outputs of all ranks sum to the whole layer's output. The caller does the all-reduce.
+    The outputs of all ranks sum to the whole layer's output. The caller does the all-reduce, unless
+    there is a `process_group`.
 
     Args:
         checkpoint: A folder with config.json and safetensors files, or a Hugging Face Hub id.
@@ -218,6 +222,8 @@ def load(
         input_quant: For MXFP4 weights, how to quantize their inputs, such as "mxfp8".
             Default None: as the checkpoint declares.
         tile: "thin", "medium" or "wide" forces that default tile. Default None: tuned, or chosen by size.
+        process_group: Gives `ep_rank` and `ep_size`. Each of its ranks then calls the layer with its own
+            tokens, perhaps none, and gets their finished rows. Default None.
 
     Returns:
         A `FusedMoE` that maps hidden states [tokens, hidden] to [tokens, hidden].
@@ -237,4 +243,10 @@ def load(
         raise InvalidInput(f"device is {device}, but torch finds no GPU")
     check_tile_name(tile)
     shard = Shard(tp_rank=tp_rank, tp_size=tp_size, ep_rank=ep_rank, ep_size=ep_size)
+    if group_name := all_to_all.name_of(process_group):
+        assert process_group is not None
+        own = Shard(ep_rank=process_group.rank(), ep_size=process_group.size())
+        if shard not in (Shard(), own):
+            raise InvalidInput("process_group gives ep_rank and ep_size, and takes no tensor parallelism")
+        shard = replace(own, group_name=group_name)
     return from_stored(read_layer(checkpoint, layer), device, dtype, shard, input_quant, tile)

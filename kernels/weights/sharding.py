@@ -18,6 +18,9 @@ class Shard:
     tp_size: int = 1
     ep_rank: int = 0
     ep_size: int = 1
+    group_name: str | None = (
+        None  # set: the ranks exchange tokens, and each returns its own tokens' whole rows
+    )
 
     def __post_init__(self) -> None:
         for kind, rank, size in (("tp", self.tp_rank, self.tp_size), ("ep", self.ep_rank, self.ep_size)):
@@ -26,7 +29,12 @@ class Shard:
 
     @property
     def is_first(self) -> bool:
-        return self.tp_rank == 0 and self.ep_rank == 0
+        """It adds the terms that a token's output has only once."""
+        return self.tp_rank == 0 and self.has_shared_expert
+
+    @property
+    def has_shared_expert(self) -> bool:
+        return self.ep_rank == 0 or self.group_name is not None
 
     @property
     def is_whole(self) -> bool:
