@@ -153,6 +153,11 @@ class Case(
     grad_values: Literal["normal", "small"] = "normal"
     grad_frozen: Literal["weights", "w1", "w2", "inputs", "routing"] | None = None  # these get no gradient
     grad_schedule: Literal["two_forwards", "accumulation", "checkpoint", "reentrant_checkpoint"] | None = None
+    # Set: the `ep_size` ranks are a process group, and this is how the tokens are divided among them.
+    rank_tokens: Literal["equal", "uneven", "first_empty", "last_empty", "last_only"] | None = None
+    # No token chooses an expert of this rank (idle), or every token chooses only among its experts.
+    rank_load: Literal["first_idle", "last_idle", "first_only", "last_only"] | None = None
+    two_layers: bool = False  # on each rank, another layer runs straight before and after the judged one
 
     def replace(self, **changes: Any) -> "Case":
         """A copy with the given fields changed."""
@@ -358,6 +363,12 @@ def _training(name: str, role: Role = "code", **settings: Any) -> Field:
     return Field(name, None, role, in_backward=True, own_path=False, **(usual | settings))
 
 
+def _on_ranks(name: str, stage: Stage | None, **settings: Any) -> Field:
+    """A row for an option that only a process group has."""
+    usual: dict[str, Any] = {"parameter": "process_group", "loader_opt_in": True, "own_path": False}
+    return Field(name, stage, failure_kind="sharding", **(usual | settings))
+
+
 def _distribution(name: str, stage: Stage | None, role: Role, **settings: Any) -> Field:
     """A row for a choice of how values are generated."""
     return Field(name, stage, role, always_drawn=True, own_path=False, **settings)
@@ -374,6 +385,7 @@ _HAS_HASH_LAYERS = Condition(
     "a family with hash layers, and routing by the layer itself",
     lambda family, routing: family and FAMILIES[family].token_table and routing in ("router", "logits"),
 )
+_IN_A_GROUP = Condition("a process group", lambda rank_tokens: rank_tokens)
 _SILU = Condition("silu", lambda activation: activation == "silu")
 _BACKWARD = Condition("backward", lambda backward: backward)
 
@@ -499,4 +511,8 @@ FIELD_TABLE = (
     _training("grad_values", "magnitude", draw_weight=1),
     _training("grad_frozen", recompiles=True),
     _training("grad_schedule", draw_weight=3),
+    # Process groups
+    _on_ranks("rank_tokens", None, draw_weight=6),
+    _on_ranks("rank_load", "routing", requires=_IN_A_GROUP),
+    _on_ranks("two_layers", None, draw_weight=2, requires=_IN_A_GROUP),
 )

@@ -35,6 +35,8 @@ FEWEST_ROUNDING_TOKENS = 4  # to identify a rounding from, since errors cluster 
 # The stages of a failure that the first call did not show.
 SECOND_CALL, REPEATED_CALLS = "second call", "repeated calls"
 
+TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds, for one call; a GPU's first call compiles
+
 INCONCLUSIVE_REASON = "the error budget exceeds the output"
 
 R = TypeVar("R")

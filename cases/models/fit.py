@@ -167,7 +167,9 @@ def _as_asked(case: Case, space: Space) -> Values:
     values = flatten(case) | {"tokens": 1} | {name: space.simplest(name) for name in _knobs(space)}
     ways = [each for each in ("router", "logits", "given") if space.allows("routing", each)]
     values["routing"] = (ways or space.options["routing"])[0]
-    if case.ep_size > 1 and space.allows("family", None):
+    if not space.allows("rank_tokens", None):  # the ranks are real
+        values |= {"rank_tokens": space.simplest("rank_tokens"), "tokens": case.ep_size}
+    elif case.ep_size > 1 and space.allows("family", None):
         values |= {"ep_size": 1, "expert_map": "first"}
     if space.allows("family", None):
         format = _FUNCTION_FORMATS.get(FORMATS[case.format].storage, case.format)

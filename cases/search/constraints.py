@@ -16,6 +16,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import FIELDS, flatten, names_where
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS, UNQUANTIZED
 from moehunt.cases.ops import OPS, QUANT_GROUP, with_article
+from moehunt.cases.ranks import RANK_COUNTS, chosen_experts
 from moehunt.cases.spec import is_gated
 
 MAX_ELEMENTS = 2**35  # in the weights, or in one activation buffer: three times DeepSeek-V3's layer
@@ -153,11 +154,11 @@ def _checkpoint_rules() -> Iterator[Rule]:
             yield rule(message, _fits_selection_bias)
         else:
             yield rule(message, partial(_fits_family, field), field, "family")
+    yield from only_where(["files", "other_layers", "tp_size"], "a family", lambda family: family)
     yield from only_where(
-        ["files", "other_layers", "tp_size", "ep_size", "damage", "left_unquantized"],
-        "a family",
-        lambda family: family,
+        ["ep_size"], "a family or a process group", lambda family, rank_tokens: family or rank_tokens
     )
+    yield from only_where(["damage", "left_unquantized"], "a family", lambda family: family)
     yield from only_where(
         ["fused_layout"],
         "an unquantized family with an `mlp` block that is not always fused",
@@ -256,6 +257,40 @@ def _format_rules() -> Iterator[Rule]:
     )
 
 
+def _group_rules() -> Iterator[Rule]:
+    yield rule(
+        f"a process group has {RANK_COUNTS[0]} to {RANK_COUNTS[-1]} ranks",
+        lambda rank_tokens, ep_size: not rank_tokens or ep_size in RANK_COUNTS,
+    )
+    yield from only_where(["tp_size", "expert_map"], "no process group", lambda rank_tokens: not rank_tokens)
+    yield rule(
+        "the ranks of a process group have equally many experts",
+        lambda rank_tokens, ep_size, experts: not rank_tokens or experts % ep_size == 0,
+    )
+    yield rule(
+        "the tokens can be divided as rank_tokens says",
+        lambda rank_tokens, ep_size, tokens: {
+            None: True,
+            "equal": tokens % ep_size == 0,
+            "uneven": tokens > ep_size,
+        }.get(rank_tokens, tokens > 0),
+    )
+    yield rule(
+        "the ranks that rank_load leaves hold top_k experts",
+        lambda rank_load, ep_size, experts, top_k: (
+            not rank_load or top_k <= len(chosen_experts(rank_load, experts, ep_size))
+        ),
+    )
+    yield from only_where(
+        ["rank_load"],
+        "ids from the caller, or logits that alone choose the experts",
+        lambda routing, e_score_correction_bias, num_expert_group, hash_routing: (
+            routing in ("given", "custom")
+            or (routing == "logits" and not (e_score_correction_bias or num_expert_group or hash_routing))
+        ),
+    )
+
+
 def _claim_rules() -> Iterator[Rule]:
     yield rule(
         "tokens are independent only without a dynamic scale over all of them",
@@ -274,8 +309,10 @@ def _backward_rules() -> Iterator[Rule]:
         ["input_quant", "damage", "tp_size"], "a forward pass alone", lambda backward: not backward
     )
     yield rule(
-        "a checkpoint's backward pass is judged on one rank",
-        lambda backward, family, ep_size: not (backward and family) or ep_size == 1,
+        "a checkpoint's backward pass is judged on one rank, or on a process group",
+        lambda backward, family, ep_size, rank_tokens: (
+            not (backward and family) or ep_size == 1 or rank_tokens
+        ),
     )
     yield rule(
         "the only claim that is tested on gradients is weight_updates",
@@ -295,6 +332,7 @@ RULES = (
     *_routing_rules(),
     *_expert_rules(),
     *_claim_rules(),
+    *_group_rules(),
     *_backward_rules(),
 )
 

@@ -9,6 +9,7 @@ from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import LOADER_OPT_IN, OPTIONS, PASSED, TRAINING, drawn_for
 from moehunt.cases.formats.table import FORMATS, UNQUANTIZED
 from moehunt.cases.ops import OPS, with_article
+from moehunt.cases.ranks import RANK_COUNTS
 from moehunt.cases.search.constraints import Rule, for_layers, rule
 
 Limits = dict[str, tuple[Any, ...]]
@@ -283,6 +284,13 @@ def loader_limits(named: Collection[str]) -> Limits:
     fixed = {name: (DEFAULTS[name],) for name in (*LOADER_OPT_IN, *unused, *unnamed)}
     formats = tuple(name for name, row in FORMATS.items() if not row.loader_opt_in)
     return fixed | {"family": OPTIONS["family"][1:], "format": formats, "routing": ("router",)}
+
+
+def group_limits() -> Limits:
+    """What a process group changes, for a function and a loader alike."""
+    drawn = {name: OPTIONS[name] for name in ("rank_load", "two_layers")}
+    fixed = {name: (DEFAULTS[name],) for name in ("tp_size", "expert_map")}
+    return drawn | fixed | {"ep_size": RANK_COUNTS, "rank_tokens": OPTIONS["rank_tokens"][1:]}
 
 
 def loader_rules(named: Collection[str]) -> Iterator[Rule]:

@@ -10,6 +10,7 @@ from moehunt.cases.case import DEFAULTS, MAX_TOKENS, MAX_WIDTH, SIZES, Case
 from moehunt.cases.fields import OPTIONS, TRAINING, Values, flatten, unflatten
 from moehunt.cases.formats.table import FORMAT_OPTIONS, FORMATS
 from moehunt.cases.ops import OPS, QUANT_GROUP, with_article
+from moehunt.cases.ranks import RANK_COUNTS, USUAL_RANK_COUNTS
 from moehunt.cases.search.constraints import Rule, rules_of
 from moehunt.cases.spec import MAX_EXPERTS
 
@@ -88,6 +89,8 @@ class Space:
         self.training = training or not self.allows("backward", False)
         if not self.training:
             self.options |= {name: (DEFAULTS[name],) for name in TRAINING}
+        if self.options["ep_size"] == RANK_COUNTS:
+            self.options["ep_size"] = USUAL_RANK_COUNTS
         self._rules = (*self.extra_rules, *rules_of(op))
         self._rules_of: dict[str, list[Rule]] = defaultdict(list)
         for rule in self._rules:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.case import Case
+from moehunt.cases.ranks import chosen_experts
 from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.cases.tensors.rng import HashRng
 from moehunt.cases.tensors.stored_layer import StoredLayer
@@ -89,6 +90,8 @@ def generate(case: Case, device: str = "cpu", *, layer: StoredLayer | None = Non
         logits = _rows(
             rng / "logits", case.tokens, experts, LOGIT_DISTRIBUTIONS[case.logit_values], torch.float32
         )
+        if case.rank_load:
+            logits = _favoring(logits, chosen_experts(case.rank_load, case.experts, case.ep_size))
         if case.routing != "logits":
             weights, ids = _given_routing(case, rng / "given", logits)
     distribution = (HIDDEN_DISTRIBUTIONS | _near_underflow(TORCH_DTYPES[case.dtype]))[case.hidden_values]
@@ -113,6 +116,13 @@ def _rows(rng: HashRng, rows: int, columns: int, distribution: Distribution, dty
         return {"rows": distribution(rng.normal(rows, columns), rng / "regime").to(dtype)}
 
     return rng.in_chunks(rows, columns, make)["rows"]
+
+
+def _favoring(logits: Tensor, experts: range) -> Tensor:
+    """With every other expert's logit well below the least of its row."""
+    lowered = logits - (logits.amax(1, keepdim=True) - logits.amin(1, keepdim=True) + 8)
+    lowered[:, experts.start : experts.stop] = logits[:, experts.start : experts.stop]
+    return lowered
 
 
 def _given_routing(case: Case, rng: HashRng, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from moehunt.cases.tensors.generate import shared_layer
 from moehunt.cases.tensors.stored_layer import StoredLayer
 from moehunt.harness.judge.op import Op
 from moehunt.harness.judge.raised import Refused
-from moehunt.harness.targets.target import Bound, Target, Watch
+from moehunt.harness.targets.target import Bound, LoaderTarget, Target, Watch
 
 
 class KeptLayer:
@@ -30,7 +30,7 @@ class KeptLayer:
     @contextmanager
     def bind(self, target: Target, op: Op, watch: Watch) -> Iterator[Bound]:
         """As `target.bind`, but the kept layer is loaded only once. Its files last for the first case."""
-        is_kept = target.signature.is_loader and op.case.without_inputs == self._case
+        is_kept = isinstance(target, LoaderTarget) and op.case.without_inputs == self._case
         loaded = self._loaded.get(target) if is_kept else None
         if isinstance(loaded, str):
             raise Refused(loaded)

@@ -24,6 +24,7 @@ from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.execute import revision, triton_usage
 from moehunt.harness.execute.builders import target_of
 from moehunt.harness.execute.check import CaseRunner
+from moehunt.harness.execute.ranks.group import Groups
 from moehunt.harness.jobs import (
     LIBRARIES,
     CaseJob,
@@ -118,11 +119,11 @@ def use_device(asked: str, index: int = 0, runtime: Runtime | None = None) -> st
     return device
 
 
-def load_functions(target: str, device: str) -> list[Target]:
+def load_functions(target: str, device: str, groups: Groups | None = None) -> list[Target]:
     """Imports the target called `target`, and reads each of its functions' signatures for `device`."""
     functions = import_target(target)
     try:
-        return [target_of(each, device) for each in functions]
+        return [target_of(each, device, groups, index) for index, each in enumerate(functions)]
     except InvalidInput as error:
         raise InvalidInput(f"target {target}: {error}") from error
 
@@ -138,6 +139,7 @@ class Context:
     origin: Revision | None
     target: str  # empty in a worker that was started without one
     functions: list[Target] = field(default_factory=list)
+    groups: Groups | None = None  # for functions that name `process_group`
 
     def describe(self) -> TargetInfo:
         names, signatures = [each.signature.name for each in self.functions], []
@@ -158,6 +160,8 @@ class Context:
             memory = int(torch.cuda.get_device_properties().total_memory)
         if self.target and ":" in self.device and self.device != self.setup.device:
             facts["gpus"] = str(self.runtime.gpus)  # over which the pool's workers are spread
+        if self.groups:
+            facts["ranks"] = self.groups.describe()
         return TargetInfo(tuple(signatures), self.device, facts, memory, triton_usage.kernels_defined > 0)
 
     def check_imports(self, *, target_ran: bool) -> None:
@@ -183,11 +187,12 @@ def serve_and_exit(connection: Connection, runtime: Runtime, library_variables: 
         if origin and (module := revision.preloaded(origin)):
             connection.send(Done(Preloaded(module)))
         else:
+            groups = _groups(setup, runtime, target, origin) if target else None
             device = use_device(setup.device, setup.index, runtime)
             context = Context(
                 setup, runtime, device, lambda stage: connection.send(StageChanged(stage)), origin, target
             )
-            connection.send(Done(_start(context)))
+            connection.send(Done(_start(context, groups)))
             _serve(connection, context)
     except (EOFError, ConnectionError):  # the parent has finished
         pass
@@ -215,12 +220,31 @@ def _enter_environment(setup: WorkerSetup, library_variables: dict[str, str]) ->
     faulthandler.register(signal.SIGUSR1, all_threads=False)
 
 
-def _start(context: Context) -> TargetInfo | None:
-    if not context.target:
+def _groups(setup: WorkerSetup, runtime: Runtime, target: str, origin: Revision | None) -> Groups:
+    """Ranks on a GPU are forked from a copy of the worker as it is now, before it has a CUDA context."""
+    device = device_of(setup.index, setup.device, runtime.gpus)
+
+    def functions() -> list[Callable[..., Any]]:
+        if origin and device != "cpu":
+            revision.redirect(origin)
+        return import_target(target)
+
+    groups = Groups(functions, device, 1 if ":" in setup.device else runtime.gpus)
+    if device != "cpu":
+        groups.start_server()
+    return groups
+
+
+def _start(context: Context, groups: Groups | None) -> TargetInfo | None:
+    if not groups:
         return None
     if context.origin:
         revision.redirect(context.origin)
-    context.functions = load_functions(context.target, context.device)
+    context.functions = load_functions(context.target, context.device, groups)
+    if any(each.signature.has_group for each in context.functions):
+        context.groups = groups
+    else:
+        groups.close()
     context.check_imports(target_ran=context.origin is not None and context.origin.caller is None)
     return context.describe()
 
@@ -229,7 +253,10 @@ def _serve(connection: Connection, context: Context) -> None:
     handlers: dict[str, object] = {}  # the object that each factory made, by the factory's name
     trimmed_at = 0
     while True:
-        job: Job[Any] = connection.recv()
+        job: Job[Any]
+        job, timeout = connection.recv()
+        if context.groups:
+            context.groups.timeout = timeout
         if isinstance(job, CaseJob):
             torch.set_num_threads(context.setup.threads if peak_bytes(job.case) > _MAX_FOR_ONE_THREAD else 1)
         factory, _, method = job.handler.rpartition(".")

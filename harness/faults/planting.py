@@ -23,9 +23,9 @@ import moehunt.kernels
 assert "moehunt.kernels.launch" not in sys.modules, "the real kernels are already in use"
 moehunt.kernels.__path__ = [__file__.removesuffix("planted.py") + "{COPY}"]
 
-from moehunt.harness.adapters.builtin import layer, stages
+from moehunt.harness.adapters.builtin import layer, ranks, stages
 
-ENTRIES = (*layer.ENTRIES, {{stage}})
+ENTRIES = (*layer.ENTRIES, {{own}})
 """
 
 
@@ -35,6 +35,8 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: str | None = None  # the public report
     kind: str | None = None  # the `Failure.kind` that its finding must have
     op: str | None = None  # the stage that is hunted by itself, in place of the layer
+    ranks: bool = False  # it is hunted in `fused_moe` on a process group
+    backward: bool = False  # it is hunted with `--backward`
     # All three need a GPU. "size" also needs a case too large to ship, and "large" needs `hunt --large`.
     needs: Literal["gpu", "size", "large"] | None = None
 
@@ -67,7 +69,7 @@ def unplantable() -> dict[str, str]:
 def plant(fault: Fault, folder: Path) -> str:
     """Copy the kernels into `folder` with the fault in them, and return the target that runs the copy.
 
-    Its functions are the layer's, and then the fault's stage if it has one.
+    Its functions are the layer's, and then the fault's stage or the layer on ranks, if it needs one.
     """
     copy = folder / COPY
     shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
@@ -78,6 +80,8 @@ def plant(fault: Fault, folder: Path) -> str:
                 f"the patch no longer applies: kernels/{file} has {old!r} {text.count(old)} times"
             )
         (copy / file).write_text(text.replace(old, new), encoding="utf-8")
-    source = _TARGET.format(stage=f"stages.{fault.op}" if fault.op else "")
+    source = _TARGET.format(
+        own=f"stages.{fault.op}" if fault.op else "ranks.ENTRIES[0]" if fault.ranks else ""
+    )
     (folder / "planted.py").write_text(source, encoding="utf-8")
     return f"{folder / 'planted.py'}:ENTRIES"

@@ -71,6 +71,10 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
             events = engine.execute(large_tasks(engine, engine.spaces[:1], seed), limits)
         else:
             spaces = [each if each.op == (fault.op or "layer") else None for each in engine.spaces]
+            if fault.ranks:
+                spaces[:-1] = [None] * (len(spaces) - 1)
+            if fault.backward:
+                spaces = [each and each.narrowed({"backward": (True,)}) for each in spaces]
             events = explore(engine, spaces, limits, seed)
         is_caught = False
         with closing(events):

@@ -19,6 +19,7 @@ _LARGEST_GUARDED_BYTES = 2**26  # a larger buffer is poisoned, but not kept aliv
 _ALLOCATORS = ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty"))
 _M_PERTURB = -6  # glibc fills what it allocates with the complement of this option's low byte
 _empty = torch.empty
+_active: list[int] = []
 
 
 class Guarded:
@@ -69,12 +70,19 @@ def poisoned_allocations(byte: int) -> Iterator[list[Guarded]]:
     for (owner, name), original in zip(_ALLOCATORS, originals, strict=True):
         setattr(owner, name, poisoning(original))
     _perturb_malloc(0x100 | (byte ^ 0xFF))  # reaches what C++ and NumPy allocate on the CPU
+    _active.append(byte)
     try:
         yield made
     finally:
+        _active.pop()
         _perturb_malloc(0)
         for (owner, name), original in zip(_ALLOCATORS, originals, strict=True):
             setattr(owner, name, original)
+
+
+def active_poison() -> int:
+    """The byte of the innermost `poisoned_allocations`, for a call that goes on in another process."""
+    return _active[-1] if _active else NAN
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -6,6 +6,7 @@ from time import monotonic
 
 import torch
 
+from moehunt.harness.jobs import InternalError
 from moehunt.harness.judge.raised import Failed, Refused, failure_of, first_line, missing_compiler
 
 _STANDARD = torch.float32, torch.device("cpu")
@@ -60,6 +61,8 @@ class Watcher:
             with self.defaults.applied():
                 yield
             self._synchronize()
+        except (Failed, Refused, InternalError):  # from a rank, which watches its own call
+            raise
         except NotImplementedError as error:
             raise Refused(first_line(error) or "NotImplementedError") from error
         except (Exception, SystemExit) as error:

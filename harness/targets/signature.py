@@ -11,6 +11,7 @@ from moehunt.cases.case import DEFAULTS, SIZES, Case
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.fields import FIELDS, OPTIONS, TRAINING, parse_value
 from moehunt.cases.ops import OPS, with_article
+from moehunt.cases.ranks import RANK_COUNTS
 from moehunt.cases.search import parameters
 from moehunt.cases.search.constraints import check_knob, rule
 from moehunt.cases.search.parameters import FUNCTION_PARAMETERS, LOADER_PARAMETERS
@@ -27,11 +28,13 @@ CONVENTIONS = {
 _SWITCHES = (
     *("contiguous", "atomics", "claims", "knobs", "op", "zero_masked_loads", "arrays", "inplace"),
     "conventions",
+    "process_group",
 )
 _GPU_CLAIMS = ("cuda_graph",)
 _TORCH_CLAIMS = ("cuda_graph", "compile", "bounded_compiles")
 _CLAIMS_ON_WEIGHTS = ("weight_updates", "expert_order")  # they pass other weights to the same layer
 GRAD_OUTPUT = "grad_output"
+_GROUP_FIELDS = ("ep_size", "rank_tokens", "rank_load", "two_layers")
 _DAMAGE_CLAIM = "refuses_damage"
 _FLOAT_DTYPES = ("dtype", "logits_dtype", "topk_weights_dtype", "out_dtype")
 
@@ -79,6 +82,11 @@ class Signature:
     def is_loader(self) -> bool:
         return "checkpoint" in self.parameters
 
+    @property
+    def has_group(self) -> bool:
+        """It runs on the ranks of a process group. A knob may have that parameter's name too."""
+        return "process_group" in self.parameters and "process_group" not in self.limits
+
     def space(self) -> Space:
         rules = parameters.loader_rules if self.is_loader else partial(parameters.function_rules, op=self.op)
         ties = (rule(f"{name} is the same as {other}", eq, name, other) for name, other in self.ties)
@@ -116,10 +124,13 @@ def read_signature(
     is_asked = supports.get("backward") is True and any(each.name == GRAD_OUTPUT for each in declared)
     explicit = [GRAD_OUTPUT] if not is_loader and (GRAD_OUTPUT in unfilled or is_asked) else []
     unfilled = [name for name in unfilled if name not in explicit]
+    has_group = _has_group([each.name for each in declared], unfilled, supports)
+    unfilled = [name for name in unfilled if name != "process_group"]
     op = parameters.op_of([each.name for each in declared], unfilled, supports.get("op"))
     if taken := knobs.keys() & set(parameters.parameters_of(op)):
         raise InvalidInput(f"the knob {min(taken)} has a name that moehunt uses")
     known = (*(LOADER_PARAMETERS if is_loader else parameters.parameters_of(op)), *knobs, *explicit)
+    known += ("process_group",) if has_group else ()
     named = tuple(each.name for each in declared if each.name in known)
     if unnamed := knobs.keys() - set(named):
         raise InvalidInput(f"supports has the knob {min(unnamed)}, but no parameter has that name")
@@ -132,6 +143,7 @@ def read_signature(
         limits |= _explicit_limits(op, supports)
     elif supports.get("arrays"):  # autograd does not follow them
         limits["backward"] = (False,)
+    limits |= parameters.group_limits() if has_group else {}
     for name, wanted in supports.items():
         if name in _SWITCHES:
             continue
@@ -149,7 +161,9 @@ def read_signature(
             limits[name] = _size_limit(name, wanted)
         elif name in OPTIONS:
             limits[name] = _values(name, wanted)
-            if not is_loader:
+            if name in _GROUP_FIELDS and (has_group or name != "ep_size"):
+                _check_group_field(name, _values(name, wanted), has_group=has_group)
+            elif not is_loader:
                 _check_passable(name, _values(name, wanted), named, op)
         else:
             raise InvalidInput(
@@ -165,6 +179,8 @@ def read_signature(
         raise InvalidInput(
             f"it claims {min(others)}, but a built layer owns its weights; only a function can"
         )
+    if has_group:
+        _check_group(op, limits, listed(claims))
     arrays = _arrays(supports, limits)
     return Signature(
         getattr(inner, "__name__", type(inner).__name__),
@@ -190,6 +206,38 @@ def _explicit_limits(op: str, supports: Mapping[str, Any]) -> dict[str, Limit]:
     if "grad_schedule" in supports or supports.get("backward", True) is not True:
         raise InvalidInput(f"it names {GRAD_OUTPUT}, so supports cannot set backward or grad_schedule")
     return {"backward": (True,), "grad_frozen": (None,), "grad_schedule": (None,)}
+
+
+def _has_group(declared: list[str], unfilled: list[str], supports: Mapping[str, Any]) -> bool:
+    """A `process_group` that has a default keeps it, unless `supports` asks for ranks."""
+    asks_by_size = "ep_size" not in declared and set(_values("ep_size", supports.get("ep_size", 1))) != {1}
+    if supports.get("process_group") and "process_group" not in declared:
+        raise InvalidInput("supports asks for a process_group, so it must name process_group")
+    return "process_group" in unfilled or (
+        "process_group" in declared and bool(supports.get("process_group", asks_by_size))
+    )
+
+
+def _check_group_field(name: str, values: tuple[Any, ...], *, has_group: bool) -> None:
+    if not has_group and values != (DEFAULTS[name],):
+        raise InvalidInput(
+            f"supports asks for {name}, so it must name process_group: "
+            'without a default, or with "process_group": True in supports'
+        )
+    if has_group and (others := [each for each in values if each not in parameters.group_limits()[name]]):
+        sizes = f"; it has {RANK_COUNTS[0]} to {RANK_COUNTS[-1]} ranks" if name == "ep_size" else ""
+        raise InvalidInput(f"supports has {name}={others[0]}, which no process group has{sizes}")
+
+
+def _check_group(op: str, limits: Mapping[str, Limit], claims: list[str]) -> None:
+    if op != "layer":
+        raise InvalidInput(f"it is {with_article(op)}, and only a layer can take a process_group")
+    if others := set(claims).intersection([*_TORCH_CLAIMS, _DAMAGE_CLAIM]):
+        raise InvalidInput(f"it claims {min(others)}, which cannot be tested on a process group")
+    for name in (name for name in ("tp_size", "expert_map") if limits[name] != (DEFAULTS[name],)):
+        raise InvalidInput(
+            f"supports asks for {name}, but a process group's ranks each hold a run of experts"
+        )
 
 
 def _conventions(declared: object, op: str) -> dict[str, dict[str, tuple[Any, ...]]]:

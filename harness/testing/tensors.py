@@ -22,6 +22,10 @@ def inputs(case: Case, target: Target | None, device: str) -> dict[str, Any]:
     case, device = valid_case(case), device_named(device)
     if case.family:
         raise InvalidInput("a loader's case is a checkpoint, not tensors; judge it with assert_correct")
+    if case.rank_tokens:
+        raise InvalidInput(
+            "each rank of a process group has its own tensors; judge the case with assert_correct"
+        )
     function = None if target is None else _taking(functions_of(target, device), case)
     if function is None and (reason := _why_no_function_takes(case)):
         raise InvalidInput(f"no function gets this case as tensors: {reason}")

@@ -15,6 +15,7 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
 from moehunt.cases.shapes import peak_bytes
 from moehunt.harness.jobs import (
+    TIMEOUTS,
     CaseJob,
     CheckJob,
     InternalError,
@@ -26,7 +27,7 @@ from moehunt.harness.jobs import (
     failure_in,
 )
 from moehunt.harness.targets.resolve import split_name
-from moehunt.harness.workers.cores import default_workers, usable_cores
+from moehunt.harness.workers.cores import default_workers, group_workers, usable_cores
 from moehunt.harness.workers.environment import find_environment
 from moehunt.harness.workers.roster import AnyWorker, Roster
 from moehunt.harness.workers.worker import Worker, WorkerLost, was_killed
@@ -34,7 +35,6 @@ from moehunt.reports.records.findings import Failure
 from moehunt.reports.render.text import counted
 
 _KILLS_TO_BLAME = 3  # in a row on one case; fewer may come from a person, a scheduler or a lack of memory
-_TIMEOUTS = {"cpu": 30.0, "cuda": 180.0}  # seconds; a GPU's first call compiles
 _SLOWEST_SLOTS = 2000  # a second, for a Python loop over the tokens
 _SLOWEST_FLOPS = 2e7  # of the interpreter on a busy core; large cases get time at this rate on top
 _SLOWEST_LOADING = 2e6  # weights a second, for a loader that repacks them on a busy core
@@ -100,7 +100,7 @@ class Pool:
         self._waiting: PriorityQueue[_Queued] = PriorityQueue()
         self._tickets = count()
         self._pending: set[Future[None]] = set()
-        self._timeout = timeout
+        self._timeout, self._sizes_itself = timeout, not (workers or ray)
         self.origin: Revision | None = None
         with ExitStack() as stack:
             if ray is None:
@@ -121,15 +121,17 @@ class Pool:
                     )
                 starting.result()
                 wanted = default_workers(int(self.info.environment.get("gpus", 1)))
-                if not (workers or ray) and wanted > self.size:  # only a worker could count the GPUs
-                    self._roster.add(_local(range(self.size, wanted), device, python, target))
-                    self._threads = ThreadPoolExecutor(self.size)
+                started = len(self._roster.workers)
+                if self._sizes_itself and wanted > started:  # only a worker could count the GPUs
+                    self._roster.add(_local(range(started, wanted), device, python, target))
+                    self._threads = ThreadPoolExecutor(wanted)
                     self.switch_to(target, origin)
             self._ending = stack.pop_all()
 
     @property
     def size(self) -> int:
-        return len(self._roster.workers)
+        """How many jobs can run at once."""
+        return self._roster.limit or len(self._roster.workers)
 
     @property
     def notes(self) -> list[str]:
@@ -147,6 +149,8 @@ class Pool:
         self.origin = None  # until it is running
         self.info = self._roster.switch_to(target, origin)
         self.origin = origin
+        has_groups = self._sizes_itself and any(each.has_group for each in self.info.signatures)
+        self._roster.limit = group_workers(on_gpu=self.on_gpu) if has_groups else None
 
     def printed(self) -> str:
         """What the target printed during each worker's last case."""
@@ -162,7 +166,7 @@ class Pool:
     @property
     def timeout(self) -> float:
         """The seconds after which a small case's call is a hang."""
-        return self._timeout or _TIMEOUTS[self.info.device.partition(":")[0]]
+        return self._timeout or TIMEOUTS[self.info.device.partition(":")[0]]
 
     def submit(
         self, job: J, *, after: Sequence[CheckJob] | None = None, urgent: bool = False

@@ -39,6 +39,7 @@ class Roster:
 
     def __init__(self, workers: Sequence[AnyWorker]) -> None:
         self.workers = list(workers)
+        self.limit: int | None = None  # set: only so many are taken at once, and always the same ones
         self.losses: Counter[str] = Counter()  # by cause
         self.left_out: Counter[str] = Counter()
         self._idle, self._usable = deque(workers), len(workers)
@@ -85,11 +86,11 @@ class Roster:
     def taken(self) -> Iterator[AnyWorker]:
         """A worker that runs the current target. One that raises `WorkerLost` is started again meanwhile."""
         with self._changed:
-            self._changed.wait_for(lambda: self._idle or not self._usable or self._closed)
+            self._changed.wait_for(lambda: self._has_room() or not self._usable or self._closed)
             if self._closed or not self._idle:
                 reason = next(reversed(self.left_out), "the run is over")
                 raise InvalidInput(f"no worker is left ({reason}); fix that, and run the command again")
-            worker = self._idle.popleft()
+            worker = self._idle.pop() if self.limit else self._idle.popleft()
         try:
             if self._started[worker][0] != self._switches:
                 self._start(worker)
@@ -101,6 +102,9 @@ class Roster:
             self._free(worker)
             raise
         self._free(worker)
+
+    def _has_room(self) -> bool:
+        return bool(self._idle) and (self.limit is None or self._usable - len(self._idle) < self.limit)
 
     @contextmanager
     def memory(self, worker: AnyWorker, needed: int) -> Iterator[None]:

@@ -41,6 +41,7 @@ from moehunt.harness.workers.environment import Environment, server_variables, w
 from moehunt.reports.records.findings import Failure
 
 IMPORT_SECONDS = 600
+_GROUP_SECONDS = 10  # on top of the timeout, in which a worker reports the deadlock of its ranks
 _STACK_DUMP_SECONDS = 0.1
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)  # no bug raises these by itself
 
@@ -114,7 +115,9 @@ class Worker:
             self._fork()
         self._log.truncate(0)
         self.history.append(job)
-        self._send(with_local_source(job) if self._environment else job)
+        self._send((with_local_source(job) if self._environment else job, timeout))
+        if isinstance(job, CaseJob) and job.case.rank_tokens:
+            timeout += _GROUP_SECONDS
         stage: str | None = None
         reached_target = False
         while self._wait(None if stage is None else timeout):

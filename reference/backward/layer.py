@@ -1,6 +1,6 @@
 """The layer's backward pass: `reference.layer.forward`, step by step in reverse."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -36,11 +36,19 @@ class LayerGradients:
         expectation: The forward pass, with the routing to follow.
         grad_output: [T, H], with T > 0.
         a: The arithmetic, in the layer's dtype.
+        ranks: In a process group, how many of the tokens each rank has. The shared expert's gradients then
+            have a first axis for the ranks, each of which has only its own tokens' terms.
     """
 
     def __init__(
-        self, expectation: Expectation, grad_output: Tensor, wanted: Collection[str], a: GradientBudget
+        self,
+        expectation: Expectation,
+        grad_output: Tensor,
+        wanted: Collection[str],
+        a: GradientBudget,
+        ranks: Sequence[int] = (),
     ) -> None:
+        self._ranks = ranks
         self._expectation, self._problem, self._forward = expectation, expectation.problem, expectation.budget
         self._layer, self._wanted, self._a = expectation.problem.layer, wanted, a
         self._x, self._g = Estimate.exactly(self._problem.hidden_states), a.upstream(grad_output)
@@ -138,11 +146,12 @@ class LayerGradients:
         if layer.shared_gate is not None:
             logit = self._forward.linear(self._x, self._single(dense(layer.shared_gate[None]), "shared_gate"))
             weight = self._forward.gated(one, logit)
+        counts = [each for each in self._ranks if each] or [tokens]
         shared = Experts(
             forward=self._forward,
             a=a,
-            mlps=[layer.shared],
-            counts=[tokens],
+            mlps=[layer.shared] * len(counts),
+            counts=counts,
             activation=layer.spec.shared_activation,
             x=self._x,
             g=self._g,
@@ -152,15 +161,29 @@ class LayerGradients:
             dx.add(shared.of_x())
         for which in (each for each in (1, 2) if f"shared_w{each}" in self._wanted):
             for rows, each in shared.of_matrix(which, bias=False):
-                yield Piece(f"shared_w{which}", (rows,), selected(each, 0))
+                yield from self._by_rank(f"shared_w{which}", rows, each)
         if layer.shared_gate is None:
             return
         d_logit = a.product(shared.of_weight(), weight, one + negated(weight), roundings=3)
         if a.mistake not in ("shared_expert", "shared_gate"):
             dx.add(self._back(d_logit, dense(layer.shared_gate[None])))
         if "shared_gate" in self._wanted:
-            ((_, each),) = a.of_weights(d_logit, self._x, [tokens])
-            yield Piece("shared_gate", (_ALL,), selected(each, 0, 0))
+            ((_, each),) = a.of_weights(d_logit, self._x, counts)
+            yield from self._by_rank("shared_gate", _ALL, selected(each, _ALL, 0))
+
+    def _by_rank(self, name: str, rows: slice, runs: Estimate) -> Iterator[Piece]:
+        """`runs` has an entry for each rank that has tokens."""
+        if not self._ranks:
+            yield Piece(name, (rows,), selected(runs, 0))
+            return
+        busy = torch.tensor(self._ranks, device=runs.value.device).nonzero()[:, 0]
+        yield Piece(
+            name,
+            (_ALL, rows),
+            runs.moved(
+                lambda each: each.new_zeros(len(self._ranks), *each.shape[1:]).index_copy(0, busy, each)
+            ),
+        )
 
     def _routing(self, d: Estimate, dx: RowSums) -> Iterator[Piece]:
         """From the gradient [T, k] of the weights that the experts' results were multiplied by."""

@@ -10,7 +10,8 @@ from textwrap import indent
 from torch import Tensor
 
 from moehunt.harness import adapters
-from moehunt.harness.execute.reproducer.literals import Literals, source_literal, table
+from moehunt.harness.execute.ranks.target import GroupTarget, split_of
+from moehunt.harness.execute.reproducer.literals import Expression, Literals, source_literal, table
 from moehunt.harness.judge.op import Op
 from moehunt.harness.targets.resolve import IMPORTED
 from moehunt.harness.targets.target import (
@@ -24,6 +25,7 @@ from moehunt.harness.targets.target import (
 
 _GIVEN = ("topk_weights", "topk_ids")
 _ADAPTERS = "moehunt_adapters"  # what the copy of the adapters' package is called in a script
+_GROUP = {"process_group": Expression("dist.group.WORLD")}
 
 
 def import_source(name: str, functions: dict[str, tuple[int, Target]]) -> str:
@@ -74,6 +76,7 @@ def call_source(
     case, arguments = op.case, op.call_arguments()
     is_custom = case.routing == "custom"
     inputs = {name: value for name, value in arguments.items() if value is not None}
+    target = target.local if isinstance(target, GroupTarget) else target
     body, callee = "", target.callee
     if isinstance(target, LoaderTarget):
         body = _loading(target, op, literals, function, suffix) if ranks else ""
@@ -81,7 +84,7 @@ def call_source(
         if isinstance(target, BuilderTarget):
             body = _building(target, op, literals, function, suffix) if ranks else ""
             function, callee = "layer", target.layer_callee
-        named = target.named(case, arguments | op.fixed_arguments(callee.names), callee)
+        named = target.named(case, arguments | op.fixed_arguments(callee.names) | _group_of(op), callee)
         inputs = named | inputs
         given = "with_routing_function(given)" if is_custom else "given"
         keywords = {name: "None" if is_custom and name in _GIVEN else f'{given}["{name}"]' for name in named}
@@ -95,6 +98,26 @@ def call_source(
     return source if not ranks else source + f"\n\n\ndef ranks{suffix}():\n{indent(body, '    ')}"
 
 
+def _group_of(op: Op) -> Arguments:
+    return _GROUP if op.case.rank_tokens else {}
+
+
+def own_part(op: Op, arguments: str) -> str:
+    """From the source of a whole layer's `arguments`, that of what this process gets."""
+    return (
+        f"{split_of(op.case)}.arguments_of(dist.get_rank(), {arguments})"
+        if op.case.rank_tokens
+        else arguments
+    )
+
+
+def own_calls(op: Op, ranks: str) -> str:
+    """From the name of a function that `call_source` has defined, the source of this process's calls."""
+    if op.case.two_layers:
+        return f"[between_layers(*{ranks}(), *{ranks}(), {op.case.experts})]"
+    return f"{ranks}()"
+
+
 def _on_tensors(target: Target, call: str) -> str:
     arrays, overwritten = target.signature.arrays, target.signature.overwrites
     call = f'on_arrays({call}, "{arrays}")' if arrays else call
@@ -102,11 +125,11 @@ def _on_tensors(target: Target, call: str) -> str:
 
 
 def _building(target: BuilderTarget, op: Op, literals: Literals, function: str, suffix: str) -> str:
-    named = target.named(op.case, target.build_arguments(op), target.callee)
+    named = target.named(op.case, target.build_arguments(op) | _group_of(op), target.callee)
     entries = "".join(
         f"{name}={literals.of(f'built{suffix}.{name}', value)},\n" for name, value in named.items()
     )
-    weights = f"dict(\n{indent(entries, '    ')})"
+    weights = own_part(op, f"dict(\n{indent(entries, '    ')})")
     if target.signature.arrays:
         weights = f'as_arrays({weights}, "{target.signature.arrays}")'
     keywords = {name: f'weights["{name}"]' for name in named}
@@ -136,8 +159,8 @@ def _loading(target: LoaderTarget, op: Op, literals: Literals, function: str, su
             )
             folder = f"written({{\n{''.join(entries)}}})"
         adapt = ", with_routing_function" if op.case.routing == "custom" else ""
-        layers = "".join(
-            _on_tensors(target, f"of_layer({loaded(each)}{adapt})") + ",\n"
-            for each in target.load_arguments(op, checkpoint)
-        )
+        shards = list(target.load_arguments(op, checkpoint))
+        if op.case.rank_tokens:
+            shards = [shards[0] | _GROUP | {"ep_rank": Expression("dist.get_rank()")}]
+        layers = "".join(_on_tensors(target, f"of_layer({loaded(each)}{adapt})") + ",\n" for each in shards)
     return f"folder = {folder}\nreturn [\n{indent(layers, '    ')}]"

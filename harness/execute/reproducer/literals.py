@@ -18,6 +18,16 @@ _LARGEST_EMBEDDED = 2**22  # bytes; a larger archive becomes a file beside the s
 _WIDTH = 110
 
 
+class Expression:
+    """A value that only the running script has."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def __repr__(self) -> str:
+        return self._source
+
+
 class Literals:
     """Spells values as source, and collects the large tensors for one archive."""
 

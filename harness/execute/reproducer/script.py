@@ -6,6 +6,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,8 +15,11 @@ from torch import Tensor
 
 from moehunt.cases.fields import describe
 from moehunt.cases.files import write_atomically
+from moehunt.harness.execute.ranks import rendezvous, split
+from moehunt.harness.execute.ranks.target import split_of
+from moehunt.harness.execute.reproducer import ranks as on_ranks
 from moehunt.harness.execute.reproducer import runtime
-from moehunt.harness.execute.reproducer.calls import call_source, import_source
+from moehunt.harness.execute.reproducer.calls import call_source, import_source, own_calls, own_part
 from moehunt.harness.execute.reproducer.literals import Literals, table
 from moehunt.harness.jobs import LIBRARIES, REPEATED_CALLS, SECOND_CALL, STATISTICAL_CHECKS, CheckJob, Script
 from moehunt.harness.judge import claims, outputs, poison
@@ -59,18 +63,22 @@ def write_script(
 ) -> None:
     """Writes the script for `job` to `script.path`. Raises `Refused` if no script could show the failure."""
     literals, target, op, check = Literals(), targets[job.function_index], op_for(job), script.failure.check
+    size = _group_size(job)  # calls on other numbers of ranks ran in other processes
+    script = replace(script, after=tuple(each for each in script.after if _group_size(each) == size))
+    device = op.device.partition(":")[0] if size else op.device
     used = dict.fromkeys(each.function_index for each in (job, *script.after))
     names = {index: "target" if index == job.function_index else f"target_{index + 1}" for index in used}
-    parts = [_START, f'# ---- The case ----\nDEVICE = "{op.device}"']
-    steps = [f'torch.cuda.set_device("{op.device}")'] if ":" in op.device else []
+    parts = [_START, f'# ---- The case ----\nDEVICE = "{device}"']
+    steps = [f'torch.cuda.set_device("{device}")'] if ":" in device else []
     first, batch = "", 0
     for number, each in enumerate(script.after, 1):
         suffix, index = f"_before_{number}", each.function_index
-        parts.append(call_source(targets[index], op_for(each), literals, names[index], suffix))
-        steps.append(f"call_earlier(ranks{suffix}, inputs{suffix}())")
+        parts.append(call_source(targets[index], earlier := op_for(each), literals, names[index], suffix))
+        load = f"lambda: {own_calls(earlier, f'ranks{suffix}')}" if size else f"ranks{suffix}"
+        steps.append(f"call_earlier({load}, {own_part(earlier, f'inputs{suffix}()')})")
     if script.failure.stage == SECOND_CALL or script.failure.site == "weight_updates":
         parts.append(call_source(target, op, literals, "target", "_first", ranks=False))
-        op, first = op.next_call(new_weights=check == "claim"), "inputs_first"
+        op, first = op.next_call(new_weights=check == "claim"), own_part(op, "inputs_first()")
     is_rounding = check in ("rounding", "contract")
     if (is_rounding or script.failure.stage == REPEATED_CALLS) and (whole := small_batches(op)):
         op, batch = whole, op.case.tokens
@@ -102,17 +110,27 @@ def write_script(
             ),
             host_table("settings", arguments, f"For `Test.{method}`."),
         ]
-        call = f"test.{method}({first and f'{first}(), '}**settings())"
+        call = f"test.{method}({first and f'{first}, '}**settings())"
         ranks = (
             f"lambda: [in_batches(each, {batch}, {op.per_token()}) for each in ranks()]" if batch else "ranks"
         )
+        inputs = "inputs"
+        if size:
+            of_whole = method == "check_claim"  # it moves tokens from rank to rank
+            inputs = inputs if of_whole else f"lambda: {own_part(op, 'inputs()')}"
+            calls = f'{own_calls(op, "ranks")}, {split_of(op.case)}, right()["specs"]'
+            ranks = f"lambda: gathered({calls}, of_whole={of_whole})"
         canonical = spelled("ordering", op.canonical)
         validity = f", validity={spelled('facts', op.validity)}" if op.validity else ""
-        steps.append(f"test = Test({ranks}, inputs, {canonical}{validity}, **right())")
+        steps.append(f"test = Test({ranks}, {inputs}, {canonical}{validity}, **right())")
         steps += (
             [f"for _ in range({_REPEATS}):  # it does not show every time", f"    {call}"]
             if script.flaky
             else [call]
+        )
+    if size:
+        steps.append(
+            "dist.barrier(side_channel())  # a rank that left early would break the others' connections"
         )
     if check == "hang":
         steps = [
@@ -124,10 +142,11 @@ def write_script(
         "def main():\n" + textwrap.indent("\n".join(steps), "    "),
         "# ---- The checks: the same in every script ----",
         *map(_embedded, [outputs, poison, *([claims] if check == "claim" else []), runtime]),
+        *map(_embedded, [rendezvous, split, on_ranks] if size else []),
         _embedded(wrappers) if any(targets[index].signature.is_wrapped for index in used) else "",
         _op_source(op),
         literals.archive(script.path.with_suffix(".zip")),
-        "# ---- The target ----" + ("\ncontinue_in_child()" if check in ("crash", "bounds") else ""),
+        "# ---- The target ----" + _launch(size, check),
         _INTERPRETER.format("zero_masked_loads=True" if target.signature.zero_masked_loads else "")
         if script.interpreted
         else "",
@@ -136,6 +155,17 @@ def write_script(
     ]
     text = re.sub(r"  # (type: ignore|noqa).*", "", "\n\n\n".join(filter(None, parts)))
     write_atomically(script.path, _heading(job, script) + text)
+
+
+def _group_size(job: CheckJob) -> int:
+    return job.case.ep_size if job.case.rank_tokens else 0
+
+
+def _launch(group_size: int, check: str) -> str:
+    """The statement after which the script runs in other processes, if it needs any."""
+    if group_size:
+        return f"\ncontinue_on_ranks({group_size}, DEVICE)"
+    return "\ncontinue_in_child()" if check in ("crash", "bounds") else ""
 
 
 def _embedded(module: ModuleType) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from moehunt.cases.ranks import tokens_by_rank
 from moehunt.cases.spec import DType
 from moehunt.cases.tensors.problem import dtype_of
 from moehunt.harness.judge.op import Op
@@ -107,7 +108,8 @@ class _Layer(Derivative[LayerOp]):
         forward = self._exact
         if ids is not None and not torch.equal(ids, forward.ids):
             forward = Expectation(self.op.problem, decoder=forward.budget.decode, ids=ids)
-        return LayerGradients(forward, grad_output, wanted, a)
+        ranks = tokens_by_rank(self.op.case) if self.op.case.rank_tokens else ()
+        return LayerGradients(forward, grad_output, wanted, a, ranks)
 
 
 class _Router(Derivative[RouterOp]):

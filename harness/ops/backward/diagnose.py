@@ -12,8 +12,11 @@ from torch import Tensor
 from moehunt.cases.case import Case
 from moehunt.cases.fields import active_options
 from moehunt.cases.ops import FROZEN
+from moehunt.cases.ranks import tokens_by_rank
 from moehunt.harness.judge.op import DROPPED, STALE, Op
 from moehunt.harness.ops.backward.compare import GradientErrors
+from moehunt.harness.ops.layer.across_ranks import COMMUNICATION, on_rank
+from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.targets.autograd import EARLIER
 from moehunt.reference.stages.routing import normalizes
 from moehunt.reports.records.findings import CAST, Failure
@@ -56,6 +59,8 @@ def _candidates(
         yield _Candidate(f"not_zero:{name}", "unused gradient", f"is not 0 for {unused}")
     if failure.check == "finite":
         return
+    if case.rank_tokens and got.any():
+        yield from _across_ranks(name, got, forward, errors)
     if not got.any():
         if len(gradients) > 1 and not any(each.any() for each in gradients.values()):
             yield _Candidate("detached:output", _MISSING, "is missing, as all are: the output is detached")
@@ -86,6 +91,26 @@ def _candidates(
     if name in FROZEN["weights"] and case.dtype != "fp32":
         summary = f"errs as a sum over rows does that is held in {case.dtype}"
         yield _Candidate(f"narrow_sum:{case.dtype}", CAST, summary, partial(errors, got, "narrow_sum"))
+
+
+def _across_ranks(name: str, got: Tensor, forward: Op, errors: Errors) -> Iterator[_Candidate]:
+    assert isinstance(forward, LayerOp)
+    size, counts = forward.case.ep_size, tokens_by_rank(forward.case)
+    for code, verb, factor in (("scaled", "scaled", size), ("averaged", "divided", 1 / size)):
+        summary = f"is {verb} by the number of ranks"
+        yield _Candidate(
+            f"ranks_{code}:{name}", COMMUNICATION, summary, partial(errors, got.double() / factor)
+        )
+    if name in forward.per_token():
+        own = (
+            errors(got, "", LayerOp(forward.case, on_rank(forward.problem, rank, size))).wrong_rows.split(
+                counts
+            )[rank]
+            for rank in range(size)
+        )
+        if not any(wrong.any() for wrong in own):
+            summary = "is not reduced: each rank has only its own experts' terms"
+            yield _Candidate(f"ranks_not_reduced:{name}", COMMUNICATION, summary)
 
 
 _UNUSED = dict.fromkeys(("w1", "w2", "w1_bias", "w2_bias", "w", "bias"), "an expert that has no rows")

@@ -12,6 +12,7 @@ from torch import Tensor
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.ops import FROZEN, OPS, with_article
+from moehunt.cases.ranks import REPLICATED
 from moehunt.cases.tensors.gradients import grad_output
 from moehunt.cases.tensors.problem import DTYPE_NAMES
 from moehunt.harness.judge.op import AcceptedRows, Comparison, Mistake, Op, reseeded
@@ -19,6 +20,7 @@ from moehunt.harness.judge.outputs import Outputs, OutputSpec
 from moehunt.harness.ops.backward.compare import GradientErrors, measured
 from moehunt.harness.ops.backward.derivatives import DERIVATIVES
 from moehunt.harness.ops.backward.diagnose import named_mistake
+from moehunt.harness.ops.layer.across_ranks import on_ranks
 from moehunt.harness.targets.autograd import EARLIER, GRAD, Training
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reference.arithmetic.estimate import Estimate
@@ -63,8 +65,13 @@ class BackwardOp(Op):
         given = self.forward.call_arguments()
         given |= {} if self.case.family else self.forward.fixed_arguments(names)
         wider = [torch.float32] if self._explicit else []
+        ranks = dict.fromkeys(REPLICATED, [self.case.ep_size] if self.case.rank_tokens else [])
         return {
-            name: OutputSpec(list(each.shape), tuple(dict.fromkeys([each.dtype, *wider])), each.device.type)
+            name: OutputSpec(
+                [*ranks.get(name, ()), *each.shape],
+                tuple(dict.fromkeys([each.dtype, *wider])),
+                each.device.type,
+            )
             for name in names
             if (each := given.get(name)) is not None
         }
@@ -161,6 +168,10 @@ class BackwardOp(Op):
         errors = self.errors({name: outputs[0][name + GRAD] for name in self._leaves}, self._ids).values()
         wrong = [each for each in errors if each.error_ratio > 1]
         failure = wrong[0].failure(each.name for each in wrong[1:]) if wrong else None
+        if failure and self.case.rank_tokens:
+            failure = on_ranks(
+                failure, self.case, wrong[0].wrong_rows, by_token=wrong[0].name in self.training.per_token
+            )
         unreadable = self._unreadable
         is_unsure = unreadable is not None and bool(self._grad_output[unreadable].any())
         if failure and (is_unsure or (failure.check == "finite" and result.excused_overflow)):

@@ -23,7 +23,7 @@ from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.harness.jobs import RoundingQuery
 from moehunt.harness.judge.op import AcceptedRows, Mistake, Op, RoundingReport, reseeded
 from moehunt.harness.judge.outputs import Outputs, OutputSpec, same_bits
-from moehunt.harness.ops.layer import deviations, script_tables
+from moehunt.harness.ops.layer import across_ranks, deviations, script_tables
 from moehunt.harness.ops.layer.arguments import PER_TOKEN, call_arguments, layer_arguments
 from moehunt.harness.ops.layer.compare import LayerComparison, LayerOracle, shares_a_scale
 from moehunt.harness.ops.layer.error_map import error_map
@@ -109,7 +109,7 @@ class LayerOp(Op):
         return following
 
     def repeated(self, calls: int) -> Op | None:
-        if shares_a_scale(self.problem) or not shows_rounding(self.problem):
+        if self.case.rank_tokens or shares_a_scale(self.problem) or not shows_rounding(self.problem):
             return None
         return self._with_inputs_of(self.case.replace(tokens=self.case.tokens * calls))
 
@@ -145,8 +145,14 @@ class LayerOp(Op):
         tensors = _tensors(outputs)
         latest = self._latest
         if latest is None or len(latest[0]) != len(tensors) or not all(map(same_bits, latest[0], tensors)):
-            latest = self._latest = tensors, self._best_fit(tensors)
+            latest = self._latest = tensors, self._located(self._best_fit(tensors))
         return latest[1]
+
+    def _located(self, comparison: LayerComparison) -> LayerComparison:
+        if not (self.case.rank_tokens and comparison.failure):
+            return comparison
+        failure = across_ranks.on_ranks(comparison.failure, self.case, comparison.rows.error_ratio > 1)
+        return dataclasses.replace(comparison, failure=failure)
 
     def _best_fit(self, tensors: Sequence[Tensor]) -> LayerComparison:
         best, self._latest_oracle = self._oracle.compare(tensors), self._oracle
@@ -190,6 +196,8 @@ class LayerOp(Op):
         suspects = comparison.rows.regular & (
             (comparison.rows.error_ratio > 1) | (comparison.error_ratio <= 1)
         )
+        if self.case.rank_tokens and not failure.mistake and failure.check != "finite":
+            failure = across_ranks.diagnosed(failure, self, problem, comparison.ids, tensors[0])
         if not failure.mistake and failure.check != "finite" and len(tensors) == 1 and suspects.any():
             search = RoundingSearch(problem, tensors[0], comparison, decoder, suspects)
             if cast := narrow_cast(search):
