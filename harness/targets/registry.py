@@ -50,7 +50,11 @@ def _own(place: str, summary: str, *packages: str, **traits: Any) -> Adapter:
 OWN = {
     "triton": _own("builtin.layer:ENTRIES", "moehunt's own kernels", "triton"),
     "triton-stages": _own("builtin.stages:ENTRIES", "each launch of moehunt's own kernels", "triton"),
+    "triton-ranks": _own("builtin.ranks:ENTRIES", "moehunt's own layer on a process group", "triton"),
     "transformers": _own("transformers.blocks:load", "each family's MoE block", "transformers"),
+    "transformers-ranks": _own(
+        "transformers.expert_parallel:ENTRIES", "its expert parallelism", "transformers", slow_import=True
+    ),
     "vllm": _own("vllm.functions:ENTRIES", "its routers, Triton experts and Marlin", "vllm", needs_gpu=True),
     "vllm-layer": _own(
         "vllm_layer.layer:load",
@@ -79,6 +83,12 @@ OWN = {
         "moehunt.harness.adapters.megatron.stages:ENTRIES",
         (Package("megatron-core", "megatron"),),
         "its router, permute and unpermute",
+        slow_import=True,
+    ),
+    "megatron-ranks": Adapter(
+        "moehunt.harness.adapters.megatron.dispatchers:ENTRIES",
+        (Package("megatron-core", "megatron"),),
+        "its token dispatchers, on a process group",
         slow_import=True,
     ),
     "sglang": _own(
