@@ -10,7 +10,7 @@ from torch import Tensor
 from moehunt.reference.arithmetic.estimate import SIGMAS, Estimate
 from moehunt.reports.records.findings import Failure
 
-_FEWEST_ROWS = 16  # for a statistic: the spread of fewer says too little about the next one
+FEWEST_ROWS = 16  # for a statistic: the spread of fewer says too little about the next one
 _LISTED = 6  # ranges of indices in a message
 
 
@@ -57,7 +57,7 @@ class RowErrors:
     def rms_ratio(self) -> float:
         """The RMS error over its limit. A row's errors may be fully correlated, so each row is one sample."""
         square = self.square[self.independent_rows()]
-        if len(square) < _FEWEST_ROWS:
+        if len(square) < FEWEST_ROWS:
             return 0.0
         tail = SIGMAS**2 / 2 / len(square)  # Laurent and Massart's chi-square bound, at the odds of SIGMAS
         return math.sqrt(float(square.mean()) / (1 + 2 * math.sqrt(tail) + 2 * tail))
@@ -65,7 +65,7 @@ class RowErrors:
     def mean_ratio(self, columns: int) -> float:
         """The mean error over its limit, negative if the output leans towards zero."""
         rows = self[self.independent_rows()]
-        if (count := len(rows.drift)) < _FEWEST_ROWS:
+        if (count := len(rows.drift)) < FEWEST_ROWS:
             return 0.0
         spread = max(float(rows.drift.std()), 1 / math.sqrt(columns))
         limit = float(rows.drift_bound.mean()) + SIGMAS * spread / math.sqrt(count)

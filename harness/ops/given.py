@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import OPTIONS, parse_value
+from moehunt.cases.fields import FIELDS, OPTIONS, parse_value
 from moehunt.cases.ops import OPS, QUANT_GROUP
 from moehunt.cases.search.constraints import check_knob
 from moehunt.cases.search.parameters import check_companions, op_of
@@ -16,6 +16,7 @@ from moehunt.cases.tensors.problem import TORCH_DTYPES
 from moehunt.harness.judge.op import Op
 from moehunt.harness.ops.registry import OP_CLASSES
 from moehunt.harness.targets.target import Arguments
+from moehunt.reference.stages.permute import is_local
 
 _FLOATS, _INTEGERS = tuple(TORCH_DTYPES.values()), (torch.int32, torch.int64)
 _CODES = (torch.float8_e4m3fn, torch.int8)
@@ -88,16 +89,24 @@ def _sizes(given: Arguments) -> dict[str, int]:
 
 def _misfits(given: Arguments, sizes: dict[str, int]) -> Iterator[str]:
     """Values for which no answer is right. Only a slot that the combine skips may hold NaN."""
-    for name, value in given.items():
-        if isinstance(value, Tensor) and name != "expert_outputs" and not value.float().isfinite().all():
-            yield f"{name} holds NaN or inf; leave out padding rows, or look upstream"
     if (ids := given.get("topk_ids")) is not None and (
         (ids < -1) | (ids >= sizes.get("experts", 2**31 - 1))
     ).any():
         yield "topk_ids must hold -1, or the id of an expert"
+    if (expert_map := given.get("expert_map")) is not None and (expert_map < -1).any():
+        yield "expert_map must hold -1, or a local index"
+    for name, value in given.items():
+        if name == "expert_outputs" and ids is not None:
+            value = value[is_local(ids.long(), expert_map)]
+        if isinstance(value, Tensor) and not value.float().isfinite().all():
+            yield f"{name} holds NaN or inf; leave out padding rows, or look upstream"
     columns = sizes.get("K", 0)
     if "gate_up" in given:
-        columns, odd = divmod(given["gate_up"].shape[1], 1 + is_gated(given.get("activation", "silu")))
+        kind = given.get("activation", "silu")
+        for name in given.keys() & FIELDS.keys():
+            if (condition := FIELDS[name].requires) and not condition.holds(kind):
+                yield f"{name} needs {condition.description}, not {kind}"
+        columns, odd = divmod(given["gate_up"].shape[1], 1 + is_gated(kind))
         if odd:
             yield "gate_up has an odd number of columns"
     if columns % given.get(QUANT_GROUP, 1):

@@ -277,6 +277,37 @@ def test_a_scale_that_is_off_by_a_hundredth_fails_on_a_single_row(name, case, fa
     assert Judge(wrong)(case.replace(tokens=1)).failure.check == "budget"
 
 
+TOP_8 = COMBINE.replace(tokens=64, experts=64, top_k=8, hidden=128)
+
+
+@pytest.mark.parametrize(
+    ("error", "check"),
+    [
+        ("1.01", "mean"),
+        ("0.99", "mean"),
+        ("(1 + 0.015 * (-1) ** torch.arange(128, device=live.device))", "rms"),
+    ],
+)
+def test_a_small_error_in_a_long_bf16_sum_fails_by_its_statistics(error, check):
+    wrong = stage("combine", ("terms.sum(1).to", f"terms.sum(1).mul({error}).to"))
+    assert (
+        Judge(wrong)(TOP_8.replace(hidden_values="positive" if check == "rms" else "normal")).failure.check
+        == check
+    )
+
+
+@pytest.mark.parametrize("weights", [[1 / 3], [1 - 2**-8, 2**-9], [0.9, 0.003], [0.1251]])
+@pytest.mark.parametrize("top_k", [2, 8, 32])
+def test_equal_or_tiny_weights_that_round_one_way_are_no_bias(weights, top_k):
+    rows = torch.randn(256, top_k, 128, generator=torch.Generator().manual_seed(0)).abs().bfloat16()
+    weights = torch.tensor((weights + weights[-1:] * top_k)[:top_k]).expand(256, -1)
+    total = torch.zeros_like(rows[:, 0])
+    for choice in range(top_k):
+        total += rows[:, choice] * (weights[:, choice, None].bfloat16() * 0.3)
+    op = OP_CLASSES["combine"].of(expert_outputs=rows, topk_weights=weights, routed_scaling_factor=0.3)
+    assert op.compare([{"output": total}]).failure is None
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_a_result_kept_from_the_first_call_fails(case):
     right, kept = stage(case.op), []

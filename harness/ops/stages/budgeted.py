@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from msgspec import structs
@@ -11,13 +11,21 @@ from torch import Tensor
 
 from moehunt.cases.spec import DType
 from moehunt.cases.tensors.problem import TORCH_DTYPES
-from moehunt.harness.judge.elementwise import RowErrors, element_failure, index_ranges, measure
+from moehunt.harness.judge.elementwise import (
+    FEWEST_ROWS,
+    RowErrors,
+    element_failure,
+    index_ranges,
+    measure,
+    statistical_failure,
+)
 from moehunt.harness.judge.op import AcceptedRows, Comparison
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
 from moehunt.harness.ops.stages.rounding import StageSearch, sampled
 from moehunt.harness.ops.stages.stage import StageOp
-from moehunt.reference.arithmetic.estimate import Estimate
+from moehunt.reference.arithmetic.estimate import SIGMAS, Estimate
 from moehunt.reference.ops.rounding import Steps
+from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import CAST, Failure
 
 _CHUNK_ELEMENTS = 2**21  # of one float64 intermediate
@@ -48,6 +56,10 @@ class BudgetedOp(StageOp):
 
     @abstractmethod
     def budget(self) -> Estimate: ...
+
+    def noise(self) -> Estimate | None:
+        """The errors that are likely, if the budget allows for so many that a statistic can show more."""
+        return None
 
     def of_rows(self, rows: Tensor) -> Self:
         given = (name for name in self.per_call if self.arguments[name] is not None)
@@ -93,6 +105,10 @@ class BudgetedOp(StageOp):
             failure = structs.replace(failure, stage=self.name)
             if not self.is_mistake:
                 failure = self.diagnosis(failure, got, wrong) or failure
+        elif sample := self._noise_sample(rows):
+            chosen, noise = sample
+            failure = statistical_failure(measure(noise, got[chosen].double())[0], got.shape[1])
+            failure = failure and structs.replace(failure, stage=self.name)
         return Comparison(
             failure=failure,
             error_ratio=rows.worst_ratio,
@@ -100,6 +116,25 @@ class BudgetedOp(StageOp):
             all_conclusive=bool((rows.conclusive | (rows.expected == 0)).all()),
             excused_overflow=int(rows.overflows.sum()),
         )
+
+    def _noise_sample(self, rows: RowErrors) -> tuple[Tensor, Estimate] | None:
+        """Some rows that count in a statistic, and their `noise`."""
+        most = max(_CHUNK_ELEMENTS // self.arguments[self.per_call[0]].shape[1:].numel(), 2 * FEWEST_ROWS)
+        chosen = rows.independent_rows().sort().values[:most]
+        noise = self.of_rows(chosen).noise() if len(chosen) >= FEWEST_ROWS else None
+        return noise and (chosen, noise)
+
+    def statistical_check(
+        self, failure: Failure, outputs: Sequence[Outputs], pinned: Rounding | None
+    ) -> tuple[str, dict[str, Any]]:
+        got = self.received(outputs)["output"]
+        if failure.check not in ("rms", "mean") or not (sample := self._noise_sample(self.measured(got)[0])):
+            return super().statistical_check(failure, outputs, pinned)
+        chosen, noise = sample
+        kept = measure(noise, got[chosen].double())[0].independent_rows()
+        noise = noise.moved(lambda each: each[kept])
+        table = {"values": noise.value, "deviation": noise.variance.sqrt(), "bound": noise.bound}
+        return "check_noise", table | {"rows": chosen[kept], "sigmas": SIGMAS}
 
     def places(self, wrong: Tensor) -> list[str]:
         """What else the `wrong` rows have in common."""

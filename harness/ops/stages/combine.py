@@ -16,7 +16,7 @@ from moehunt.harness.ops.stages.budgeted import BudgetedOp
 from moehunt.harness.ops.stages.rounding import StageSearch
 from moehunt.harness.targets.target import Arguments
 from moehunt.reference.arithmetic.estimate import Estimate
-from moehunt.reference.ops.combine import combine_budget, combined
+from moehunt.reference.ops.combine import combine_budget, combine_noise, combined
 from moehunt.reference.ops.rounding import Steps
 from moehunt.reference.stages.permute import is_local
 from moehunt.reports.records.findings import Failure
@@ -52,6 +52,9 @@ class CombineOp(BudgetedOp):
 
     def budget(self) -> Estimate:
         return combine_budget(*self.given)
+
+    def noise(self) -> Estimate | None:
+        return None if self.dtype == "fp32" else combine_noise(*self.given)
 
     def search(self, got: Tensor, rows: Tensor) -> StageSearch | None:
         search = super().search(got, rows)
