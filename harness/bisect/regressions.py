@@ -45,7 +45,9 @@ class RegressionHunt:
                 self._bad_pool, self.record, Path(scratch), self._baseline, (), self._passes_at_good
             )
             spaces = narrowed(engine.spaces, parse_only(only, engine.spaces))
-            with closing(progress(explore(engine, spaces, limits, seed, shipped_cases()), limits)) as events:
+            with closing(
+                progress(explore(engine, spaces, limits, seed, shipped_cases(spaces)), limits)
+            ) as events:
                 for event in events:
                     if not (isinstance(event, FindingFound) and event.origin):
                         continue

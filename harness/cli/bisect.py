@@ -5,8 +5,10 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.harness.bisect.session import BisectOptions, bisect
 from moehunt.harness.cli.common.arguments import (
+    Backward,
     BareBench,
     Contract,
     Device,
@@ -17,6 +19,7 @@ from moehunt.harness.cli.common.arguments import (
     Target,
     Timeout,
     Workers,
+    narrowing,
 )
 from moehunt.harness.cli.common.running import with_progress
 from moehunt.harness.config.options import parse_duration
@@ -47,6 +50,7 @@ def command(
         str | None, Option(metavar="CMD", help="A shell command that builds a revision.")
     ] = None,
     only: Only = None,
+    backward: Backward = False,
     examples: Annotated[int | None, Option(min=1, help="Hunt for this many cases at most.")] = None,
     time: Annotated[str | None, Option(help="Hunt for this long at most. [default: a minute]")] = None,
     seed: Seed = None,
@@ -63,9 +67,13 @@ def command(
     With none of --case, --rounding and --bench, it hunts for a case that passes at --good and fails at --bad,
     and then for a changed rounding. Exit 0: the culprit is on the last line. 3: inconclusive.
     """
+    if backward and (rounding or bench is not None):
+        raise InvalidInput(
+            "--backward hunts for a wrong gradient, so it goes with neither --rounding nor --bench"
+        )
     options = BisectOptions(
         target=target, good=good or "", bad=bad, repo=repo, package=package, setup=setup,
-        case=case, rounding=rounding, bench=bench, only=only or (),
+        case=case, rounding=rounding, bench=bench, only=narrowing(only, backward and case is None),
         examples=examples, seconds=parse_duration("--time", time), seed=seed,
         workers=workers, device=device, python=python, timeout=parse_duration("--timeout", timeout),
         contract=contract, known=known, out=out, progress=with_progress,

@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from moehunt.cases.checkpoints.corruption import check_values
 from moehunt.cases.checkpoints.read import first_layer, locate, read_layer
+from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import describe
 from moehunt.harness.cli.common import arguments as args
 from moehunt.harness.cli.common.running import exit_code, running, show, with_progress
@@ -15,6 +16,7 @@ from moehunt.harness.config.table import find_settings
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.schedule.real_layers import case_of, on_backends, tasks_for
+from moehunt.harness.hunt.session import LOADER_NOTE
 from moehunt.harness.ops.layer.recorded import against_record
 from moehunt.reports.records.findings import Finding, Source
 
@@ -32,6 +34,7 @@ def command(
     backend: Annotated[
         str | None, Option(help="Values of the target's backend knob, with commas between them, or all.")
     ] = None,
+    backward: args.Backward = False,
     device: args.Device = "auto",
     timeout: args.Timeout = None,
     python: args.Python = None,
@@ -44,6 +47,10 @@ def command(
     stored = read_layer(folder, layer)
     check_values(stored)
     case = case_of(folder, stored)
+    if backward and case.input_quant:
+        raise InvalidInput(
+            f"--backward: this layer quantizes its inputs ({case.input_quant}), which has no gradient"
+        )
     source = Source(str(folder.resolve()) if Path(checkpoint).is_dir() else checkpoint, layer)
     print(f"layer {layer} of {checkpoint}: {describe(case).partition(', ')[2]}")
     comparisons = [] if expect is None else list(against_record(stored, expect))
@@ -59,8 +66,10 @@ def command(
                 finding = Finding(id=f"expected-{number}", failure=failure, case=case, source=source)
                 engine.add_finding(finding, save=False)
                 show(engine.events())
-        tasks, notes = tasks_for(case, source, engine.info, engine.spaces)
+        tasks, notes = tasks_for(case.replace(backward=backward), source, engine.info, engine.spaces)
         tasks = on_backends(tasks, backend, engine.spaces) if backend else tasks
+        if backward and any(task.case.family for task in tasks):
+            notes.append(LOADER_NOTE)
         for note in notes:
             engine.note(note)
         show(with_progress(engine.execute(tasks, Limits()), Limits(examples=len(tasks))))

@@ -1,5 +1,6 @@
 """`moehunt nightly`: runs hunt, replay, bench and faults in turn, and each writes its usual run folder."""
 
+import math
 import os
 import shutil
 import sys
@@ -39,6 +40,7 @@ app = Typer(add_completion=False, rich_markup_mode=None)
 _FAULT_EXAMPLES = 500
 _BENCH_TIMEOUT = 600.0
 _HUNT_SECONDS = 20 * 60
+_BACKWARD_SHARE = 0.25  # of the hunt's time or cases
 _CPU_SHAPES, _CPU_TOKENS = ("16x4x512x256",), (1, 16, 128)  # a real model's layer would take hours on a CPU
 
 BenchOption = Annotated[list[str] | None, Option(help="As for `moehunt bench`.")]
@@ -48,6 +50,7 @@ BenchOption = Annotated[list[str] | None, Option(help="As for `moehunt bench`.")
 class Plan:
     limits: Limits
     only: Sequence[str]
+    backward: bool  # a part of the hunt goes to the backward pass
     faults: Sequence[str] | None  # empty: all of them. None: none
     gpu_configs: Sequence[BenchConfig]
     cpu_configs: Sequence[BenchConfig]
@@ -87,12 +90,17 @@ class _Night:
         save_run(self._record("nightly", self._started, stopped_by), self.marker)
 
     def run_all(self, plan: Plan) -> None:
-        hunted = self._run(
-            "hunt",
-            lambda options: hunt.hunt(options, plan.limits, seed=None, only=plan.only, saved=(), large=False),
-        )
+        def search(share: float, backward: bool, options: RunOptions) -> int:
+            examples, seconds = plan.limits.examples, plan.limits.seconds
+            limits = Limits(examples and math.ceil(examples * share), seconds and seconds * share)
+            only = arguments.narrowing(plan.only, backward)
+            return hunt.hunt(options, limits, seed=None, only=only, saved=(), large=False)
+
+        hunted = self._run("hunt", partial(search, 1 - _BACKWARD_SHARE * plan.backward, False))
         if "device" not in hunted.run.environment:  # the target did not even start
             return
+        if plan.backward:
+            self._run("hunt", partial(search, _BACKWARD_SHARE, True), 1)
         self._replay()
         if configs := plan.gpu_configs if "gpu" in hunted.run.environment else plan.cpu_configs:
             self._benchmark(configs, plan)
@@ -159,7 +167,7 @@ class _Night:
         try:
             action(replace(self._options, out=folder))
         except (InvalidInput, InternalError, OSError) as error:
-            if command == "hunt" and not (folder.exists() or self._has_history()):
+            if command == "hunt" and not (index or folder.exists() or self._has_history()):
                 shutil.rmtree(self.folder)
                 raise  # more likely a typo than a broken night
             print(f"moehunt: {error}", file=sys.stderr, flush=True)
@@ -192,6 +200,10 @@ def command(
     time: Annotated[str | None, Option(help="Hunt for this long. [default: 20m]")] = None,
     examples: Annotated[int | None, Option(min=1, help="Or for this many cases.")] = None,
     only: arguments.Only = None,
+    backward: Annotated[
+        bool | None,
+        Option(help="Give a quarter of the hunt to the backward pass. [default: for triton, without --only]"),
+    ] = None,
     bench: Annotated[bool, Option(help="Time the target.")] = True,
     peer: Annotated[list[str] | None, Option(help="Also time this target, for comparison.")] = None,
     shape: BenchOption = None,
@@ -237,6 +249,7 @@ def command(
     plan = Plan(
         limits=Limits(examples, parse_duration("--time", time) or (None if examples else _HUNT_SECONDS)),
         only=only or (),
+        backward=(target == "triton" and not only) if backward is None else backward,
         faults=names if plants else None,
         gpu_configs=on_gpu if bench else (),
         cpu_configs=on_cpu if bench else (),

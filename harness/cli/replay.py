@@ -13,9 +13,11 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option, Typer
 
 from moehunt.cases.captured.reading import read_dump
+from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput, unknown
-from moehunt.cases.fields import describe
+from moehunt.cases.fields import describe, flatten
 from moehunt.cases.files import read_object
+from moehunt.cases.search.constraints import rules_of
 from moehunt.harness.cli.common import arguments as args
 from moehunt.harness.cli.common.running import exit_code, running, show
 from moehunt.harness.config.options import RunOptions, parse_duration
@@ -38,8 +40,13 @@ from moehunt.reports.render.text import counted
 app = Typer(add_completion=False, rich_markup_mode=None)
 
 
-def replay(options: RunOptions, paths: Sequence[Path], *, script: bool = False) -> int:
-    """Judge the cases in `paths` again, and return the exit code. With `script`, also write reproducers."""
+def replay(
+    options: RunOptions, paths: Sequence[Path], *, script: bool = False, backward: bool = False
+) -> int:
+    """Judge the cases in `paths` again, and return the exit code. With `script`, also write reproducers.
+
+    With `backward`, the forward cases among them get a backward pass too.
+    """
     baseline = Baseline.of(options.target, options.contract, options.known)
     chosen = _chosen(options.target, baseline, paths)
     if not chosen:
@@ -49,6 +56,14 @@ def replay(options: RunOptions, paths: Sequence[Path], *, script: bool = False) 
             raise InvalidInput(f"{paths[0]} holds no case files; name a case, or a run's folder")
         print("that run has no findings to replay")
         return 0
+    if backward:
+        for at, (label, name, saved) in enumerate(chosen):
+            if not saved.case.backward:  # what it recorded says nothing of the gradients
+                chosen[at] = (
+                    label,
+                    name,
+                    CaseFile(case=_with_backward(label, saved.case), source=saved.source),
+                )
     # Without --timeout, a saved hang is held to the timeout under which it was found.
     timeouts = {} if options.timeout else {name: hang_timeout(saved) for _, name, saved in chosen}
     if timeouts and all(timeouts.values()):
@@ -74,6 +89,15 @@ def replay(options: RunOptions, paths: Sequence[Path], *, script: bool = False) 
         if unjudged := sum(each.outcome in ("refused", "inconclusive") for each in engine.run.rechecks):
             engine.note(f"{counted(unjudged, 'finding')} could not be judged")
     return exit_code(engine.run)
+
+
+def _with_backward(label: str, case: Case) -> Case:
+    """Raises `InvalidInput` if `case` has no gradients. A real layer's need not meet the other rules."""
+    case = case.replace(backward=True)
+    for rule in (each for each in rules_of(case.op) if "backward" in each.fields):
+        if not rule.holds(flatten(case)):
+            raise InvalidInput(f"--backward: {label}: {rule.message}")
+    return case
 
 
 def _chosen(target: str, baseline: Baseline, paths: Sequence[Path]) -> list[tuple[str, str, CaseFile]]:
@@ -118,16 +142,18 @@ def _outcome(verdict: Verdict, failed: str, passed: str) -> str:
     return {"failed": failed, "passed": passed}.get(verdict.outcome, f"not judged: {INCONCLUSIVE_REASON}")
 
 
-def _replay_tensors(options: RunOptions, path: Path, *, script: bool) -> int:
+def _replay_tensors(options: RunOptions, path: Path, *, script: bool, backward: bool) -> int:
     """Judge the output that the dump at `path` recorded, if any, and then the target on the dump's inputs."""
     dump = read_dump(path)
+    case = _with_backward(str(path), dump.case) if backward else dump.case
     # "scattered" and "small" say how a hunt generates these tensors, which does not apply to real ones.
     described = describe(dump.case).replace("expert_map=scattered", "expert_map")
     print(f"{path}: {described.replace('_bias=small', '_bias')}")
     words = ["moehunt", "replay", "--tensors", str(path), "--target", options.target, *options.replay_options]
+    words += ["--backward"] * backward
     command, baseline = shlex.join(words), Baseline.of(options.target, options.contract)
     with running("replay", options, replace(baseline, known=())) as engine:
-        calls = list(dump_jobs(engine, dump.case, Captured(path.resolve())))
+        calls = list(dump_jobs(engine, case, Captured(path.resolve())))
         jobs = [each for each in calls if isinstance(each, CheckJob)]
         for reason in () if jobs else map(str, calls):
             print(reason)
@@ -172,6 +198,9 @@ def command(
     script: Annotated[
         bool, Option("--script", help="Also write each failure as a script that needs no moehunt.")
     ] = False,
+    backward: Annotated[
+        bool, Option("--backward", help="Judge gradients also on cases that were saved without them.")
+    ] = False,
     python: args.Python = None,
     contract: args.Contract = None,
     known: args.Known = None,
@@ -190,7 +219,7 @@ def command(
         python=python,
     )
     if tensors is None:
-        return replay(options, cases or [], script=script)
+        return replay(options, cases or [], script=script, backward=backward)
     if cases:
         raise BadParameter("give either cases or --tensors, not both")
-    return _replay_tensors(options, tensors, script=script)
+    return _replay_tensors(options, tensors, script=script, backward=backward)

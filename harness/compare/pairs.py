@@ -127,7 +127,7 @@ class PairedPool(Pool):
         return replace(paired, outcome="failed" if failure else now.outcome, failure=failure, seconds=seconds)
 
     def _has_atomics(self, old: Result[CheckJob]) -> bool:
-        return self.old.info.signatures[old.job.function_index].atomics
+        return self.old.info.signatures[old.job.function_index].has_atomics(old.job.case)
 
     def _difference(
         self, old: Result[CheckJob], new: Result[CheckJob], after: Sequence[CheckJob] | None

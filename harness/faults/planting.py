@@ -13,6 +13,7 @@ from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.jobs import InternalError
 
 COPY = "patched_kernels"
+_TORCH_LAYER = "torch_layer.py"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
 # The target's file. It finds the copy by a relative path, since a Ray node unpacks both elsewhere.
@@ -31,7 +32,7 @@ ENTRIES = (*layer.ENTRIES, {{own}})
 
 class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     bug: str
-    edits: list[tuple[str, str, str]]  # (file in kernels/, text that occurs in it once, replacement)
+    edits: list[tuple[str, str, str]]  # (file, text that occurs in it once, replacement)
     source: str | None = None  # the public report
     kind: str | None = None  # the `Failure.kind` that its finding must have
     op: str | None = None  # the stage that is hunted by itself, in place of the layer
@@ -39,6 +40,11 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     backward: bool = False  # it is hunted with `--backward`
     # All three need a GPU. "size" also needs a case too large to ship, and "large" needs `hunt --large`.
     needs: Literal["gpu", "size", "large"] | None = None
+
+    @property
+    def is_in_torch(self) -> bool:
+        """It patches the plain torch layer, and not the built-in kernels."""
+        return self.edits[0][0] == _TORCH_LAYER
 
 
 def catalog() -> dict[str, Fault]:
@@ -67,19 +73,23 @@ def unplantable() -> dict[str, str]:
 
 
 def plant(fault: Fault, folder: Path) -> str:
-    """Copy the kernels into `folder` with the fault in them, and return the target that runs the copy.
+    """Copy the kernels or the torch layer into `folder` with the fault, and return the copy as a target.
 
-    Its functions are the layer's, and then the fault's stage or the layer on ranks, if it needs one.
+    The kernels' functions are the layer's, and then the fault's stage or the layer on ranks, if it needs one.
     """
     copy = folder / COPY
-    shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
+    if fault.is_in_torch:
+        copy.mkdir(parents=True)
+        shutil.copy(_HERE / _TORCH_LAYER, copy)
+    else:
+        shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
     for file, old, new in fault.edits:
         text = (copy / file).read_text(encoding="utf-8")
         if text.count(old) != 1:
-            raise InternalError(
-                f"the patch no longer applies: kernels/{file} has {old!r} {text.count(old)} times"
-            )
+            raise InternalError(f"the patch no longer applies: {file} has {old!r} {text.count(old)} times")
         (copy / file).write_text(text.replace(old, new), encoding="utf-8")
+    if fault.is_in_torch:
+        return f"{copy / _TORCH_LAYER}:layer"
     source = _TARGET.format(
         own=f"stages.{fault.op}" if fault.op else "ranks.ENTRIES[0]" if fault.ranks else ""
     )

@@ -32,6 +32,7 @@ from moehunt.reports.records.findings import CaseFile, case_files, load_case
 from moehunt.reports.records.run import Shard
 
 SAVED_CASES = Path(cases.__file__).parent / "saved"  # the shipped cases: one for each planted fault
+LOADER_NOTE = "a loader keeps its weights to itself, so only the gradients of its inputs are judged"
 DEFAULT_LIMITS = Limits(seconds=55, quick=True)  # a minute, with start-up and the report
 
 
@@ -99,8 +100,7 @@ def hunt(
     if large:
         tasks = shard_of(engine.run.shard or WHOLE, list(large_tasks(engine, spaces, seed)), "large cases")
         return engine.execute(chain(engine.known_tasks(), tasks), limits)
-    passes = {space.training for space in spaces if space}
-    shipped = (adapted(spaces, file) for file in shipped_cases() if file.case.backward in passes)
+    shipped = (adapted(spaces, file) for file in shipped_cases(spaces))
     return explore(
         engine,
         spaces,
@@ -131,8 +131,10 @@ def hunt_model(engine: Engine, limits: Limits, seed: int, only: Sequence[str], m
         yield from engine.execute(tasks, Limits(examples, seconds))
 
 
-def shipped_cases() -> list[CaseFile]:
-    return [file for file in map(load_case, case_files(SAVED_CASES)) if not file.source]
+def shipped_cases(spaces: Sequence[Space | None]) -> list[CaseFile]:
+    """Those of the pass that `spaces` draw: a hunt of the forward pass asks for no gradients."""
+    passes, files = {space.training for space in spaces if space}, map(load_case, case_files(SAVED_CASES))
+    return [file for file in files if not file.source and file.case.backward in passes]
 
 
 def explore(
@@ -151,6 +153,9 @@ def explore(
     is_quick = limits.quick and device == "interpreter"
     schedule = Schedule(spaces, seed, device, shard, quick=is_quick)
     engine.search_within(spaces)
+    pairs = zip(spaces, engine.info.signatures, strict=True)
+    if any(space and space.training and each.is_loader for space, each in pairs):
+        engine.note(LOADER_NOTE)
     probes = list(sharded(shard, _probes(engine, spaces, every_path=False)))
     if is_quick:
         probes = quick.sampled(probes, seed)

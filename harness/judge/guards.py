@@ -17,12 +17,17 @@ from moehunt.harness.judge.outputs import (
 )
 from moehunt.harness.judge.poison import LARGE, NAN, Guarded, poisoned_allocations
 from moehunt.harness.judge.raised import Failed
+from moehunt.harness.targets.autograd import GRAD
 from moehunt.harness.targets.target import Arguments, Bound, Watch
-from moehunt.reports.records.findings import Check, Failure
+from moehunt.reports.records.findings import BACKWARD_STAGE, Check, Failure
 
 
 def _failed(check: Check, kind: str, summary: str, evidence: str = "", site: str = "") -> Failed:
     return Failed(Failure(check=check, kind=kind, summary=summary, evidence=evidence, site=site))
+
+
+def _only(ranks: list[Outputs], name: str) -> list[Outputs]:
+    return [{name: each[name]} for each in ranks]
 
 
 def outputs_of(op: Op, result: Any) -> Outputs:
@@ -107,10 +112,26 @@ class GuardedCalls:
             return [first]
         if atomics:
             return [first, second]
+        name = next(name for name in first[0] if first_difference(_only(first, name), _only(second, name)))
+        gradient = name.removesuffix(GRAD) if name.endswith(GRAD) else ""
+        subject = f"the gradient of {gradient}" if gradient else "the output"
+        kind, summary = "memory", f"{subject} depends on memory that is uninitialized or outside the tensors"
         if first_difference(first, self._call(NAN)) or first_difference(second, self._call(LARGE)):
-            raise _failed("repeat", "nondeterminism", "the same call gives different bits", difference)
-        summary = "the output depends on memory that is uninitialized or outside the tensors"
-        raise _failed("repeat", "memory", summary, difference)
+            kind, summary = (
+                "nondeterminism",
+                f"the same call gives different bits{gradient and f' in {subject}'}",
+            )
+        stage = BACKWARD_STAGE if gradient else ""
+        raise Failed(
+            Failure(
+                check="repeat",
+                kind=kind,
+                summary=summary,
+                evidence=difference,
+                stage=stage,
+                gradient=gradient,
+            )
+        )
 
     def with_values(self, changed: Arguments, *, silently: bool = False) -> list[Outputs]:
         """One more call, after `GuardedInputs.overwrite`."""

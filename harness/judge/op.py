@@ -70,6 +70,7 @@ class AcceptedRows(NamedTuple):
     rows: Tensor
     values: Outputs
     allowed: Outputs
+    gradients: Outputs | None = None  # each is whole, and stacked on its budget
 
 
 def reseeded(case: Case, step: int) -> Case:

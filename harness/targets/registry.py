@@ -55,6 +55,9 @@ OWN = {
     "transformers-ranks": _own(
         "transformers.expert_parallel:ENTRIES", "its expert parallelism", "transformers", slow_import=True
     ),
+    "transformers-experts": _own(
+        "transformers.experts:ENTRIES", "its experts on plain tensors", "transformers", slow_import=True
+    ),
     "vllm": _own("vllm.functions:ENTRIES", "its routers, Triton experts and Marlin", "vllm", needs_gpu=True),
     "vllm-layer": _own(
         "vllm_layer.layer:load",

@@ -53,7 +53,10 @@ def inputs(case: Case, target: Target | None = None, /, *, device: str = "auto")
 
 
 def reference(case: Case, /, *, device: str = "auto") -> Any:
-    """The exact result in float64: the layer's [tokens, hidden], or a router's (topk_weights, topk_ids)."""
+    """The exact result in float64: the layer's [tokens, hidden], or a router's (topk_weights, topk_ids).
+
+    For a case with `backward` it is a dict, with names such as "output" and "w1.grad".
+    """
     from moehunt.harness.testing import tensors
 
     return tensors.reference(case, device)
@@ -117,6 +120,7 @@ def hunt(
     python: str | Path | None = None,
     contract: str | Path | None = None,
     known: str | Path | None = None,
+    backward: bool | None = None,
 ) -> "Callable[..., None]":
     """A pytest test, as in `test_moe = hunt(my_moe)`: one hunt, and one test for each saved case.
 
@@ -126,6 +130,7 @@ def hunt(
     seed: the same seed draws the same cases. only: allowed values by case field, as {"dtype": "bf16"}.
     cases: files or folders of saved cases. contract, known: files in place of the target's own.
     workers: how many processes. timeout: a longer call is a hang. python: the target's environment.
+    backward: run the backward pass too, and judge the gradients.
     """
     options = {name: value for name, value in locals().items() if value is not None}
     import pytest

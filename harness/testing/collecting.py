@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.harness.config.options import BACKWARD
 from moehunt.harness.config.table import OPTIONS, Settings, find_settings, overridden, upwards
 from moehunt.harness.config.values import setting
 from moehunt.harness.hunt.baseline import Baseline
@@ -48,14 +49,21 @@ def collect(written: Mapping[str, Any], flags: Mapping[str, Any], folder: Path, 
         split_name(target)
         defaults = overridden(settings.options, settings.commands.get("hunt", {}))
         options = overridden(settings.for_target(defaults, target), given)
+        if is_backward := options.pop("backward", False):
+            options["only"] = [*options.get("only", ()), BACKWARD]
         baseline = Baseline.of(target, options.get("contract"), options.get("known"), settings)
         config = HuntConfig(options, baseline, cwd)
         own = dict.fromkeys(file for path in options.get("cases", ()) for file in _own_files(path))
+        shipped = {file.stem: load_case(file) for file in case_files(SAVED_CASES)}
         return [
             Item("hunt", config),
             *(Item(f"known-{each.id}", config, known=each) for each in baseline.known),
             *(Item(f"saved-{file.stem}", config, load_case(file), is_own=True) for file in own),
-            *(Item(f"shipped-{file.stem}", config, load_case(file)) for file in case_files(SAVED_CASES)),
+            *(
+                Item(f"shipped-{name}", config, saved)
+                for name, saved in shipped.items()
+                if saved.case.backward == is_backward
+            ),
         ]
 
 
@@ -79,7 +87,9 @@ def _parsed(given: Mapping[str, Any], folder: Path, settings: Settings) -> dict[
                 )
             return named
         place = value.rpartition(":")[0] if name == "target" else value
-        return setting(name, value, OPTIONS[name], _base_folder(folder, place))
+        return setting(
+            name, value, bool if name == "backward" else OPTIONS[name], _base_folder(folder, place)
+        )
 
     return {name: parse(name, value) for name, value in given.items()}
 

@@ -48,7 +48,10 @@ def reference(case: Case, device: str) -> Any:
     case, device = valid_case(case), device_named(device)
     with defaults_restored(device), torch.no_grad():
         TargetDefaults()
-        outputs = tuple(each.to(device) for each in generate_op(case, device).reference().values())
+        by_name = {name: each.to(device) for name, each in generate_op(case, device).reference().items()}
+    if case.backward:
+        return by_name
+    outputs = tuple(by_name.values())
     return outputs if len(outputs) > 1 else outputs[0]
 
 

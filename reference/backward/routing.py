@@ -28,7 +28,7 @@ def logits_gradient(router: RouterBudget, ids: Tensor, d: Estimate, a: GradientB
             total = routing.scores(router.logits.value, spec).gather(1, ids).sum(1, keepdim=True)
             mean = mean * either_side(total >= spec.min_sum, (low <= spec.min_sum) & (spec.min_sum <= high))
         d = d.rounded(a.dtype)
-        d = d if a.mistake == "renormalization" else d + negated(mean)
+        d = d if a.mistake in ("renormalization", "softmax_sum") else d + negated(mean)
         largest = (largest + mean.max_magnitude) / low.clamp(min=spec.min_sum)  # the scores' gradient
     by_log_score = a.product(d, weights, roundings=2)
     match spec.score:

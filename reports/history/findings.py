@@ -129,14 +129,14 @@ class FindingHistories:
         return [each for each in self.all if each.is_open]
 
     def cases_to_replay(self) -> list[StoredFinding]:
-        """The cases of the findings that the last hunt did not find, and that no night has seen pass.
+        """The cases of the findings that each pass's last hunt did not find, and no night has seen pass.
 
         A pass in a plain `moehunt replay` is checked again, since that fix may never have been committed.
         """
-        cases, hunt = [], self._history.tonight.runs_of("hunt")[-1]
+        cases, hunts = [], {run.is_backward: run for run in self._history.tonight.runs_of("hunt")}
         for each in self.all:
             nightly = [one for one in each.attempts if any(one.run is run for run in one.night.runs)]
-            if each.accepted or nightly[-1].run is hunt:
+            if each.accepted or any(nightly[-1].run is hunt for hunt in hunts.values()):
                 continue
             for case in each.cases:
                 last = next(one for one in reversed(nightly) if one.stored.has_case_of(case.finding))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from moehunt.reports.folder import finding_path
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Finding
-from moehunt.reports.records.run import OptionResult, Recheck, Run
+from moehunt.reports.records.run import OptionResult, PathResult, Recheck, Run
 from moehunt.reports.records.timings import Timing
 
 
@@ -118,7 +118,8 @@ class Night:
     @property
     def only(self) -> list[str]:
         """The filters that narrowed its hunts. Empty if one of them had none."""
-        filters = [run.only for run in self.runs_of("hunt")]
+        hunts = self.runs_of("hunt")
+        filters = [run.only for run in [each for each in hunts if not each.is_backward] or hunts]
         return list(dict.fromkeys(each for only in filters for each in only)) if all(filters) else []
 
     @cached_property
@@ -141,6 +142,11 @@ class Night:
     def hunted(self) -> bool:
         """Whether a hunt judged at least one case."""
         return any(run.counts.judged or run.findings for run in self.runs_of("hunt"))
+
+    @property
+    def forward_paths(self) -> list[PathResult]:
+        """Gradients use their budgets differently, so they are no part of a format's accuracy."""
+        return [path for run in self.runs_of("hunt") if not run.is_backward for path in run.paths]
 
     @property
     def timings(self) -> list[Timing]:

@@ -89,7 +89,7 @@ class Series:
         return [
             (index, each)
             for index, night in enumerate(self.history.nights)
-            for each in accuracy_by_format(path for run in night.runs_of("hunt") for path in run.paths)
+            for each in accuracy_by_format(night.forward_paths)
         ]
 
     def _time_samples(self, target: str) -> Floats:

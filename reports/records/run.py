@@ -245,6 +245,11 @@ class Run(Struct, kw_only=True):
         return values
 
     @property
+    def is_backward(self) -> bool:
+        """Whether every case that it drew has a backward pass."""
+        return [each.lower() for each in self.only_values.get("backward", ())] == ["true"]
+
+    @property
     def asks_for_no_output(self) -> bool:
         """Whether `only` leaves nothing but empty batches, or nothing but corrupted checkpoints."""
         only = self.only_values

@@ -214,13 +214,17 @@ def _largest_sizes(run: Run) -> Iterator[str]:
 
 
 def _narrowing(run: Run) -> Iterator[str]:
-    if not run.only:
-        return
     only, recorded = run.only_values, {each.option for each in run.options}
+    if run.is_backward:
+        yield "with a backward pass: the output and the gradients are judged, but not where they round"
+        del only["backward"]
+    if not only:
+        return
     left_out = [f"other values of {name}" for name in only if name not in recorded]
     # First the filters' own options, then those that they rule out indirectly.
     excluded = sorted(
-        (each for each in run.options if each.excluded), key=lambda each: each.option not in only
+        (each for each in run.options if each.excluded and each.option != "backward"),
+        key=lambda each: each.option not in only,
     )
     left_out += [f"{each.option}={each.value}" for each in excluded]
     flags = " ".join(f"--only {name}={','.join(values)}" for name, values in only.items())

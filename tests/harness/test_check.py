@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TARGETS, moehunt
+from support import TARGETS, moehunt, write_target
 
 HIDDEN, WIDTH, EXPERTS = 64, 96, 4
 CONFIG = {
@@ -199,3 +199,9 @@ def test_a_folder_that_is_no_moe_gets_one_line(tmp_path, config, words):
     if config:
         (tmp_path / "config.json").write_text(json.dumps(config))
     assert moehunt(tmp_path, "check", ".").is_one_line_error(words)
+
+
+def test_a_real_layers_gradients_are_judged(saved_by_transformers, tmp_path):
+    write_target(tmp_path, ("scores.gather(1, ids)", "scores.gather(1, ids).detach()"), file="training.py")
+    ran = moehunt(tmp_path, "check", saved_by_transformers, "--target", "kernel.py:eager", "--backward")
+    assert [each.failure.code for each in ran.run.findings] == ["gradient:detached:routing"], ran

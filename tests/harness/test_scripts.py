@@ -327,3 +327,25 @@ def test_replay_scripts_a_crash_a_hang_and_known_findings(tmp_path):
     assert (code, "in like_a_kernel" in printed) == (1, True), printed
     (folder / "kernel.py").write_text("import a_library_that_is_missing")
     assert run("F_1234")[0] == 2
+
+
+HALF = "(0.5 * {0} + 0.5 * {0}.detach())"  # the same values, with half the gradient
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "source", "case"),
+    [
+        ("ways.py", "Experts", "w2.float()", TINY.replace(grad_schedule="two_forwards")),
+        ("ways.py", "explicit", "x.float()", TINY.replace(routing="logits", grad_layout="transposed")),
+        ("training.py", "in_fp32", "scores.gather(1, ids)", TIED.replace(grad_schedule="checkpoint")),
+        ("stages.py", "permute", "hidden_states[order // topk_ids.shape[1]]", SMALL.replace(op="permute")),
+    ],
+)
+def test_a_wrong_gradient_shows_until_it_is_mended(bench, file, name, source, case):
+    bench.edit((source, HALF.format(source)), file=file)
+    failure = bench.write(name, case.replace(backward=True))
+    code, out = bench.run()
+    assert (code, f"DEFECT: wrong: {failure.gradient}.grad" in out) == (1, True), out
+    assert "moehunt" not in imported(bench.script.read_text())
+    bench.edit(file=file)
+    assert bench.run()[0] == 0

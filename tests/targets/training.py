@@ -1,6 +1,4 @@
-"""Correct differentiable layers that round their backward passes in different places."""
-
-import math
+"""Correct layers whose backward pass is autograd's. harness/faults/torch_layer.py has a third, by hand."""
 
 import torch
 import torch.nn.functional as F
@@ -50,8 +48,8 @@ def linear(x, weight, bias=None):
     return y if bias is None else (y.float() + bias.float()).to(x.dtype)
 
 
-def layer(experts, *, wide, **supports):
-    """A target around `experts`, which gives the routed sum. With `wide`, the rest is computed in fp32."""
+def layer(*, wide):
+    """With `wide`, only the output and the gradients are rounded. Otherwise every step is."""
 
     def target(
         hidden_states,
@@ -92,11 +90,11 @@ def layer(experts, *, wide, **supports):
             out = out + (shared if shared_gate is None else shared * linear(x, shared_gate[None]).sigmoid())
         return out.to(hidden_states.dtype)
 
-    target.supports = SUPPORTS | supports
+    target.supports = SUPPORTS
     return target
 
 
-def by_autograd(x, weights, w1, w2, b1, b2, slots, settings, on_input):
+def experts(x, weights, w1, w2, b1, b2, slots, settings, on_input):
     """As model code does it: one expert at a time, with every step in the dtype of x."""
     results = x.new_zeros(*weights.shape, x.shape[1])
     w1, w2, b1, b2 = ([None] * len(w1) if each is None else each.unbind() for each in (w1, w2, b1, b2))
@@ -110,81 +108,5 @@ def by_autograd(x, weights, w1, w2, b1, b2, slots, settings, on_input):
     return results.sum(1)
 
 
-def activation_backward(y, dh, activation, limit, alpha, beta):
-    """In fp32, from the formulas. At a kink it takes the side that torch does not."""
-    if activation == "relu2":
-        return dh * 2 * y.relu()
-    raw_gate, raw_up = y.chunk(2, dim=1)
-    limit, alpha = limit or math.inf, alpha or 1.0
-    gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit) + (beta or 0.0)
-    if activation == "silu":
-        factor = torch.sigmoid(alpha * gate)
-        slope = factor * (1 + alpha * gate * (1 - factor))
-    elif activation == "gelu":
-        factor = (1 + torch.erf(gate / math.sqrt(2))) / 2
-        slope = factor + gate * torch.exp(-gate * gate / 2) / math.sqrt(2 * math.pi)
-    else:
-        scale = math.sqrt(2 / math.pi)
-        tanh = torch.tanh(scale * (gate + 0.044715 * gate**3))
-        factor = (1 + tanh) / 2
-        slope = factor + gate * (1 - tanh * tanh) * scale * (1 + 3 * 0.044715 * gate * gate) / 2
-    return torch.cat([dh * up * slope * (raw_gate < limit), dh * gate * factor * (raw_up.abs() < limit)], 1)
-
-
-class Fused(torch.autograd.Function):
-    """As training kernels do it: only the first GEMM's result is kept, and each epilogue works in fp32.
-
-    The routing weight is applied after grad_output's GEMM, and to h for the gradient of w2.
-    """
-
-    @staticmethod
-    def forward(ctx, x, weights, w1, w2, b1, b2, slots, settings, on_input):
-        results, kept = x.new_zeros(*weights.shape, x.shape[1]), []
-        for expert, tokens, choices in slots:
-            share = weights[tokens, choices, None].float()
-            y = x[tokens].float() @ w1[expert].float().T * (share if on_input else 1)
-            kept.append((y if b1 is None else y + b1[expert]).to(x.dtype))
-            y = activate(kept[-1].float(), *settings).to(x.dtype).float() @ w2[expert].float().T
-            y = y if b2 is None else y + b2[expert]
-            results[tokens, choices] = (y if on_input else y * share).to(x.dtype)
-        ctx.save_for_backward(x, weights, w1, w2, b1, b2, *kept)
-        ctx.options = slots, settings, on_input
-        return results.float().sum(1).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx, grad_output):
-        x, weights, w1, w2, b1, b2, *kept = ctx.saved_tensors
-        slots, settings, on_input = ctx.options
-
-        def stored(values):
-            return values.to(x.dtype).float()
-
-        dx = x.new_zeros(*weights.shape, x.shape[1])
-        d_weights, dw1, dw2, db1, db2 = (
-            None if each is None else torch.zeros_like(each) for each in (weights, w1, w2, b1, b2)
-        )
-        for (expert, tokens, choices), gate_up in zip(slots, kept, strict=True):
-            g, rows, share = (
-                grad_output[tokens].float(),
-                x[tokens].float(),
-                weights[tokens, choices, None].float(),
-            )
-            before, after = (share, 1) if on_input else (1, share)
-            h, dh = activate(gate_up.float(), *settings), g @ w2[expert].float()
-            d_gate_up = stored(activation_backward(gate_up.float(), dh * after, *settings))
-            d_rows = d_gate_up @ w1[expert].float()
-            d_share = (d_rows * rows if on_input else dh * h).sum(1)
-            dx[tokens, choices] = (d_rows * before).to(x.dtype)
-            dw1[expert], dw2[expert] = d_gate_up.T @ stored(rows * before), g.T @ stored(h * after)
-            if b1 is not None:
-                db1[expert] = d_gate_up.sum(0)
-            if b2 is not None:
-                db2[expert] = (g * after).sum(0)
-                d_share = d_share if on_input else d_share + g @ b2[expert].float()
-            d_weights[tokens, choices] = d_share.to(weights.dtype)
-        return dx.float().sum(1).to(x.dtype), d_weights, dw1, dw2, db1, db2, None, None, None
-
-
-in_fp32 = layer(by_autograd, wide=True)
-eager = layer(by_autograd, wide=False)
-fused = layer(Fused.apply, wide=False)
+in_fp32 = layer(wide=True)
+eager = layer(wide=False)

@@ -64,3 +64,17 @@ def build_on_numpy(w1, w2, swiglu_limit):
 
 
 on_numpy.supports = build_on_numpy.supports = {"arrays": "numpy"}
+
+
+def explicit(hidden_states, w1, w2, router_logits, top_k, swiglu_limit, grad_output):
+    """Returns the gradients itself, those of the weights in fp32."""
+    leaves = {
+        "hidden_states": hidden_states,
+        "w1": w1.float(),
+        "w2": w2.float(),
+        "router_logits": router_logits,
+    }
+    x, w1, w2, logits = (each.detach().requires_grad_() for each in leaves.values())
+    with torch.enable_grad():
+        output = experts(x, w1, w2, *logits.float().softmax(1).topk(top_k), swiglu_limit)
+    return dict(zip(leaves, torch.autograd.grad(output, (x, w1, w2, logits), grad_output), strict=True))

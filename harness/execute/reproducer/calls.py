@@ -13,6 +13,7 @@ from moehunt.harness import adapters
 from moehunt.harness.execute.ranks.target import GroupTarget, split_of
 from moehunt.harness.execute.reproducer.literals import Expression, Literals, source_literal, table
 from moehunt.harness.judge.op import Op
+from moehunt.harness.targets.autograd import explicit_gradients, with_gradients
 from moehunt.harness.targets.resolve import IMPORTED
 from moehunt.harness.targets.target import (
     PADDED_INPUTS,
@@ -81,14 +82,19 @@ def call_source(
     if isinstance(target, LoaderTarget):
         body = _loading(target, op, literals, function, suffix) if ranks else ""
     else:
-        if isinstance(target, BuilderTarget):
+        if isinstance(target, BuilderTarget) and op.training and not target.signature.takes_grad_output:
+            every = arguments | op.fixed_arguments(callee.names) | _group_of(op)
+            weights = target.named(case, every, callee)
+            body, inputs = _building_anew(callee, function), weights | inputs
+            function, callee = "layer(given)", target.layer_callee
+        elif isinstance(target, BuilderTarget):
             body = _building(target, op, literals, function, suffix) if ranks else ""
             function, callee = "layer", target.layer_callee
         named = target.named(case, arguments | op.fixed_arguments(callee.names) | _group_of(op), callee)
         inputs = named | inputs
         given = "with_routing_function(given)" if is_custom else "given"
         keywords = {name: "None" if is_custom and name in _GIVEN else f'{given}["{name}"]' for name in named}
-        body += f"return [{_on_tensors(target, f'lambda given: {_called(callee, function, keywords)}')}]"
+        body += f"return [{_on_tensors(target, op, f'lambda given: {_called(callee, function, keywords)}')}]"
     lines = []
     for name, value in inputs.items():
         literal = literals.of(name + suffix, value)
@@ -118,10 +124,19 @@ def own_calls(op: Op, ranks: str) -> str:
     return f"{ranks}()"
 
 
-def _on_tensors(target: Target, call: str) -> str:
+def _on_tensors(target: Target, op: Op, call: str) -> str:
     arrays, overwritten = target.signature.arrays, target.signature.overwrites
     call = f'on_arrays({call}, "{arrays}")' if arrays else call
-    return f'in_place({call}, "{overwritten}")' if overwritten else call
+    call = f'in_place({call}, "{overwritten}")' if overwritten else call
+    wrapper = explicit_gradients if target.signature.takes_grad_output else with_gradients
+    return f"{wrapper.__name__}({call}, {op.training})" if op.training else call
+
+
+def _building_anew(callee: Callee, function: str) -> str:
+    """Defines `layer(given)`, for a builder whose weights are trained."""
+    build = _called(callee, function, {name: f'weights["{name}"]' for name in callee.names})
+    weights = f"{{name: given[name] for name in {callee.names}}}"
+    return f"def layer(given):\n{indent(f'return trainable(lambda weights: {build}, {weights})', '    ')}\n\n"
 
 
 def _building(target: BuilderTarget, op: Op, literals: Literals, function: str, suffix: str) -> str:
@@ -162,5 +177,7 @@ def _loading(target: LoaderTarget, op: Op, literals: Literals, function: str, su
         shards = list(target.load_arguments(op, checkpoint))
         if op.case.rank_tokens:
             shards = [shards[0] | _GROUP | {"ep_rank": Expression("dist.get_rank()")}]
-        layers = "".join(_on_tensors(target, f"of_layer({loaded(each)}{adapt})") + ",\n" for each in shards)
+        layers = "".join(
+            _on_tensors(target, op, f"of_layer({loaded(each)}{adapt})") + ",\n" for each in shards
+        )
     return f"folder = {folder}\nreturn [\n{indent(layers, '    ')}]"

@@ -66,6 +66,7 @@ class Test:
     values: Outputs
     allowed: Outputs
     validity: Callable[[Outputs], tuple[str, str] | None] | None = None  # says what is wrong, and where
+    gradients: Outputs | None = None  # each right gradient, stacked on what is allowed
 
     @cached_property
     def ranks(self) -> Sequence[Rank]:
@@ -96,13 +97,26 @@ class Test:
         }
         return sorted(nearest.values(), reverse=True)
 
+    def gradient_errors(self, outputs: Sequence[Outputs]) -> dict[str, tuple[float, str]]:
+        """As `errors`, for each gradient. Where no finite error is allowed, a correct kernel may overflow."""
+        worst = {}
+        for name, (values, allowed) in (self.gradients or {}).items():
+            got = outputs[0][name].cpu().double()
+            excess = torch.where((got == values) | ~allowed.isfinite(), 0, (got - values).abs() / allowed)
+            if (excess := excess.nan_to_num(torch.inf, torch.inf)).numel():
+                at = tuple(int(each) for each in torch.unravel_index(excess.argmax(), excess.shape))
+                text = f"{name}{list(at)} is {got[at]:.7g}; right is {values[at]:.7g} +- {allowed[at]:.2g}"
+                worst[name] = float(excess[at]), text
+        return worst
+
     def why_invalid(self, outputs: Sequence[Outputs]) -> tuple[str, str] | None:
         return (
             self.validity({name: each.cpu() for name, each in outputs[0].items()}) if self.validity else None
         )
 
     def is_right(self, outputs: Sequence[Outputs]) -> bool:
-        return not self.why_invalid(outputs) and all(excess <= 1 for excess, _ in self.errors(outputs))
+        errors = (*self.errors(outputs), *self.gradient_errors(outputs).values())
+        return not self.why_invalid(outputs) and all(excess <= 1 for excess, _ in errors)
 
     def checked(self, outputs: list[Outputs]) -> list[Outputs]:
         if invalid := self.why_invalid(outputs):
@@ -114,6 +128,11 @@ class Test:
             print(text)
         if wrong:
             raise Defect(f"{len(wrong)} of {len(errors)} rows are wrong")
+        gradients = self.gradient_errors(outputs)
+        for _, text in gradients.values():
+            print(text)
+        if names := [name for name, (excess, _) in gradients.items() if excess > 1]:
+            raise Defect(f"wrong: {', '.join(names)}")
         return outputs
 
     def check_values(self) -> None:

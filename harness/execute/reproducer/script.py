@@ -26,7 +26,7 @@ from moehunt.harness.judge import claims, outputs, poison
 from moehunt.harness.judge.guards import outputs_of
 from moehunt.harness.judge.op import Op, small_batches
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.harness.targets import wrappers
+from moehunt.harness.targets import autograd, wrappers
 from moehunt.harness.targets.target import Target, Watch
 from moehunt.kernels.interpreter.masked_loads import poisoning
 from moehunt.reports.records.findings import NONDETERMINISM
@@ -98,6 +98,8 @@ def write_script(
     if check == "damage":
         steps.append("check_refusal(ranks)")
     else:
+        if script.failure.gradient and (got := _on_zeroed_memory(target, op, watch, batch)):
+            op.compare(got)  # the right gradients are those of the routing that it takes at a tie
         right = {"specs": op.output_specs(), **op.accepted_rows()._asdict()}
         method, arguments = (
             ("check_after_update", {"silently": check == "claim"})
@@ -144,6 +146,7 @@ def write_script(
         *map(_embedded, [outputs, poison, *([claims] if check == "claim" else []), runtime]),
         *map(_embedded, [rendezvous, split, on_ranks] if size else []),
         _embedded(wrappers) if any(targets[index].signature.is_wrapped for index in used) else "",
+        _embedded(autograd) if any(each.case.backward for each in (job, *script.after)) else "",
         _op_source(op),
         literals.archive(script.path.with_suffix(".zip")),
         "# ---- The target ----" + _launch(size, check),
@@ -185,7 +188,7 @@ def _check_for(
     job: CheckJob, script: Script, op: Op, target: Target, watch: Watch, right: dict[str, Any], batch: int
 ) -> tuple[str, dict[str, Any]]:
     """The method of `runtime.Test` that shows the failure, and its arguments."""
-    failure, atomics = script.failure, target.signature.atomics
+    failure, atomics = script.failure, target.signature.has_atomics(op.case)
     if failure.check == "claim":
         return "check_claim", {
             "claim": op.case.claim,

@@ -56,6 +56,10 @@ def tasks_for(
     """
     loaders = [function for function, each in enumerate(description.signatures) if each.is_loader]
     notes = disagreements(case)
+    if case.backward:
+        loaders = [each for each in loaders if spaces[each].allows("backward", True)]
+        if len(loaders) < len(spaces) and (not loaders or _suits_functions(case, spaces)):
+            loaders = []  # a plain function shows the weights' gradients too
     if loaders:
         takers = [
             each for each in loaders if not case.hash_routing or spaces[each].allows("hash_routing", True)
@@ -108,9 +112,10 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
     if case.weight_bits:  # a function's shared expert is never quantized
         partial |= {"shared_experts": 0, "shared_intermediate": None, "shared_gate": False}
     keep = [*SIZES[1:], *_WEIGHT_FIELDS, *([] if is_gated(case.activation) else ["activation"])]
+    keep += ["backward"] * case.backward
     for function, space in enumerate(spaces):
         adapted = space.nearest_valid(partial, keep)
-        if adapted and _fits_weights(case, adapted):
+        if adapted and not adapted.family and _fits_weights(case, adapted):
             unused = ["routing", "family", "dtype", "scale_fmt"]
             if adapted.routing == "given":
                 unused += names_where(lambda field: field.in_router)
@@ -128,6 +133,14 @@ def _for_functions(case: Case, spaces: Sequence[Space]) -> tuple[int, Case, list
             return function, adapted, notes
     weights = ", ".join(setting(name, partial[name]) for name in keep if partial[name])
     raise InvalidInput(f"the target does not take this layer's weights: {weights}")
+
+
+def _suits_functions(case: Case, spaces: Sequence[Space]) -> bool:
+    try:
+        _for_functions(case, spaces)
+    except InvalidInput:
+        return False
+    return True
 
 
 def _fits_weights(case: Case, adapted: Case) -> bool:

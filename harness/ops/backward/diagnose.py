@@ -70,6 +70,9 @@ def _candidates(
     if case.grad_schedule == "accumulation":
         summary = "replaces the existing one, and is not added to it"
         yield _Candidate("overwritten", STALE, summary, partial(errors, got.double() * (1 + EARLIER)))
+    if case.grad_layout == "transposed":
+        summary = "comes from grad_output read without its strides"
+        yield _Candidate("stride:grad_output", "layout", summary, partial(errors, got, "strides"))
     if got.dim() > 1 and min(got.shape[-2:]) > 1:
         transposed = got.flatten(-2).unflatten(-1, got.shape[:-3:-1]).mT
         yield _Candidate(f"transposed:{name}", "layout", "is transposed", partial(errors, transposed))
@@ -132,7 +135,10 @@ def _terms(case: Case, name: str) -> Iterator[tuple[str, str]]:
             scores and normalizes(spec.routing),
             "takes the renormalizing sum for a constant",
         ),
-        "softmax_sum": (scores and not normalizes(spec.routing), "takes the softmax's sum for a constant"),
+        "softmax_sum": (
+            scores and spec.routing.score not in ("sigmoid", "sqrtsoftplus"),
+            "takes the softmax's sum for a constant",
+        ),
         "w2_bias": (is_routing and "w2_bias" in options, "lacks the term of w2_bias"),
         "routing_weights": (
             case.op == "layer" and name not in FROZEN["routing"],

@@ -103,9 +103,9 @@ class BackwardOp(Op):
     def validity(self) -> "partial[tuple[str, str] | None] | None":
         return None if self._explicit else self.forward.validity
 
-    def around(self, forward: Op) -> "BackwardOp":
-        """With the same grad_output and the same parameters trained, for another forward op."""
-        op = BackwardOp(forward, explicit=self._explicit, given=self._grad_output)
+    def around(self, forward: Op, given: Tensor | None = None) -> "BackwardOp":
+        """With the same parameters trained, and by default the same grad_output, for another forward op."""
+        op = BackwardOp(forward, explicit=self._explicit, given=self._grad_output if given is None else given)
         op._leaves = self._leaves
         return op
 
@@ -202,11 +202,14 @@ class BackwardOp(Op):
         return whole
 
     def accepted_rows(self) -> AcceptedRows:
-        return AcceptedRows(torch.zeros(0).long(), {}, {}) if self._explicit else self.forward.accepted_rows()
-
-    def accepted_gradients(self) -> dict[str, Tensor]:
-        """For a script: each gradient and its budget, under the routing of the latest outputs."""
-        return {name + GRAD: each for name, each in self._whole().items()}
+        """Under the routing of the latest outputs. Without any, a tie leaves the gradients only finite."""
+        own = AcceptedRows(torch.zeros(0).long(), {}, {}) if self._explicit else self.forward.accepted_rows()
+        gradients = {name + GRAD: each for name, each in self._whole().items()}
+        tied = self._derivative.unreadable(has_outputs=False) if self.case.tokens else None
+        if self._ids is None and tied is not None and self._grad_output[tied].any():
+            for each in gradients.values():
+                each[1] += torch.finfo(torch.float32).max
+        return own._replace(gradients=gradients)
 
     def at_fault(self, failure: Failure) -> Op:
         return self if failure.gradient else self.forward
@@ -223,6 +226,8 @@ class BackwardOp(Op):
 
         def errors(gradient: Tensor, mistake: str = "", forward: Op | None = None) -> GradientErrors:
             op = self if forward is None else self.around(forward)
+            if mistake == "strides":
+                op = self.around(self.forward, self._grad_output.mT.reshape(self._grad_output.shape))
             return op.errors({name: gradient}, ids, mistake)[name]
 
         gradients = {each: outputs[0][each + GRAD] for each in self._leaves}
