@@ -50,7 +50,7 @@ BenchOption = Annotated[list[str] | None, Option(help="As for `moehunt bench`.")
 class Plan:
     limits: Limits
     only: Sequence[str]
-    backward: bool  # a part of the hunt goes to the backward pass
+    backward: bool  # a part of the hunt goes to the backward pass, and it is timed
     faults: Sequence[str] | None  # empty: all of them. None: none
     gpu_configs: Sequence[BenchConfig]
     cpu_configs: Sequence[BenchConfig]
@@ -78,6 +78,14 @@ def nightly(options: RunOptions, plan: Plan, *, runs: Path, out: Path | None, su
     return 2 if night.broken else 130 if section.is_only_interrupted else int(section.red)
 
 
+def backward_configs(configs: Sequence[BenchConfig]) -> list[BenchConfig]:
+    """Training has unquantized weights, and large batches."""
+    most = max(each.name.tokens for each in configs)
+    return cells.with_backward(
+        [each for each in configs if each.name.tokens == most and not each.case.weight_bits]
+    )
+
+
 class _Night:
     def __init__(self, options: RunOptions, runs: Path) -> None:
         self._options, self._runs, self._started = options, runs, datetime.now(UTC)
@@ -103,7 +111,7 @@ class _Night:
             self._run("hunt", partial(search, _BACKWARD_SHARE, True), 1)
         self._replay()
         if configs := plan.gpu_configs if "gpu" in hunted.run.environment else plan.cpu_configs:
-            self._benchmark(configs, plan)
+            self._benchmark([*configs, *(backward_configs(configs) if plan.backward else ())], plan)
         if (names := plan.faults) is not None:
             builtin = RunOptions(target="triton", device=self._options.device, workers=self._options.workers)
             self._run(
@@ -202,7 +210,10 @@ def command(
     only: arguments.Only = None,
     backward: Annotated[
         bool | None,
-        Option(help="Give a quarter of the hunt to the backward pass. [default: for triton, without --only]"),
+        Option(
+            help="Give a quarter of the hunt to the backward pass, and time it too. "
+            "[default: for triton, without --only]"
+        ),
     ] = None,
     bench: Annotated[bool, Option(help="Time the target.")] = True,
     peer: Annotated[list[str] | None, Option(help="Also time this target, for comparison.")] = None,

@@ -8,6 +8,8 @@ import pytest
 from histories.invented import CONFIG, finding, timing, write
 from support import moehunt, write_target
 
+from moehunt.cases.benchmarks import cells
+from moehunt.harness.cli.nightly import backward_configs
 from moehunt.harness.config.options import RunOptions
 from moehunt.harness.provenance import provenance
 from moehunt.reports.records.findings import save_finding
@@ -58,6 +60,11 @@ def test_a_night_with_nothing_wrong_is_green(tmp_path):
     ran = moehunt(tmp_path, "nightly", TARGET, *SHORT, "--no-bench")
     assert (ran.code, list(parts(tmp_path))) == (0, ["hunt"]), ran
     assert "Green" in ran.out
+
+
+def test_the_largest_unquantized_configs_are_also_timed_with_a_backward_pass():
+    configs = backward_configs(cells(["qwen3-30b"], ["bf16", "fp8-block", "int4"], [1, 8192]))
+    assert [str(each.name) for each in configs] == ["qwen3-30b:bf16:8192:even:backward"]
 
 
 def test_a_target_that_no_longer_imports_turns_the_page_red(project):

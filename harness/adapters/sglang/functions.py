@@ -12,6 +12,7 @@ from moehunt.harness.adapters.sglang.calls import route, run_experts
 
 _takes = partial(
     supporting,
+    backward=False,
     contiguous=True,  # asserted
     tokens={"min": 1},  # its models skip the kernels without tokens
     empty_slots=False,  # -1 comes only from an expert_map, or in padding that is thrown away

@@ -63,6 +63,7 @@ def ogs(
 
 
 ogs.supports = {  # type: ignore[attr-defined]
+    "backward": False,
     "dtype": ["bf16", "fp16"],
     "tokens": {"min": 1},
     "top_k": [1, 2, 4, 8, 16],  # its top-k kernel takes powers of two

@@ -11,6 +11,7 @@ from moehunt.harness.adapters.declaring import Function, require, supporting
 
 _ACTIVATION_NAMES = {"relu2": "relu2_no_mul"}  # vLLM's "relu2" is gated
 _LIMITS: dict[str, Any] = {
+    "backward": False,
     "contiguous": True,  # asserted
     "tokens": {"min": 1},  # vLLM's layer returns before the kernels, which would launch an empty grid
     "experts": {"max": 992},  # moe_align_block_size pads them to 32, and wants fewer than 1,024
