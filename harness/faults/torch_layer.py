@@ -5,6 +5,7 @@ step works in fp32 and stores in the layer's dtype. It is plain torch, so a faul
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -143,6 +144,10 @@ class _Router(torch.autograd.Function):
         return by_log_score if renormalize else by_log_score - scores * mean, None, None, None, None
 
 
+_experts: Callable[..., Tensor] = _Experts.apply
+_router: Callable[..., tuple[Tensor, Tensor]] = _Router.apply
+
+
 def layer(
     hidden_states: Tensor,
     w1: Tensor,
@@ -172,23 +177,22 @@ def layer(
         Activation(activation, swiglu_limit or math.inf, swiglu_alpha or 1, swiglu_beta or 0),
     )
     if router_logits is not None:
-        options = top_k, scoring_func == "sigmoid", renormalize
-        topk_weights, topk_ids = _Router.apply(router_logits, e_score_correction_bias, *options)
+        options = top_k, scoring_func == "sigmoid", renormalize or scoring_func == "topk_softmax"
+        topk_weights, topk_ids = _router(router_logits, e_score_correction_bias, *options)
     local = topk_ids.long() if expert_map is None else expert_map[topk_ids].long()
     local = local.where((topk_ids >= 0) & (local >= 0), len(w1))
     weights = topk_weights.float() * routed_scaling_factor
-    out: Tensor = _Experts.apply(
-        x, weights, w1, w2, w1_bias, w2_bias, local, act, apply_router_weight_on_input
-    )
+    out = _experts(x, weights, w1, w2, w1_bias, w2_bias, local, act, apply_router_weight_on_input)
     if shared_w1 is None:
         return out
     first = torch.zeros_like(local[:, :1])
     share = 1.0 + first if shared_gate is None else (x.float() @ shared_gate.float()[:, None]).sigmoid()
-    shared: Tensor = _Experts.apply(x, share, shared_w1[None], shared_w2[None], None, None, first, act, False)
+    shared = _experts(x, share, shared_w1[None], shared_w2[None], None, None, first, act, False)
     return out + shared
 
 
 layer.supports = {  # type: ignore[attr-defined]
+    "scoring_func": ["softmax", "sigmoid", "topk_softmax"],
     "topk_weights_dtype": ["fp32", "bf16", "fp16"],
     "repeated_ids": [False, True],
 }

@@ -37,9 +37,7 @@ def with_gradients(
 
         leaves = [arguments[name] for name in training.trained]
         if training.schedule in ("checkpoint", "reentrant_checkpoint"):
-            reentrant = training.schedule == "reentrant_checkpoint"
-            # The wrapper that is skipped only imports Dynamo, which takes seconds.
-            result = unwrap(checkpoint)(run, *leaves, use_reentrant=reentrant)
+            result = checkpointed(run, leaves, reentrant=training.schedule == "reentrant_checkpoint")
         else:
             result = run(*leaves)
         several = len(training.outputs) > 1 and isinstance(result, tuple | list)
@@ -85,6 +83,28 @@ def explicit_gradients(
         return named_gradients(result, {name: arguments[name] for name in training.trained})
 
     return step
+
+
+def checkpointed(run: Callable[..., Any], leaves: Sequence[Tensor], *, reentrant: bool) -> Any:
+    """An error that passed through torch 2.11's checkpoint would leave its hooks on, for every later call."""
+    raised: list[Exception] = []
+    is_recomputing = False
+
+    def caught(*given: Tensor) -> Any:
+        try:
+            return run(*given)
+        except Exception as error:
+            if is_recomputing:  # torch itself raises to end that early
+                raise
+            raised.append(error)
+            return None
+
+    # The wrapper that is skipped only imports Dynamo, which takes seconds.
+    result = unwrap(checkpoint)(caught, *leaves, use_reentrant=reentrant)
+    is_recomputing = True
+    if raised:
+        raise raised.pop()
+    return result
 
 
 def named_gradients(gradients: dict[str, Any], leaves: dict[str, Tensor]) -> dict[str, Any]:

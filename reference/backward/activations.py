@@ -55,9 +55,9 @@ def activation_gradients(
     assert gate is not None
     passes: list[Estimate] = []
     if (limit := activation.limit) is not None:
-        (gate, up), passes = zip(
-            _clamped(gate, -math.inf, limit, a.dtype), _clamped(up, -limit, limit, a.dtype), strict=True
-        )  # type: ignore[assignment]
+        gate, gate_passes = _clamped(gate, -math.inf, limit, a.dtype)
+        up, up_passes = _clamped(up, -limit, limit, a.dtype)
+        passes = [gate_passes, up_passes]
     if activation.beta:
         up = (up + Estimate.exactly(torch.full_like(up.value, activation.beta))).rounded(a.dtype)
     one = Estimate.exactly(torch.ones_like(up.value))

@@ -21,10 +21,10 @@ CHUNK_ELEMENTS = {"cpu": 2**21, "cuda": 2**24}  # of one float64 intermediate
 
 
 class Piece(NamedTuple):
-    """`gradient[index]` of the parameter `name`. A real layer's gradients do not fit in memory at once."""
+    """`gradient[at]` of the parameter `name`. A real layer's gradients do not fit in memory at once."""
 
     name: str
-    index: Index
+    at: Index
     estimate: Estimate
 
 

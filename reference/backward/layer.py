@@ -112,8 +112,8 @@ class LayerGradients:
                         name, (places[list(batch)], rows), selected(each, _ALL, _ALL, 0) if bias else each
                     )
         for name, (which, bias) in matrices.items():
-            rows = spec.hidden if which == 2 else spec.intermediate * (1 + spec.activation.gated)
-            shape = [rows] if bias else [rows, spec.intermediate if which == 2 else spec.hidden]
+            height = spec.hidden if which == 2 else spec.intermediate * (1 + spec.activation.gated)
+            shape = [height] if bias else [height, spec.intermediate if which == 2 else spec.hidden]
             yield from zeros(name, places[(counts == 0) & (places >= 0)], shape)
 
     def _batches(self, counts: list[int]) -> Iterator[dict[int, int]]:

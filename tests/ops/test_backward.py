@@ -189,6 +189,18 @@ def test_each_situation_reaches_the_target():
         assert events == expected * 3  # under two poisons, and on new values
 
 
+def test_an_error_under_a_checkpoint_does_not_reach_the_next_case():
+    refusing = by_hand(
+        (
+            "    if shared_w1 is None:",
+            "    if top_k == 1:\n        raise NotImplementedError\n    if shared_w1 is None:",
+        )
+    )
+    assert refusing(CASE.replace(top_k=1, grad_schedule="checkpoint")).outcome == "refused"
+    assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    assert refusing(CASE).outcome == "passed"
+
+
 def test_a_backward_pass_may_not_change_grad_output():
     edit = "        tokens, places =", "        grad_output.mul_(2)\n        tokens, places ="
     assert by_hand(edit)(CASE).failure.summary == "it changed grad_output"

@@ -75,6 +75,8 @@ def any_layout(
     is_local = (ids.flatten()[order] < len(w1))[:, None]
 
     def project(rows: Tensor, w: Tensor) -> Tensor:
+        """The rows after the last group are left unwritten, in the result and in the input's gradient."""
+        rows = rows.where(is_local, 0)
         product = torch._grouped_mm(_laid_out(rows, input_order), _laid_out(w, weight_order).mT, ends)
         return product.where(is_local, 0)
 

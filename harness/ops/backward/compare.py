@@ -39,7 +39,7 @@ class GradientErrors:
 
     def add(self, piece: Piece, gradient: Tensor) -> None:
         value, allowed = piece.estimate.value, piece.estimate.allowed
-        index = tuple(each.to(gradient.device) if isinstance(each, Tensor) else each for each in piece.index)
+        index = tuple(each.to(gradient.device) if isinstance(each, Tensor) else each for each in piece.at)
         got, judged = gradient[index].to(value), allowed.isfinite() & value.isfinite()
         error = (got - value).abs()
         ratios = torch.where((error == 0) | ~judged, 0, error / allowed).nan_to_num(math.inf, math.inf)

@@ -79,10 +79,11 @@ class _Layer(Derivative[LayerOp]):
     def unreadable(self, *, has_outputs: bool) -> Tensor | None:
         ties, spec = self._exact.ties, self.op.problem.layer.spec
         if ties is None or not has_outputs:
-            return ties and ties.contested
+            return None if ties is None else ties.contested
         width = spec.routing.top_k * max(spec.hidden, spec.intermediate)
         room = min(_MOST_ROUTINGS, CHUNK_ELEMENTS[self.main_input.device.type] // width)
-        routings, unreadable = {}, ties.contested.clone()
+        routings: dict[int, list[tuple[int, ...]]] = {}
+        unreadable = ties.contested.clone()
         for token in ties.contested.nonzero()[: room // 2, 0].tolist():
             found = ties.of(token)
             if (room := room - len(found.ids)) < 0:

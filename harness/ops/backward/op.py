@@ -1,5 +1,6 @@
 """A forward and a backward pass as one op, whose outputs are the forward's and the gradients."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -29,6 +30,8 @@ from moehunt.reference.backward.arithmetic import GradientBudget, Piece, zeros
 from moehunt.reports.records.contracts import Rounding
 from moehunt.reports.records.findings import Failure
 
+_LARGEST_KEPT = 2**21  # elements of all gradients; a diagnosis compares with them many times
+
 
 class BackwardOp(Op):
     """The forward's outputs are judged first, and then each gradient under the routing that they passed with.
@@ -47,6 +50,7 @@ class BackwardOp(Op):
         self._derivative = DERIVATIVES[forward.case.op](forward)
         self._drawn_from = forward.case
         self._ids: Tensor | None = None  # the routing of the latest outputs
+        self._kept: dict[bytes, list[Piece]] = {}  # the right gradients under one routing
 
     @classmethod
     def generate(cls, case: Case, device: str) -> Self:
@@ -154,7 +158,13 @@ class BackwardOp(Op):
         self, gradients: Mapping[str, Tensor], ids: Tensor | None, mistake: str = ""
     ) -> dict[str, GradientErrors]:
         """Of these `gradients`, by parameter name, against a reference with this `mistake`."""
-        return measured(self._pieces(ids, gradients, mistake), gradients)
+        size = sum(math.prod(each or 0 for each in spec.shape) for spec in self._leaves.values())
+        if mistake or size > _LARGEST_KEPT:
+            return measured(self._pieces(ids, gradients, mistake), gradients)
+        key = b"" if ids is None else ids.cpu().numpy().tobytes()
+        if key not in self._kept:
+            self._kept = {key: list(self._pieces(ids, self._leaves))}
+        return measured(self._kept[key], gradients)
 
     def _routing(self, outputs: Sequence[Outputs]) -> Tensor | None:
         return None if self._explicit or not self.case.tokens else self._derivative.routing(outputs)
