@@ -17,6 +17,9 @@ _EXTRA_FP32_ROUNDINGS = 4
 _TERMS_PER_TRUNCATION = 8
 # Hopper's fp8 product keeps fewer bits. Measured: 1.3e-4 at K = 128, 5.6e-4 at 1,024, 2e-3 at 8,192.
 _FP8_ERROR_AT_128, _FP8_ERROR_POWER = 1.3e-4, 0.7
+# It cuts every term, and the sum so far, 13 bits below the largest of them. The tests emulate that, and get
+# the bits that DeepGEMM gave on an H200.
+_FP8_TRUNCATION = 2.0**-13
 # amax / 448 and x / scale may each be done as a reciprocal and a product.
 SCALE_ERROR = 4 * FP32.unit
 # vLLM and SGLang keep a dynamic scale above 1 / (448 * 512), for the sake of all-zero rows.
@@ -72,6 +75,20 @@ def tensor_core_error(k: int, fp8_run: int | None = None) -> float:
     """Of a sum of `k` products, relative to a partial sum. `fp8_run` is how many FP8 terms share a scale."""
     fp8 = 0 if fp8_run is None else _FP8_ERROR_AT_128 * max(1, fp8_run / 128) ** _FP8_ERROR_POWER
     return float(-(-k // _TERMS_PER_TRUNCATION) * 2 * FP32.unit + fp8)
+
+
+def with_fp8_truncation(total: Estimate, terms: Tensor, net_signs: Tensor, k: int, run: int) -> Estimate:
+    """`total`, with the noise of Hopper's FP8 product, for a GEMM that has no larger error to cover it.
+
+    Args:
+        total: The sum of `k` products, of which each `run` shares an accumulator.
+        terms: The sum of their squares.
+        net_signs: How many more of them are positive than negative. Each is cut towards 0.
+    """
+    # The accumulator's mean square is at most this, also where one early outlier makes the whole sum.
+    step = _FP8_TRUNCATION * ((total.value.square() + terms) / 2).sqrt()
+    one_signed = (net_signs.abs() - SIGMAS * k**0.5).clamp(min=0)  # beyond what chance gives
+    return total.add_error(variance=step.square() * (run / 3), bound=step * one_signed * (run / k))
 
 
 def accumulated(total: Estimate, terms: Tensor, k: int, relative_bound: Tensor | float) -> Estimate:

@@ -64,10 +64,14 @@ class GroupedGemm:
         """Allows for an fp32 accumulator, and for dequantizing, and storing the product, in `dtype`."""
         x, k = self.inputs(), self.x.shape[1]
         value, terms, dequantizing = (x.new_zeros(len(x), self.w.shape[1]) for _ in range(3))
+        fp8_run = min(k, self._span[1]) if tensor_cores and self.x.dtype == torch.float8_e4m3fn else None
+        net_signs = torch.zeros_like(value) if fp8_run else value[:0]
         for expert, rows in self.groups():
             codes, zeros, scales = self._parts(expert)
             weight = codes if scales is None else (codes - zeros) * scales
             value[rows], terms[rows] = x[rows] @ weight.T, x[rows].square() @ weight.square().T
+            if fp8_run:
+                net_signs[rows] = x[rows].sign() @ weight.sign().T
             if scales is not None:
                 inputs = [x[rows]] if self.x_scale is None else [x[rows], *_rounded(x[rows], dtype)]
                 ways = product(inputs, [weight, *_dequantized(codes, zeros, scales, dtype)])
@@ -76,12 +80,14 @@ class GroupedGemm:
                 dequantizing[rows] += dtype.floor * weight.abs().sum(1) * x[rows].any(1, keepdim=True)
         relative = 0.0
         if tensor_cores and (dtype is not FP32 or self.x_scale is not None):
-            is_fp8 = self.x.dtype == torch.float8_e4m3fn
-            relative = gemm_budget.tensor_core_error(k, min(k, self._span[1]) if is_fp8 else None)
+            relative = gemm_budget.tensor_core_error(k, fp8_run)
         bias = None if self.bias is None else Estimate.exactly(self.bias[self.experts_of_rows])
         if bias is not None:  # the accumulator may start from it
             terms += bias.value.square()
-        result = stored_in(gemm_budget.accumulated(within(value, dequantizing), terms, k, relative), dtype)
+        result = gemm_budget.accumulated(within(value, dequantizing), terms, k, relative)
+        if fp8_run:
+            result = gemm_budget.with_fp8_truncation(result, terms, net_signs, k, fp8_run)
+        result = stored_in(result, dtype)
         result = result if bias is None else stored_in(result + bias, dtype)
         return result if out_dtype is dtype else stored_in(result, out_dtype)
 

@@ -14,6 +14,7 @@ from moehunt.harness.jobs import RoundingQuery
 from moehunt.harness.ops.registry import OP_CLASSES, generate_op
 from moehunt.harness.targets.signature import read_signature
 from moehunt.harness.testing import assert_correct, inputs, reference
+from moehunt.reference.arithmetic.floats import binade
 
 ONES = {"experts": 1, "top_k": 1, "hidden": 1, "intermediate": 1}
 
@@ -275,6 +276,45 @@ def test_a_scale_that_is_off_by_a_hundredth_fails_on_a_single_row(name, case, fa
 
     wrong.__wrapped__, wrong.supports = right, right.supports
     assert Judge(wrong)(case.replace(tokens=1)).failure.check == "budget"
+
+
+def hopper_product(x, w):
+    """Each instruction cuts 32 products, and the sum so far, 13 bits below their largest exponent."""
+    total = torch.zeros(len(x), len(w), 1, dtype=torch.float64, device=x.device)
+    for a, b in zip(x.double().split(32, 1), w.double().split(32, 1), strict=True):
+        terms = torch.cat([a[:, None] * b, total], 2)
+        sizes = binade(a).clamp(min=2**-6)[:, None] * binade(b).clamp(min=2**-6)
+        step = torch.cat([sizes, binade(total)], 2).where(terms != 0, 2**-12).amax(2, keepdim=True) * 2**-13
+        total = ((terms / step).trunc() * step).sum(2, keepdim=True)
+        step = binade(total).clamp(min=2**-99) * 2**-13
+        total = (total / step).trunc() * step
+    return total[:, :, 0]
+
+
+def on_hopper(case, change=lambda codes: codes):
+    """For a case with one group of columns: its op as on a GPU, and the output that Hopper gives."""
+    given = generate_op(case, "cpu").arguments
+    x, w = (change(given[name].float()).to(torch.float8_e4m3fn) for name in ("x", "w"))
+    groups = zip(x.split(given["group_sizes"].tolist()), w, given["w_scale"], strict=True)
+    output = torch.cat([hopper_product(a, b) * scale.T for a, b, scale in groups]) * given["x_scale"]
+    return OP_CLASSES[case.op](case, "cuda", given | {"x": x, "w": w}), output
+
+
+def test_hoppers_fp8_product_passes_and_a_hundredth_more_does_not():
+    case = FP8.replace(tokens=8200, experts=9, intermediate=8, group_size=128)
+    op, output = on_hopper(case)
+    assert output[5361, 0].bfloat16() == 0.1533203125  # DeepGEMM's, on an H200; the exact value is 0.152529
+    assert op.compare([{"output": output.bfloat16()}]).failure is None
+    op, output = on_hopper(case.replace(tokens=1, intermediate=128))
+    assert op.compare([{"output": (output * 1.01).bfloat16()}]).failure.check == "budget"
+
+
+@pytest.mark.parametrize("change", [torch.clone, torch.abs])
+@pytest.mark.parametrize(("hidden", "values"), [(32, "normal"), (128, "outliers"), (2048, "normal")])
+def test_hoppers_fp8_product_passes_in_fp32(hidden, values, change):
+    scales = {"weight_scales": "channel", "group_size": None, "input_quant": "fp8_token"}
+    op, output = on_hopper(FP8.replace(dtype="fp32", hidden=hidden, hidden_values=values, **scales), change)
+    assert op.compare([{"output": output.float()}]).failure is None
 
 
 TOP_8 = COMBINE.replace(tokens=64, experts=64, top_k=8, hidden=128)
