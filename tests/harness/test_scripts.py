@@ -173,6 +173,17 @@ def test_a_script_fails_until_the_target_is_mended(bench, name, edit, case, chec
     assert bench.run()[0] == 0
 
 
+@pytest.mark.parametrize("stage", ["combine", "second call"])
+def test_a_stages_small_bias_shows_in_either_call(bench, stage):
+    case = BF16.replace(op="combine", routing="logits", tokens=64, experts=16, top_k=8, intermediate=1)
+    bench.edit(("terms.sum(1).to", "terms.sum(1).mul(1.01).to"), file="stages.py")
+    bench.write("combine", case, Failure(check="mean", kind="precision", summary="", stage=stage))
+    code, printed = bench.run()
+    assert (code, "together they are further" in printed) == (1, True), printed
+    bench.edit(file="stages.py")
+    assert bench.run()[0] == 0
+
+
 def test_a_changed_rounding_is_held_to_its_pin(bench):
     bench.edit(("activate(gate_up.float(), ", "activate(gate_up, "))
     pinned = dict.fromkeys(("gemm1", "product", "weighted_result"), "bf16")

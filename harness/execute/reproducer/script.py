@@ -76,7 +76,9 @@ def write_script(
         parts.append(call_source(targets[index], earlier := op_for(each), literals, names[index], suffix))
         load = f"lambda: {own_calls(earlier, f'ranks{suffix}')}" if size else f"ranks{suffix}"
         steps.append(f"call_earlier({load}, {own_part(earlier, f'inputs{suffix}()')})")
-    if script.failure.stage == SECOND_CALL or script.failure.site == "weight_updates":
+    if script.failure.stage == SECOND_CALL and check in ("rms", "mean"):
+        op = op.next_call()  # so small an error is not stale state: those values just show it
+    elif script.failure.stage == SECOND_CALL or script.failure.site == "weight_updates":
         parts.append(call_source(target, op, literals, "target", "_first", ranks=False))
         op, first = op.next_call(new_weights=check == "claim"), own_part(op, "inputs_first()")
     is_rounding = check in ("rounding", "contract")
