@@ -75,7 +75,7 @@ def test_the_command_times_the_first_targets_stages(tmp_path):
     assert outcomes == [
         ("router", "timed", ""),
         ("router", "failed", "the chosen experts are not the top k"),
-        ("router", "refused", "it has no router"),
+        ("router", "refused", "it computes only layer"),
     ]
     assert ran.code == 1
     assert "r.py:wrong FAILED 4x2x32x32:bf16:8:even:router" in ran.out

@@ -139,7 +139,10 @@ def grouped_gemm(
     tiling = Tiling(gpu, tile, len(x), len(x) / len(w), mainloop_of(stack, dtype, gpu))
     ids = torch.repeat_interleave(group_sizes, output_size=len(x))[:, None]
     rows = Rows(x, True, None if x_scale is None else x_scale.expand(len(x), -1).contiguous())
-    return project(rows, [stack], _sorted(ids, len(w), tiling), tiling, dtype, out_dtype=out_dtype).values
+    metadata = _sorted(ids, len(w), tiling)
+    # On sorted rows the GEMM reads the schedule early, since in the layer another launch follows the sort.
+    metadata.weights[:1].fill_(1)
+    return project(rows, [stack], metadata, tiling, dtype, out_dtype=out_dtype).values
 
 
 @supporting(**_COMMON, **_ROWS, activation=["silu", "gelu", "gelu_tanh"])  # relu2 is in the GEMM alone

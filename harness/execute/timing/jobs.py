@@ -24,7 +24,7 @@ def choose_function(signatures: Sequence[Signature], config: BenchConfig) -> tup
     """
     options = []
     if all(each.op != config.case.op for each in signatures):
-        return Refusal(f"it has no {config.case.op}")
+        return Refusal(f"it computes only {', '.join(dict.fromkeys(each.op for each in signatures))}")
     if config.case.backward and all(each.is_loader for each in signatures if each.op == config.case.op):
         return Refusal("a loader's weights get no gradients, so it would do less work than a function")
     for index, signature in enumerate(signatures):
