@@ -7,6 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.cases.ops import OPS
 
 # What a function's layer is taken to name until one has been built.
 _PER_CALL = (
@@ -43,7 +44,13 @@ def declared_by(function: Callable[..., Any]) -> list[Parameter]:
 def is_builder(function: Callable[..., Any]) -> bool:
     """It is a class or names the weights, and gets neither the hidden states nor a checkpoint."""
     names = {each.name for each in declared_by(function)}
-    return (is_class(function) or {"w1", "w2"} <= names) and names.isdisjoint(["hidden_states", "checkpoint"])
+    has_weights = {"w1", "w2"} <= names or _builds_a_gemm(names)
+    return (is_class(function) or has_weights) and names.isdisjoint(["hidden_states", "checkpoint"])
+
+
+def _builds_a_gemm(names: set[str]) -> bool:
+    """It names `w`, and nothing else that any op requires."""
+    return names & {name for spec in OPS.values() for name in spec.required} == {"w"}
 
 
 def declared_by_layer(builder: Callable[..., Any], layer: Callable[..., Any] | None) -> list[Parameter]:
@@ -51,7 +58,10 @@ def declared_by_layer(builder: Callable[..., Any], layer: Callable[..., Any] | N
     if layer is not None:
         return declared_by(layer)
     if not is_class(builder):
-        return [Parameter(name, Parameter.KEYWORD_ONLY) for name in _PER_CALL]
+        own = {each.name for each in declared_by(builder)}
+        scales = ["x_scale"] if "w_scale" in own and "weight_bits" not in own else []
+        names = ["x", "group_sizes", "out_dtype", *scales] if _builds_a_gemm(own) else _PER_CALL
+        return [Parameter(name, Parameter.KEYWORD_ONLY) for name in names]
     kind = unwrapped(builder)
     if "__call__" not in dir(kind):
         raise InvalidInput(f"a {kind.__name__} cannot be called; give it a __call__, or make it an nn.Module")

@@ -160,7 +160,7 @@ class BuilderTarget(Target):
             layer = self._call(self.function, self.callee, inputs.case, arguments)
         if not callable(layer):
             raise InvalidInput(
-                f"{self.signature.name} names no hidden_states, so it must return the layer to call, "
+                f"{self.signature.name} names no per-token input, so it must return the layer to call, "
                 f"not a {type(layer).__name__}"
             )
         return cast("Callable[..., Any]", layer)

@@ -58,6 +58,23 @@ def test_a_builder_is_called_once_for_a_case_and_may_change_its_weights():
     assert calls == ["build", "call", "call", "call"]
 
 
+def test_a_function_may_build_a_grouped_gemm():
+    gemm = function("grouped_gemm", file="stages.py")
+
+    def build(w, w_scale, block_shape):
+        def multiply(x, group_sizes, x_scale, out_dtype):
+            given = {"x_scale": x_scale, "w_scale": w_scale, "block_shape": block_shape}
+            unused = dict.fromkeys(["bias", "weight_bits", "group_size", "w_zp"])
+            return gemm(x, w, group_sizes, out_dtype=out_dtype, **given, **unused)
+
+        return multiply
+
+    judge = Judge(build)
+    assert {(case.op, case.format, judge(case).outcome) for case in judge.cases(3)} == {
+        ("grouped_gemm", "fp8", "passed")
+    }
+
+
 def test_what_the_built_layer_names_decides_the_cases():
     def from_logits(w1, w2, top_k):
         return lambda hidden_states, router_logits, out_dtype: None
