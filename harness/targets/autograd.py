@@ -32,16 +32,16 @@ def with_gradients(
     """For a differentiable `call`. Its arguments gain `grad_output`. A gradient of None is returned as 0."""
 
     def forward(arguments: dict[str, Any]) -> dict[str, Any]:
-        def run(*leaves: Tensor) -> Any:
-            return call(arguments | dict(zip(training.trained, leaves, strict=True)))
+        def run(*leaves: Tensor) -> Sequence[Any]:
+            result = call(arguments | dict(zip(training.trained, leaves, strict=True)))
+            return result if len(training.outputs) > 1 and isinstance(result, tuple | list) else [result]
 
         leaves = [arguments[name] for name in training.trained]
         if training.schedule in ("checkpoint", "reentrant_checkpoint"):
             result = checkpointed(run, leaves, reentrant=training.schedule == "reentrant_checkpoint")
         else:
             result = run(*leaves)
-        several = len(training.outputs) > 1 and isinstance(result, tuple | list)
-        return dict(zip(training.outputs, result if several else [result], strict=False))
+        return dict(zip(training.outputs, result, strict=False))
 
     def backward(outputs: dict[str, Any], grad_output: Tensor) -> None:
         """Outputs of the wrong kind get none, and are reported as they are."""
@@ -85,26 +85,30 @@ def explicit_gradients(
     return step
 
 
-def checkpointed(run: Callable[..., Any], leaves: Sequence[Tensor], *, reentrant: bool) -> Any:
-    """An error that passed through torch 2.11's checkpoint would leave its hooks on, for every later call."""
+def checkpointed(
+    run: Callable[..., Sequence[Any]], leaves: Sequence[Tensor], *, reentrant: bool
+) -> Sequence[Any]:
+    """With a residual beside `run`, as in a model's block: torch refuses if no result has a gradient."""
     raised: list[Exception] = []
     is_recomputing = False
 
-    def caught(*given: Tensor) -> Any:
+    def block(residual: Tensor, *given: Tensor) -> tuple[Any, ...]:
         try:
-            return run(*given)
+            return residual + 0, *run(*given)
         except Exception as error:
             if is_recomputing:  # torch itself raises to end that early
                 raise
-            raised.append(error)
-            return None
+            raised.append(error)  # passing through torch 2.11's checkpoint, it would leave the hooks on
+            return (residual + 0,)
 
     # The wrapper that is skipped only imports Dynamo, which takes seconds.
-    result = unwrap(checkpoint)(caught, *leaves, use_reentrant=reentrant)
+    _, *results = unwrap(checkpoint)(
+        block, leaves[0].new_zeros(1).requires_grad_(), *leaves, use_reentrant=reentrant
+    )
     is_recomputing = True
     if raised:
         raise raised.pop()
-    return result
+    return results
 
 
 def named_gradients(gradients: dict[str, Any], leaves: dict[str, Tensor]) -> dict[str, Any]:

@@ -201,6 +201,14 @@ def test_an_error_under_a_checkpoint_does_not_reach_the_next_case():
     assert refusing(CASE).outcome == "passed"
 
 
+def test_a_rank_without_rows_passes_under_a_reentrant_checkpoint():
+    case = CASE.replace(
+        logit_values="last_win", expert_map="first", tokens=1, grad_schedule="reentrant_checkpoint"
+    )
+    assert not testing.reference(case)["output"].any()
+    assert judge("eager")(case).outcome == "passed"
+
+
 def test_a_backward_pass_may_not_change_grad_output():
     edit = "        tokens, places =", "        grad_output.mul_(2)\n        tokens, places ="
     assert by_hand(edit)(CASE).failure.summary == "it changed grad_output"
