@@ -7,7 +7,7 @@ every device and with every library version, and a smaller tensor is a corner of
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
+from math import prod
 
 import torch
 from torch import Tensor
@@ -18,16 +18,18 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 _SUM_MEAN = 4 * 65535 // 2
 _INVERSE_SUM_DEVIATION = 2.6428997e-05  # sqrt(3) / 65536, for four uniform 16-bit numbers
 _CHUNK_ELEMENTS = 2**25
+_CACHED_ELEMENTS = 2**16  # the temporaries of so many stay in a CPU's cache
 
 
 def _mix(state: Tensor) -> Tensor:
+    """Overwrites `state`."""
     for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
-        state = (state ^ _shift_right(state, shift)) * multiplier
-    return state ^ _shift_right(state, 31)
+        state.bitwise_xor_(_shift_right(state, shift)).mul_(multiplier)
+    return state.bitwise_xor_(_shift_right(state, 31))
 
 
 def _shift_right(state: Tensor, bits: int) -> Tensor:
-    return cast(Tensor, (state >> bits) & (2 ** (64 - bits) - 1))
+    return (state >> bits).bitwise_and_(2 ** (64 - bits) - 1)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,14 @@ class HashRng:
 
     def normal(self, *shape: int) -> Tensor:
         """fp32 with mean 0 and deviation 1: the sum of four uniform numbers, so within 3.47."""
+        step = max(1, _CACHED_ELEMENTS // max(1, prod(shape[1:])))
+        if self.device == "cpu" and shape and shape[0] > step:
+            return torch.cat(
+                [
+                    replace(self, first=self.first + at).normal(min(step, shape[0] - at), *shape[1:])
+                    for at in range(0, shape[0], step)
+                ]
+            )
         bits = self.bits(*shape)
         pairs = (bits & 0x0000FFFF0000FFFF) + ((bits >> 16) & 0x0000FFFF0000FFFF)
         return ((pairs & 0xFFFFFFFF) + (pairs >> 32) - _SUM_MEAN).float() * _INVERSE_SUM_DEVIATION

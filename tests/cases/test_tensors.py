@@ -87,6 +87,12 @@ def test_a_smaller_tensor_is_a_corner_of_a_larger_one_on_any_device():
     assert torch.equal(HashRng("x", DEVICE).normal(9, 8, 70).cpu()[:3, :2, :5], HashRng("x").normal(3, 2, 5))
 
 
+def test_a_tensor_that_is_made_in_pieces_has_the_same_values(monkeypatch):
+    whole = HashRng("x", first=5).normal(9, 8, 70)
+    monkeypatch.setattr("moehunt.cases.tensors.rng._CACHED_ELEMENTS", 1200)
+    assert torch.equal(HashRng("x", first=5).normal(9, 8, 70), whole)
+
+
 def test_random_values_are_standard_and_uncorrelated():
     values = HashRng("x").normal(512, 512)
     assert abs(values.mean()) < 0.01
