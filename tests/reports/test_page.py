@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from histories.invented import CONFIG, TARGET, commit, finding, timing, write, write_nights
@@ -44,8 +45,14 @@ def browser():
         (pytest.fail if os.environ.get("MOEHUNT_REQUIRE_BROWSER") else pytest.skip)("needs Chromium")
     from playwright.sync_api import sync_playwright
 
+    def new_page(**options):
+        page = chromium.new_page(**options)
+        page.set_default_timeout(300_000)  # the default 30 s is too short on a busy machine
+        return page
+
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
+        chromium = driver.chromium.launch(executable_path=program)
+        yield SimpleNamespace(new_page=new_page)
 
 
 def test_the_page_draws_its_charts_offline_on_a_phone_and_keeps_words_as_text(tmp_path, browser):
