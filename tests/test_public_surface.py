@@ -1,6 +1,6 @@
-"""What programs written against release 0.1.0 rely on. An addition passes; a removal or a change fails.
+"""What programs written against a release rely on. An addition passes; a removal or a change fails.
 
-`public_surface.json` was recorded from that release. Add a later release's surface to it, and change nothing.
+`public_surface.json` is from fa045d9 and 4d6beb9. Add a later release's surface to it, and change nothing.
 """
 
 import hashlib
@@ -80,7 +80,8 @@ def test_a_command_keeps_its_arguments_flags_and_defaults(name):
 
 def received_by(command, folder):
     """The values that a command's function would get, given only what its command line requires."""
-    required = {"accept": ["F.json", "--reason", "x"], "bisect": ["--good", "v1"], "check": ["model"]}
+    required = {"accept": ["F.json", "--reason", "x"], "bisect": ["--good", "v1"]}
+    required |= {"check": ["model"], "describe": ["model"]}
     received = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TyperCommand, "invoke", lambda self, context: received.update(context.params) or 0)
@@ -171,7 +172,7 @@ def arguments_of(call):
             return f"{value.dtype} {list(value.shape)} {content}"
         return "a function" if callable(value) else repr(value)
 
-    target, case = target_naming(call["arguments"]), testing.Case(**SIZES, **call["case"])
+    target, case = target_naming(call["arguments"]), testing.Case(**SIZES | call["case"])
     return {name: described(value) for name, value in testing.inputs(case, target, device="cpu").items()}
 
 
