@@ -1,17 +1,20 @@
 """The tests run on the GPU where there is one, and else on Triton's interpreter."""
 
+import gc
 import signal
 
 import pytest
 import torch
 
 from moehunt.cases.search.production import ProductionCases
+from moehunt.harness.execute.heap import reuse_freed_memory
 from moehunt.kernels.interpreter import enable
 
 if not torch.cuda.is_available():
     enable()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and tests send it
 torch.set_num_threads(1)  # the tensors are small, and threads that wait for a busy core spin
+reuse_freed_memory()
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +31,7 @@ def no_production_sizes(monkeypatch):
 def pytest_collection_modifyitems(items):
     """An idle worker takes tests from the end of another's queue, so the long ones must not be there."""
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
+    gc.freeze()  # or each full collection walks torch and every collected test
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,5 @@
 """A worker's life: import the target, then hand one job after another to its handler."""
 
-import ctypes
 import faulthandler
 import gc
 import importlib
@@ -21,7 +20,7 @@ import torch
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.execute import revision, triton_usage
+from moehunt.harness.execute import heap, revision, triton_usage
 from moehunt.harness.execute.builders import target_of
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.execute.ranks.group import Groups
@@ -52,7 +51,6 @@ from moehunt.reports.records.findings import Failure
 DEFAULT_THREADS = torch.get_num_threads()  # torch's own choice, before `preload` lowers it
 _MAX_IDLE_CACHE = 2**30  # bytes of GPU memory that a worker keeps between cases
 _MAX_FOR_ONE_THREAD = 2**28  # bytes; on small tensors, threads only wait for each other
-_MAX_NEW_PAGES = 2**13  # 32 MiB, after which a worker returns freed memory to the system
 _PROBE_SECONDS = 60
 
 
@@ -81,6 +79,7 @@ def _set_up_triton(*, on_cpu: bool) -> Runtime:
 def preload(*, on_cpu: bool) -> Runtime:
     """What the fork server does for all workers. It starts no thread and no CUDA context."""
     torch.set_num_threads(1)
+    heap.reuse_freed_memory()
     runtime = _set_up_triton(on_cpu=on_cpu)
     gc.freeze()  # or each worker's first collection copies every page
     return runtime
@@ -251,7 +250,7 @@ def _start(context: Context, groups: Groups | None) -> TargetInfo | None:
 
 def _serve(connection: Connection, context: Context) -> None:
     handlers: dict[str, object] = {}  # the object that each factory made, by the factory's name
-    trimmed_at = 0
+    trimmer = heap.Trimmer()
     while True:
         job: Job[Any]
         job, timeout = connection.recv()
@@ -274,12 +273,7 @@ def _serve(connection: Connection, context: Context) -> None:
                 return
             judged = answer.is_judged if isinstance(answer, Verdict) else not isinstance(answer, Refusal)
             context.check_imports(target_ran=judged)
-            pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            if pages - trimmed_at > _MAX_NEW_PAGES and (
-                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
-            ):
-                trim(0)  # glibc keeps freed pages, so a worker would stay as large as its largest case
-                trimmed_at = pages
+            trimmer.trim_if_grown()
         connection.send(Done(answer))
 
 
