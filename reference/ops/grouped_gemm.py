@@ -1,6 +1,6 @@
 """The grouped GEMM: `group_sizes[e]` consecutive rows of x [M, K] go through w[e], which is [N, K]."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
 
@@ -62,9 +62,23 @@ class GroupedGemm:
 
     def budget(self, dtype: Float, out_dtype: Float, *, tensor_cores: bool) -> Estimate:
         """Allows for an fp32 accumulator, and for dequantizing, and storing the product, in `dtype`."""
+        return self._estimate(dtype, out_dtype, tensor_cores, stored_in)
+
+    def noise(self, dtype: Float, out_dtype: Float) -> Estimate:
+        """The budget on tensor cores with its roundings as noise, for statistics and not for one element."""
+        return self._estimate(dtype, out_dtype, True, Estimate.rounded)
+
+    @property
+    def fp8_run(self) -> int | None:
+        """How many FP8 products share a scale, and so a tensor core's accumulator."""
+        return min(self.x.shape[1], self._span[1]) if self.x.dtype == torch.float8_e4m3fn else None
+
+    def _estimate(
+        self, dtype: Float, out_dtype: Float, tensor_cores: bool, store: Callable[[Estimate, Float], Estimate]
+    ) -> Estimate:
         x, k = self.inputs(), self.x.shape[1]
         value, terms, dequantizing = (x.new_zeros(len(x), self.w.shape[1]) for _ in range(3))
-        fp8_run = min(k, self._span[1]) if tensor_cores and self.x.dtype == torch.float8_e4m3fn else None
+        fp8_run = self.fp8_run if tensor_cores else None
         net_signs = torch.zeros_like(value) if fp8_run else value[:0]
         for expert, rows in self.groups():
             codes, zeros, scales = self._parts(expert)
@@ -87,9 +101,9 @@ class GroupedGemm:
         result = gemm_budget.accumulated(within(value, dequantizing), terms, k, relative)
         if fp8_run:
             result = gemm_budget.with_fp8_truncation(result, terms, net_signs, k, fp8_run)
-        result = stored_in(result, dtype)
-        result = result if bias is None else stored_in(result + bias, dtype)
-        return result if out_dtype is dtype else stored_in(result, out_dtype)
+        result = store(result, dtype)
+        result = result if bias is None else store(result + bias, dtype)
+        return result if out_dtype is dtype else store(result, out_dtype)
 
     def weight(self, expert: int, dtype: Float) -> Estimate:
         """[N, K], with the error of dequantizing it to `dtype`."""

@@ -27,6 +27,7 @@ ALIGN = case_of("align", experts=6, top_k=2, knobs={"block_size": 4})
 PERMUTE = case_of("permute", experts=6, top_k=2, hidden=8)
 GEMM = case_of("grouped_gemm", experts=4, hidden=128, intermediate=32, dtype="bf16")
 FP8 = GEMM.replace(format="fp8", weight_bits=8, weight_scales="block", group_size=32, input_quant="fp8_group")
+BY_CHANNEL = FP8.replace(weight_scales="channel", group_size=None, input_quant="fp8_token")
 INT4 = GEMM.replace(format="int", weight_bits=4, weight_scales="group", group_size=32)
 ACTIVATION = case_of("activation", intermediate=64, dtype="bf16")
 FUSED = ACTIVATION.replace(knobs={"quant_group_size": 16})
@@ -312,9 +313,14 @@ def test_hoppers_fp8_product_passes_and_a_hundredth_more_does_not():
 @pytest.mark.parametrize("change", [torch.clone, torch.abs])
 @pytest.mark.parametrize(("hidden", "values"), [(32, "normal"), (128, "outliers"), (2048, "normal")])
 def test_hoppers_fp8_product_passes_in_fp32(hidden, values, change):
-    scales = {"weight_scales": "channel", "group_size": None, "input_quant": "fp8_token"}
-    op, output = on_hopper(FP8.replace(dtype="fp32", hidden=hidden, hidden_values=values, **scales), change)
+    op, output = on_hopper(BY_CHANNEL.replace(dtype="fp32", hidden=hidden, hidden_values=values), change)
     assert op.compare([{"output": output.float()}]).failure is None
+
+
+def test_a_hundredth_within_the_noise_of_a_long_fp8_sum_fails_by_its_mean():
+    op, output = on_hopper(BY_CHANNEL.replace(tokens=32, experts=1, hidden=7168, intermediate=128))
+    failures = [op.compare([{"output": (output * each).bfloat16()}]).failure for each in (1, 0.99, 1.01)]
+    assert [each and each.check for each in failures] == [None, "mean", "mean"]
 
 
 TOP_8 = COMBINE.replace(tokens=64, experts=64, top_k=8, hidden=128)

@@ -75,10 +75,14 @@ class BudgetedOp(StageOp):
     def _whole(self) -> Estimate:
         return self.budget()
 
+    @property
+    def _chunk_rows(self) -> int:
+        widest = max(self.shape[1], self.arguments[self.per_call[0]].shape[1:].numel())
+        return max(1, _CHUNK_ELEMENTS // widest)
+
     def budgets(self) -> Iterator[tuple[slice, Estimate]]:
         """In chunks of rows that fit in memory. A single one is kept."""
-        (count, width), first = self.shape, self.arguments[self.per_call[0]]
-        step = max(1, _CHUNK_ELEMENTS // max(width, first.shape[1:].numel()))
+        count, step, first = self.shape[0], self._chunk_rows, self.arguments[self.per_call[0]]
         if count <= step:
             yield slice(None), self._whole
             return
@@ -119,8 +123,7 @@ class BudgetedOp(StageOp):
 
     def _noise_sample(self, rows: RowErrors) -> tuple[Tensor, Estimate] | None:
         """Some rows that count in a statistic, and their `noise`."""
-        most = max(_CHUNK_ELEMENTS // self.arguments[self.per_call[0]].shape[1:].numel(), 2 * FEWEST_ROWS)
-        chosen = rows.independent_rows().sort().values[:most]
+        chosen = rows.independent_rows().sort().values[: max(self._chunk_rows, 2 * FEWEST_ROWS)]
         noise = self.of_rows(chosen).noise() if len(chosen) >= FEWEST_ROWS else None
         return noise and (chosen, noise)
 

@@ -28,6 +28,8 @@ _NEAREST_EXPERTS = 8  # of the others, whose weights a wrong row is tried with
 _FEWEST_COLUMNS = 4  # another expert's weights would fit fewer by chance
 _LARGEST_SEARCHED = 2**18  # weights of one expert; each rounding profile decodes them again
 _K_TILES = (16, 32, 64, 128, 256)
+# FP8 products under one scale. Hopper's noise on so many hides a factor of 1.005, and on 7,168 one of 1.03.
+_LONGEST_QUIET_RUN = 128
 
 
 class GroupedGemmOp(BudgetedOp):
@@ -63,6 +65,11 @@ class GroupedGemmOp(BudgetedOp):
     def budget(self) -> Estimate:
         dtypes = FLOATS[self.dtype], FLOATS[self.out_dtype]
         return self.gemm.budget(*dtypes, tensor_cores=self.device != "cpu")
+
+    def noise(self) -> Estimate | None:
+        if self.device == "cpu" or (self.gemm.fp8_run or 0) <= _LONGEST_QUIET_RUN:
+            return None
+        return self.gemm.noise(FLOATS[self.dtype], FLOATS[self.out_dtype])
 
     def search(self, got: Tensor, rows: Tensor) -> StageSearch | None:
         columns = self.gemm.x.shape[1]
