@@ -11,6 +11,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
@@ -20,7 +21,7 @@ import torch
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.shapes import peak_bytes
-from moehunt.harness.execute import heap, revision, triton_usage
+from moehunt.harness.execute import cuda_queries, heap, revision, triton_usage
 from moehunt.harness.execute.builders import target_of
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.execute.ranks.group import Groups
@@ -88,7 +89,8 @@ def preload(*, on_cpu: bool) -> Runtime:
 def preload_adapter(module: str, *, on_gpu: bool) -> bool:
     """Imports it in the fork server. False if that fails, or if forked workers then cannot use the GPU."""
     try:
-        importlib.import_module(module)
+        with cuda_queries.answered_by_child() if on_gpu else nullcontext():
+            importlib.import_module(module)
     except (Exception, SystemExit):  # noqa: BLE001 (a worker meets it again, and reports it)
         return False
     gc.freeze()

@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+import torch
 from support import SMALL, Judge, edited, function, moehunt
 
+from moehunt.harness.execute.cuda_queries import answered_by_child
 from moehunt.harness.execute.loop import works_after_fork
 from moehunt.harness.jobs import CheckJob
 from moehunt.harness.targets import registry
@@ -102,3 +105,15 @@ def test_a_device_that_a_fork_cannot_use_is_noticed():
     parent = os.getpid()
     assert works_after_fork(os.getpid)
     assert not works_after_fork(lambda: 1 / (os.getpid() == parent))
+
+
+def test_an_import_asks_a_child_about_the_gpu_and_later_calls_do_not(monkeypatch):
+    def properties(device=None):
+        return SimpleNamespace(major=9, minor=device, pid=os.getpid(), uuid=(each for each in ()))
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    with answered_by_child():
+        kept = torch.cuda.get_device_properties
+        assert [torch.cuda.get_device_capability(each) for each in (None, "cuda:1")] == [(9, 0), (9, 1)]
+        assert kept(0).pid != os.getpid()
+    assert kept(0).pid == os.getpid()
