@@ -191,6 +191,22 @@ def test_a_known_finding_that_spreads_is_new(hunts, accepted, case, wider, first
     assert len(hunts.run(layer_with(wider)).new_findings) == 1
 
 
+def test_a_shipped_exception_is_excused_only_under_its_conditions(hunts, monkeypatch):
+    monkeypatch.setattr("moehunt.harness.hunt.triage.known.is_shipped", lambda known: True)
+    hunts.accept(layer_with(("fp16", "raises")), PLAIN.replace(dtype="fp16"))
+    both = layer_with(("fp16", "raises"), ("gelu", "raises"))
+    assert hunts.run(both, PLAIN.replace(dtype="fp16", tokens=9)).new_findings == []
+    assert len(hunts.run(both, PLAIN.replace(activation="gelu")).new_findings) == 1
+
+
+@pytest.mark.parametrize(("now", "new"), [("zeros", 0), ("raises", 1)])
+def test_a_shipped_nan_may_be_a_number_elsewhere(hunts, monkeypatch, now, new):
+    monkeypatch.setattr("moehunt.harness.hunt.triage.known.is_shipped", lambda known: True)
+    hunts.accept(layer_with(("fp16", "NaN")), PLAIN.replace(dtype="fp16"))
+    assert len(hunts.run(layer_with(("fp16", now))).new_findings) == new
+    assert hunts.run(layer_with(("always", "zeros")), PLAIN).new_findings
+
+
 def test_a_known_finding_that_grows_is_new_and_not_fixed(hunts):
     old = hunts.accept(layer_with(("always", "5%")), PLAIN)
     run = hunts.run(layer_with(("always", "30%")))

@@ -88,7 +88,8 @@ class KnownBugs:
             return verdict, verdict.refusal
         if not rate and (passes or known.flaky or known.failure.kind == NONDETERMINISM):
             rate = FailureRate(1, passes) if passes else FailureRate(4, 4)
-        if symptom_of(failure) != runner.symptom or not (rate or is_as_recorded(known.failure, failure)):
+        is_same = symptom_of(failure) == runner.symptom and (rate or is_as_recorded(known.failure, failure))
+        if not (is_same or _differs_by_device(known, failure)):
             return verdict, failure.summary
         before, now = known.failure.error_ratio, failure.error_ratio or inf
         if not rate and before and has_grown(before, now):
@@ -282,6 +283,9 @@ class KnownBugs:
         unmet = [each for each in bug.conditions if not each.is_met_by(case)]
         if bug.rate:
             return not unmet and runner.is_flaky_too(attempt, failure, bug.rate)
+        # Rounding or luck can hide a wrong value from the search for conditions, but not an exception.
+        if failure.check == "exception" and is_shipped(known) and any(_passes(each, case) for each in unmet):
+            return False
         if unmet and not _are_hidden(bug, unmet, attempt, failure):
             return False
         if not (is_shipped(known) or (bug.extent and bug.extent.by_chance)):
@@ -333,6 +337,21 @@ def _rules_out(condition: Condition, case: Case) -> bool:
     is_degree = not isinstance(value, str) or condition.name == "e_score_correction_bias"
     is_off = value == DEFAULTS.get(condition.name)
     return condition.is_option and not condition.is_met_by(case) and (is_off or not is_degree)
+
+
+def _differs_by_device(known: KnownFinding, failure: Failure) -> bool:
+    """Whether `failure`, on a shipped finding's own case, is how the finding may look on another device.
+
+    Unwritten memory is NaN on one and a number on another. The finding's conditions then bound what it
+    excuses, so it must have some.
+    """
+    is_bounded = bool(is_shipped(known) and known.extent and known.extent.conditions)
+    return is_bounded and known.failure.check == "finite" and symptom_of(failure) == VALUES
+
+
+def _passes(condition: Condition, case: Case) -> bool:
+    """Whether `case` has a value that is recorded to pass, so that no guess is needed."""
+    return condition.name not in SIZES and flatten(case).get(condition.name) in condition.passing
 
 
 def _without_bug(bug: KnownBug, attempt: Attempt) -> Iterator[Attempt]:
