@@ -19,7 +19,8 @@ from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.jobs import TargetInfo
 from moehunt.reports.records.findings import Source
 
-_CALLS: tuple[Values, ...] = ({"tokens": 1}, {"tokens": 17}, {"tokens": 6, "hidden_values": "uneven_rows"})
+# A finding is named after the first call that fails, and many mistakes fit a single token.
+_CALLS: tuple[Values, ...] = ({"tokens": 17}, {"tokens": 6, "hidden_values": "uneven_rows"}, {"tokens": 1})
 _GPU_CALLS = ({"tokens": 1024},)
 _WEIGHT_FIELDS = (
     "format",
