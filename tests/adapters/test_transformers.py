@@ -34,7 +34,10 @@ def case_of(family, **partial):
 
 
 def judged(case):
-    return CaseRunner([make_target(load, gpu=False)], "cpu").run(CheckJob(case, 0))
+    verdict = CaseRunner([make_target(load, gpu=False)], "cpu").run(CheckJob(case, 0))
+    if verdict.refusal == "not run: accelerate is not installed":
+        pytest.skip(verdict.refusal)
+    return verdict
 
 
 def test_the_adapter_lists_every_family():
@@ -152,3 +155,24 @@ def test_a_config_with_an_encoded_infinity_loads(tmp_path):
     limit = {"time_step_limit": [0.0, {"__float__": "Infinity"}]}
     config.write_text(json.dumps(json.loads(config.read_text()) | limit))
     assert load(tmp_path, LAYER, "cpu", torch.float32)(x).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        ("mixtral", "fp8"),
+        ("deepseek_v3", "fp8_deepseek"),
+        ("qwen2_moe", "packed_int"),
+        ("qwen3_moe", "mxfp4"),
+        ("gpt_oss", "mxfp4_gpt_oss"),
+        ("deepseek_v4", "mxfp4_deepseek"),
+    ],
+)
+def test_a_quantized_checkpoint_passes(family, format):
+    verdict = judged(case_of(family, format=format, dtype="bf16", hidden=64, intermediate=32))
+    assert verdict.outcome == "passed", verdict
+
+
+def test_partial_fp8_blocks_are_refused_where_they_would_repeat_a_known_finding():
+    case = case_of("mixtral", format="fp8_deepseek", group_size=32, intermediate=48)
+    assert "known finding" in judged(case).refusal

@@ -15,13 +15,13 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 from transformers.utils import logging
 
 from moehunt.harness.adapters.transformers.model_types import ALIASES, CORE, HOLDERS, OTHERS
+from moehunt.harness.adapters.transformers.quantized import SUPPORTS, dequantizing
 
 logging.disable_progress_bar()
 
 _ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
 _MOST_COPIED_GIB = 2  # by batched_mm, which would ask for hundreds on a real layer's batch
 _FAMILIES = [name for name in (*CORE, *OTHERS) if name in CONFIG_MAPPING_NAMES]
-_QUANTIZATION_FILES = ("quantize_config.json", "hf_quant_config.json")
 _PREFIXES = r"^(?:language_model\.model|model\.language_model|{})\.layers\."
 
 _GRANITE = {"block_sparse_moe": "MoE", "shared_mlp": "MLP"}
@@ -127,9 +127,7 @@ def _read_config(checkpoint: Path, layer: int) -> Any:
     model_type = settings["model_type"] = ALIASES.get(settings["model_type"], settings["model_type"])
     if model_type not in _FAMILIES:
         raise NotImplementedError(f"the adapter has no block for {model_type}")
-    has_side_file = any((checkpoint / name).exists() for name in _QUANTIZATION_FILES)
-    if has_side_file or settings.get("quantization_config") or settings.get("compression_config"):
-        raise NotImplementedError("the adapter loads unquantized checkpoints only")
+    settings = dequantizing(settings, checkpoint)
     if model_type == "dots3_note_text" and settings.get("n_routed_experts") == 1:
         raise NotImplementedError("the config of Dots 3 Note asks for at least two experts")
     if "num_attention_heads" in settings:
@@ -181,6 +179,8 @@ def load(
         raise ValueError(f"transformers found no tensor for {min(report['missing_keys'])}")
     modules = model.model.layers[str(layer)].to(device)
     experts = next(module for name, module in modules.named_modules() if name.rpartition(".")[2] == "experts")
+    if any(each.dim() == 3 and each.dtype != dtype for each in experts.parameters()):
+        raise TypeError("transformers left the experts in another dtype than the model's")
     # The known findings show this fault in the core families. The others have copies of the same router.
     is_grouped = any(getattr(each, "num_group", None) for each in modules.modules())
     if is_grouped and experts.num_experts == 1 and config.model_type not in CORE:
@@ -194,7 +194,7 @@ def load(
 
 load.supports = {  # type: ignore[attr-defined]
     "family": _FAMILIES,
-    "format": "unquantized",
+    **SUPPORTS,
     "hash_routing": [False, True],
     "knobs": {"experts_implementation": ["eager", "batched_mm", "grouped_mm"]},
 }
