@@ -14,13 +14,15 @@ _LIBRARIES = re.compile(
 )
 _LOST_ARGUMENT = re.compile(r"missing \d+ required|unexpected keyword argument|Argument .* missing")
 _BAD_ADDRESS = re.compile(r"illegal memory access|misaligned address|illegal instruction|device-side assert")
-_MISSING_NAME = re.compile(r"has no attribute|is not defined|NameError|AttributeError")
+_MISSING_NAME = re.compile(r"has no (attribute|function)|is not defined|NameError|AttributeError")
 # As Python's subprocess, torch's cpp_extension, Triton and FlashInfer say that a build tool is absent.
 _NO_COMPILER = re.compile(
     r"No such file or directory: (PosixPath\()?'(\S*/)?(nvcc|ninja|ptxas|gcc|g\+\+|c\+\+)'"
     r"|Ninja is required to load|CUDA_HOME environment variable is not set"
     r"|Failed to find C(\+\+)? compiler|Could not find nvcc"
 )
+# As the CUDA driver says that it cannot compile a wheel's PTX, and FlashInfer that it may not build a module.
+_NO_BUILD = re.compile(r"PTX was compiled with an unsupported toolchain|JIT compilation is disabled")
 _LONGEST_MESSAGE = 240
 
 
@@ -46,6 +48,8 @@ def first_line(error: BaseException) -> str:
 def missing_compiler(error: BaseException) -> str | None:
     """The reason to count the case as not run, if `error` only says that this machine lacks a compiler."""
     message = first_line(error)
+    if _NO_BUILD.search(message):
+        return f"{NOT_RUN}{message}"
     return f"{NOT_RUN}a compiler is missing: {message}" if _NO_COMPILER.search(message) else None
 
 

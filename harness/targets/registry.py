@@ -112,6 +112,12 @@ OWN = {
         "and its CUDA kernels for the sort, the activation, the quantizers, the sum and quantized linear "
         "layers, which torch replaces",
     ),
+    "flashinfer": Adapter(
+        "moehunt.harness.adapters.flashinfer.experts:ENTRIES",
+        (Package("flashinfer-python", "flashinfer"),),
+        "its CuTe kernels for Hopper, and cutlass_fused_moe",
+        needs_gpu=True,
+    ),
     "liger": _own("liger.experts:fused_experts", "its fused experts", "liger-kernel"),
     "sonicmoe": Adapter(
         "moehunt.harness.adapters.sonicmoe.layer:ENTRIES",
