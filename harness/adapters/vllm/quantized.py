@@ -76,6 +76,7 @@ int8 = _w8a8("int8", format="int", input_quant=["int8_token", "int8_static"])
     group_size=[32, 64, 128],
     hidden={"multiple_of": 32},
     intermediate={"multiple_of": 32},
+    conventions=["power_of_two_scales"],  # wherever DeepGEMM is on, although these kernels are Triton's
 )
 def fp8_block(
     hidden_states: Tensor,
