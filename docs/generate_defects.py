@@ -90,7 +90,9 @@ def summary(findings):
             for target, known in findings.items()
         }
         listed = (f"[{target}](#{target}) {', '.join(some)}" for target, some in ids.items() if some)
-        return [str(sum(map(len, ids.values()))), "; ".join(listed)]
+        # Two adapters of one package show a defect under one id.
+        defects = {(target.removesuffix("-layer"), each) for target, some in ids.items() for each in some}
+        return [str(len(defects)), "; ".join(listed)]
 
     return table(["Who can reach it", "Findings", ""], [[words, *cell(key)] for key, words in REACH.items()])
 

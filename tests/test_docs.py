@@ -107,7 +107,8 @@ def test_the_defects_page_is_current():
 
 def test_the_readme_claims_only_the_defects_that_a_published_model_reaches():
     files = (ROOT / "harness" / "adapters").glob("*/*.known.json")
-    reached = [each for file in files for each in load_known(file) if each.defect.reach == "published"]
+    known = (each for file in files for each in load_known(file))
+    reached = {each.id for each in known if each.defect.reach == "published"}  # two adapters may show one
     assert f"It found [{len(reached)} defects that a published model reaches]" in README
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moehunt.harness.adapters.declaring import HALVES, not_run, require, supporting
+from moehunt.harness.adapters.declaring import HALVES, not_run, refusing, require, supporting
 from moehunt.harness.adapters.engine_checkpoint import moe_tensors, other_values
 from moehunt.harness.adapters.engine_model import Group
 from moehunt.harness.adapters.vllm_layer.families import ARCHITECTURES
@@ -60,6 +60,11 @@ def _check_runnable(stage: Stage) -> None:
                 raise not_run(f"{kernel} needs a GPU")
 
 
+def _has_fp16_guard(runner: Any) -> bool:
+    require(hasattr(runner, "routed_scale_mode"), "this vLLM does not say how it scales fp16 outputs")
+    return bool(runner.routed_scale_mode.name == "OUTPUT_FP16_GUARD")
+
+
 class Layer:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -100,7 +105,7 @@ class Layer:
             first, *others = (module(batch.clone()) for module in modules.values())
         output = sum(others, first)
         assert isinstance(output, Tensor)
-        if output.dtype == torch.float16 and runner.routed_scale_mode.name == "OUTPUT_FP16_GUARD":
+        if output.dtype == torch.float16 and _has_fp16_guard(runner):
             output = output * runner.routed_scaling_factor  # DeepSeek's residual stream is divided by it
         return output[0] if batch is not hidden_states else output
 
@@ -132,7 +137,10 @@ def load(
     ranks = Group(tp_size * ep_size, tp_rank + ep_rank, device)
     stage = Stage(checkpoint, layer, dtype, backend, ranks, expert_parallel=ep_size > 1)
     weights = partial(moe_tensors, checkpoint, layer, stage.family)
-    stage.load((lambda: other_values(weights())) if second_load else weights, device, _check_runnable)
+    with refusing(
+        "expects batched_experts activations", "batched experts need an all-to-all among the ranks"
+    ):
+        stage.load((lambda: other_values(weights())) if second_load else weights, device, _check_runnable)
     if second_load:
         Layer(stage)(torch.ones(1, stage.config.model_config.get_hidden_size(), dtype=dtype, device=device))
         stage.load_again(weights)

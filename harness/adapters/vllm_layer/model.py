@@ -15,7 +15,9 @@ from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import ModelRegistry
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -49,9 +51,13 @@ class _Loader(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(LoadConfig())
         self._stage, self.weights, self._check = stage, weights, check
 
-    def create_model(self, *arguments: Any, **keywords: Any) -> nn.Module:
+    def load_model(self, *arguments: Any) -> Any:
+        with patch.object(base_loader, "initialize_model", self._initialize):  # older releases have no hook
+            return super().load_model(*arguments)
+
+    def _initialize(self, *arguments: Any, **keywords: Any) -> nn.Module:
         with without_attention("vllm"), declared_refusals("vllm", any_check=True):
-            model: nn.Module = super().create_model(*arguments, **keywords)
+            model: nn.Module = initialize_model(*arguments, **keywords)
         stage = self._stage
         stage.modules, stage.runner = keep_only_moe_block(model, stage.layer, stage.family, MoERunner)
         self._check(stage)
@@ -98,6 +104,7 @@ class Stage:
 
     def load_again(self, weights: Weights) -> None:
         """In place, as after a step of reinforcement learning."""
+        require(hasattr(self._loader, "reload_model"), "this vLLM's loader has no reload_model")
         self._loader.weights = weights
         with self._current():
             self._loader.reload_model(self.config, self.config.model_config, self.model)
