@@ -58,7 +58,7 @@ def editor(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """Hunts forward and backward, the kernels' tests and every shipped tile. The hunts take the arguments."""
+    """Hunts, the kernels' tests, every shipped tile, and then `adapters`. The hunts take the arguments."""
     probe = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
     if subprocess.run([sys.executable, "-c", probe], check=False).returncode:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
@@ -77,6 +77,25 @@ def gpu(session: nox.Session) -> None:
     _module(
         session, "pytest", "-q", "-n", "4", "--dist", "worksteal", "-m", "gpu", "tests/tune", "tests/bench"
     )
+    _module(session, "pytest", "-q", "-m", "gpu", "tests/adapters")
+    session.notify("adapters", ["--device", "cuda", *(session.posargs or ["--examples", "200"])])
+
+
+@nox.session
+def adapters(session: nox.Session) -> None:
+    """A hunt of each adapter whose package is installed. The hunts take the arguments."""
+    from moehunt.harness.targets.registry import OWN
+
+    installed = [name for name, adapter in OWN.items() if name != "triton" and adapter.installed()]
+    codes = {}
+    for name in installed:
+        command = [sys.executable, "-m", "moehunt.harness", "hunt", name, *session.posargs]
+        session.log(" ".join(command[3:]))
+        codes[name] = subprocess.run(command, check=False).returncode
+    for name in sorted(OWN.keys() - {"triton", *installed}):
+        session.warn(f"{name} did not run: {OWN[name].install_command}")
+    if failed := [f"{name} (exit {code})" for name, code in codes.items() if code]:
+        session.error(f"these hunts failed: {', '.join(failed)}")
 
 
 @nox.session
