@@ -58,7 +58,7 @@ def _in_child(function: Callable[[], Any]) -> Any:
         finally:
             os._exit(0)
     os.close(writing)
-    with open(reading, "rb") as pipe:
+    with os.fdopen(reading, "rb") as pipe:
         answer = pipe.read()
     os.waitpid(pid, 0)
     return pickle.loads(answer)

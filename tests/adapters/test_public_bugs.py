@@ -18,7 +18,7 @@ LAYER = SMALL.replace(family="qwen3_moe", routing="router", dtype="fp16", format
 
 
 def replanted(function, old, new):
-    """`function`, compiled again with `old` replaced by `new`. A target gets a copy, so it imports for itself."""
+    """`function`, compiled with `old` replaced by `new`. It is copied into a target, imports and all."""
     import inspect
     import linecache
     import textwrap

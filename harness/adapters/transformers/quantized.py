@@ -8,8 +8,9 @@ from safetensors import safe_open
 
 from moehunt.harness.adapters.declaring import not_run, require
 
+_FORMATS = "unquantized fp8 fp8_deepseek int packed_int mxfp8 mxfp4 mxfp4_gpt_oss mxfp4_deepseek nvfp4"
 SUPPORTS = {
-    "format": "unquantized fp8 fp8_deepseek int packed_int mxfp8 mxfp4 mxfp4_gpt_oss mxfp4_deepseek nvfp4".split(),
+    "format": _FORMATS.split(),
     "act_order": False,  # compressed-tensors has dropped it
     "left_unquantized": [None, "shared"],  # it converts all of a layer's experts in one way
     "conventions": ["unquantized_inputs"],
@@ -19,8 +20,8 @@ _METHODS = {"compressed-tensors": ["compressed_tensors"], "fp8": ["accelerate"],
 _SIDE_FILES = ("quantize_config.json", "hf_quant_config.json")
 # It reads these families' experts only as stacked tensors, and the tools quantize them one by one.
 _STACKED = """
-    aria_text diffusion_gemma_text gemma4_text gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
-    hy_v4 hy_v4_vl_text lara_mini mistral4 openai_privacy_filter qwen3_vl_moe_text step3p5
+    aria_text diffusion_gemma_text gemma4_text gpt_oss granitemoe granitemoe_swa granitemoehybrid
+    granitemoeshared hy_v4 hy_v4_vl_text lara_mini mistral4 openai_privacy_filter qwen3_vl_moe_text step3p5
 """.split()
 _STACKED_BY_METHOD = {
     "compressed-tensors": [*_STACKED, "minimax_m3_vl_text"],  # its shared expert's gate and up are joined
