@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -18,6 +19,19 @@ def on_empty_rank(statement):
 
 def processes(judge):
     return [rank.pid for rank in judge.groups.of_size(2)._ranks]
+
+
+def survivors(family):
+    """Waits for them to end. A zombie has ended, whether or not the machine's init reaps it."""
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 60
+    while (family := list(filter(is_alive, family))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return family
 
 
 @pytest.fixture(scope="module")
@@ -42,13 +56,13 @@ def test_a_group_lives_across_cases_and_listens_on_loopback_only(judge):
 def test_a_deadlock_shows_where_each_rank_stood(judge, monkeypatch):
     before = [psutil.Process(pid) for pid in processes(judge)]
     with monkeypatch.context() as patch:
-        patch.setattr(judge.groups, "timeout", 2)
+        patch.setattr(judge.groups, "timeout", 5)
         failure = judge(rank_tokens="first_empty").failure
     assert (failure.check, failure.kind) == ("hang", "deadlock")
     first, second = failure.evidence.splitlines()
     assert first == "rank 0: has returned"
     assert second.startswith("rank 1: waits in all_to_all_single, at kernel.py:")
-    assert psutil.wait_procs(before, timeout=60)[1] == []
+    assert survivors(before) == []
     assert judge().outcome == "passed"
 
 
@@ -94,7 +108,9 @@ def test_a_hunt_shrinks_the_ranks_and_its_script_starts_its_own(tmp_path):
     assert (finding.case.ep_size, finding.case.tokens, finding.case.experts) == (3, 3, 3)
     assert ran.run.environment["ranks"] == "gloo on the CPU"
 
-    moehunt(tmp_path, "replay", finding.id, "--target", "kernel.py:moe", "--script", "--device", "cpu")
+    (saved,) = tmp_path.rglob(f"{finding.id}.json")
+    replayed = moehunt(tmp_path, "replay", saved, "--target", "kernel.py:moe", "--script", "--device", "cpu")
+    assert replayed.code == 1, replayed
     (script,) = tmp_path.rglob("repro_*.py")
     for code, words in ((1, "DEFECT: 3 of 3 rows are wrong"), (0, "OK: ")):
         done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
@@ -130,6 +146,5 @@ def test_no_process_and_no_file_outlives_a_hunt_that_is_interrupted(tmp_path, en
         finally:
             hunt.send_signal(ending)
     assert len(family) >= 5  # the fork server, the worker, the ranks' server and two ranks
-    _, left = psutil.wait_procs(family, timeout=60)
-    assert [each for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert survivors(family) == []
     assert list(scratch.glob("moehunt-ranks-*")) == []

@@ -26,19 +26,19 @@ from moehunt.harness.execute.ranks.rendezvous import Placement, placement
 from moehunt.harness.execute.ranks.server import RankServer
 from moehunt.harness.jobs import TIMEOUTS, InternalError, Refusal, StageChanged
 from moehunt.harness.judge.raised import Failed, Refused
-from moehunt.reports.records.findings import Failure
+from moehunt.reports.records.findings import BACKWARD_STAGE, Failure
 
 _MOST_PROCESSES = 17  # that wait for later cases: groups of 2, 3, 4 and 8, the sizes that are drawn
 _START_SECONDS = 600  # on a GPU, each rank imports the target
 _GRACE_SECONDS = 0.25  # after one rank has raised or died, for the others to do the same
-_STACK_DUMP_SECONDS = 2  # at most; a busy machine may be slow to run each rank's signal handler
+_STACK_DUMP_SECONDS = 5  # at most; a busy machine may be slow to run each rank's signal handler
 _PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
 _DUMP = re.compile(r"^(?=Fatal Python error|(?:Current thread|Thread|Stack) .*most recent call first)", re.M)
 
 
 class _Rank:
     def __init__(self, server: RankServer) -> None:
-        self.stage: str | None = None  # of its latest call into the target
+        self._stage = ""  # of its latest call into the target
         self.connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
         with theirs:
@@ -54,7 +54,7 @@ class _Rank:
         if isinstance(message, Exception):
             raise message
         if isinstance(message, StageChanged):
-            self.stage = message.stage
+            self._stage = message.stage or ""
             return None
         return message or Answer(self._crashed(), finished=False)
 
@@ -62,14 +62,19 @@ class _Rank:
         code = self._read_number()
         status, (before, *dumps) = forking.exit_status(code), _DUMP.split(self.printed())
         last_words = before.strip().rpartition("\n")[2].strip()  # gloo gives its reason, and aborts
+        culprit = [each for each in dumps if each.startswith("Current") and forking.frames_of(each)]
         return Failure(
             check="crash",
             kind="memory" if -code in forking.MEMORY_SIGNALS else "crash",
-            stage=self.stage or "",
+            stage=self.stage_in_dump(),
             summary=f"a rank {status}",
-            evidence="\n".join(filter(None, [_position(dumps), last_words])),
+            evidence="\n".join(filter(None, [_position(culprit or dumps), last_words])),
             site=status,
         )
+
+    def stage_in_dump(self) -> str:
+        """Once it has printed its stack. A backward pass is a part of the same call as the forward one."""
+        return BACKWARD_STAGE if "in _engine_run_backward" in self.printed() else self._stage
 
     def _read_number(self) -> int:
         if (number := forking.read_number(self.status)) is None:
@@ -182,6 +187,7 @@ class Group:
             "in serve_and_exit" in each.printed() for each in stuck.values()
         ):
             time.sleep(0.01)
+        stage = next(iter(stuck.values())).stage_in_dump()
         places: dict[str, list[str]] = {}
         for index, rank in enumerate(self._ranks):
             place = _position(_DUMP.split(rank.printed())[1:]) if index in stuck else "has returned"
@@ -190,7 +196,7 @@ class Group:
         return Failure(
             check="hang",
             kind="deadlock" if is_waiting else "hang",
-            stage=next(iter(stuck.values())).stage or "",
+            stage=stage,
             summary=f"the ranks give no answer in {timeout:.3g} s",
             evidence="\n".join(f"rank {', '.join(ranks)}: {place}" for place, ranks in places.items()),
         )
@@ -204,10 +210,13 @@ class Group:
 
 def _position(threads: Sequence[str]) -> str:
     """From the stacks of a rank's threads: the collective that it waits in, and the target's own line."""
+    threads = [each for each in threads if forking.frames_of(each)]
     for stack in threads:  # on a GPU, the backward pass has a thread of its own
         frames = forking.frames_of(stack)
-        if frames and Path(frames[0][0]).match("torch/distributed/*"):
+        if Path(frames[0][0]).match("torch/distributed/*"):
             return f"waits in {frames[0][2]}, {forking.last_location(stack)}"
+    if threads and forking.frames_of(threads[-1])[0][2] == "_engine_run_backward":
+        return "in the backward pass, outside Python"
     return forking.last_location(threads[-1]) if threads else ""
 
 

@@ -169,7 +169,7 @@ def serve_and_exit(functions: Functions, connection: Connection) -> NoReturn:
     """The body of a forked rank."""
     try:
         sys.stdout, sys.stderr = (os.fdopen(each, "w", buffering=1, closefd=False) for each in (1, 2))
-        faulthandler.enable(all_threads=False)
+        faulthandler.enable(all_threads=True)  # a collective aborts in a thread that has no Python stack
         faulthandler.register(signal.SIGUSR1, all_threads=True)
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)

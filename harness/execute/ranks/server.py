@@ -8,10 +8,14 @@ import socket
 import tempfile
 import weakref
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from moehunt.harness.execute import forking
 from moehunt.harness.execute.ranks.rank import Functions, serve_and_exit
+
+# By the first `backward(gradient)`, which would cost each new rank half a second.
+_IMPORTED_BY_BACKWARD = "torch.fx.experimental.symbolic_shapes"
 
 
 class RankServer:
@@ -30,7 +34,9 @@ class RankServer:
                 os.setpgid(0, 0)  # it outlives a worker that is killed, to clean up
                 signal.signal(signal.SIGTERM, signal.default_int_handler)
                 forking.die_with_parent(signal.SIGTERM)
-                forking.serve(theirs, partial(serve_and_exit, functions))
+                if theirs.recv(1, socket.MSG_PEEK):  # most workers' servers are closed unused
+                    import_module(_IMPORTED_BY_BACKWARD)
+                    forking.serve(theirs, partial(serve_and_exit, functions))
             finally:
                 shutil.rmtree(self.folder, ignore_errors=True)
                 os._exit(0)
