@@ -104,6 +104,8 @@ def shared_batch(
     )
     plan = {"ep_mesh": everyone, "tp_mesh": everyone, "ep_implementation": ep_implementation}
     out = _run(x, w1, w2, weights, ids, experts_implementation, **plan)
+    # In a model, the residual takes every rank through the backward pass, whatever its experts return.
+    out = out + sum(each[:0].sum() for each in (x, weights, w1, w2))
     return _exchange(out, counts, process_group, False)
 
 
