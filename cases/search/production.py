@@ -206,6 +206,7 @@ def estimated_seconds(case: Case, device: Device) -> float:
     reference *= passes
     if device == "interpreter":
         kernels = rows * (1e-4 + 1.5e-7 * matrix) + used_experts * (1e-2 + 1.5e-6 * matrix)
+        kernels *= 3 if case.two_layers else 1
         return reference + passes * kernels * math.sqrt(case.tp_size) * (2 if case.weight_bits else 1)
     return reference / _GPU_SPEEDUP if device == "gpu" else reference
 

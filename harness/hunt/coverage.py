@@ -21,7 +21,7 @@ from moehunt.reports.records.run import (
 )
 
 _MAX_REASONS = 200
-_TENSOR_FIELDS = ("e_score_correction_bias", "w1_bias", "w2_bias", "shared_gate", "expert_map")
+_TENSOR_FIELDS = ("e_score_correction_bias", "w1_bias", "w2_bias", "shared_gate")
 _ONE_GROUP = ("num_expert_group", 1)  # it is drawn, but a correct kernel may ignore it
 
 
@@ -216,6 +216,7 @@ def _arguments(fields: Values, case: Case) -> Values:
         (["router_logits"], case.routing != "given"),
         (["topk_weights", "topk_ids"], case.routing == "given" or not op.is_layer),
         (["routing_function"], case.routing == "custom"),
+        (["expert_map"], bool(case.expert_map or case.rank_tokens)),
         (["shared_w1", "shared_w2"], case.shared_experts > 0),
         (["w1_scale", "w2_scale"], case.weight_scales is not None),
         (["a1_scale", "a2_scale"], str(case.input_quant).endswith("_static")),
