@@ -49,11 +49,8 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def catalog() -> dict[str, Fault]:
     files = sorted((_HERE / "catalog").glob("*.toml"), key=lambda path: (path.stem != "basic", path))
-    return {
-        name: fault
-        for file in files
-        for name, fault in msgspec.toml.decode(file.read_bytes(), type=dict[str, Fault]).items()
-    }
+    # As one document, in which a name that two files use is an error.
+    return msgspec.toml.decode(b"\n".join(file.read_bytes() for file in files), type=dict[str, Fault])
 
 
 def faults_named(names: Sequence[str]) -> dict[str, Fault]:

@@ -64,8 +64,9 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
     """Fill in `result` from an ordinary hunt up to its first finding, with no saved case and no contract."""
     with tempfile.TemporaryDirectory(prefix="moehunt-fault-") as scratch:
         pool.switch_to(plant(fault, Path(scratch)))
-        # The conventional test asks for no gradients, so it cannot see a fault in them.
-        result.planted, result.caught_by_allclose = True, not fault.is_in_torch and _grid_fails(pool)
+        # The conventional test asks for no gradients and has one process, so it cannot see those faults.
+        result.planted = True
+        result.caught_by_allclose = not (fault.is_in_torch or fault.ranks) and _grid_fails(pool)
         run = Run(command="hunt", target=pool.target, started=datetime.now(UTC))
         engine = Engine(pool, run, Path(scratch), Baseline())
         if fault.needs == "large":
