@@ -63,6 +63,8 @@ def _option(op: str, name: str, value: Any) -> Any:
     elif name == "out_dtype":
         return TORCH_DTYPES[parse_value(name, value)]
     elif name == "block_shape":
+        if not isinstance(value, list | tuple) or len(value) != 2 or None in value:
+            raise InvalidInput(f"block_shape must be [rows, columns], not {value!r}")
         return [parse_value("group_size", side) for side in value]
     elif name in (*OPTIONS, "top_k", "num_experts"):
         return parse_value("experts" if name == "num_experts" else name, value)
@@ -84,6 +86,8 @@ def _sizes(given: Arguments) -> dict[str, int]:
         pairs = zip(axes.split(), tensor.shape, strict=False)
         if tensor.dim() != len(known) or any(sizes.setdefault(a, n) != n for a, n in pairs if a != "_"):
             raise InvalidInput(f"{name} has shape {list(tensor.shape)}, not [{', '.join(map(str, known))}]")
+        if 0 in tensor.shape[1:]:
+            raise InvalidInput(f"{name} has shape {list(tensor.shape)}; only its first axis may be empty")
     return sizes
 
 
@@ -121,18 +125,19 @@ def _gemm_misfits(given: Arguments, m: int, n: int, k: int) -> Iterator[str]:
     x, w, sizes = given["x"], given["w"], given["group_sizes"]
     if (sizes < 0).any() or int(sizes.sum()) != m:
         yield f"group_sizes must add up to the {m} rows of x"
-    if 8 * w.shape[2] != k * given.get("weight_bits", 8) or (
-        w.dtype == torch.uint8 and "weight_bits" not in given
-    ):
+    bits, is_packed = given.get("weight_bits"), w.dtype == torch.uint8
+    if 8 * w.shape[2] != k * (bits or 8) or (is_packed and not bits):
         yield f"w has shape {list(w.shape)}, which with its weight_bits does not give the {k} columns of x"
+    if not is_packed and (bits == 4 or "w_zp" in given):
+        yield f"4-bit weights, and those with a w_zp, are uint8; w is {w.dtype}"
     rows, columns = given.get("block_shape", (1, given.get("group_size", k)))
-    groups, is_block = -(-k // max(columns, 1)), "block_shape" in given
-    grids = {
-        "x_scale": [(m, groups), *([] if is_block else [(1, 1)])],
-        "w_scale": [(-(-n // rows), groups), *([] if is_block else [(1, 1)])],
-    }
+    groups = -(-k // columns)
+    per_tensor = [(1, 1)] if groups == 1 and "block_shape" not in given else []
+    grids = {"x_scale": [(m, groups), *per_tensor], "w_scale": [(-(-n // rows), groups), *per_tensor]}
     for name, codes in (("x_scale", x), ("w_scale", w)):
         if (name in given) == (codes.dtype in _FLOATS):
             yield f"{name} goes with 8-bit or packed values, and these are {codes.dtype}"
         elif name in given and tuple(given[name].shape[-2:]) not in grids[name]:
             yield f"{name} has shape {list(given[name].shape)}, and should end in {list(grids[name][0])}"
+    if "w_zp" in given and given["w_zp"].shape != given["w_scale"].shape:
+        yield f"w_zp has shape {list(given['w_zp'].shape)}, and w_scale {list(given['w_scale'].shape)}"

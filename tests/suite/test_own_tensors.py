@@ -63,6 +63,7 @@ def test_a_hunts_own_inputs_give_its_reference_and_pass(name, file):
 
 
 GEMM = {"x": torch.ones(3, 4), "w": torch.ones(2, 5, 4), "group_sizes": torch.tensor([1, 2])}
+INT4 = GEMM | {"w": torch.ones(2, 5, 2, dtype=torch.uint8), "weight_bits": 4, "w_scale": torch.ones(2, 5, 1)}
 IDS = {"topk_ids": torch.tensor([[0, 3]]), "num_experts": 4, "block_size": 4}
 
 
@@ -77,6 +78,11 @@ IDS = {"topk_ids": torch.tensor([[0, 3]]), "num_experts": 4, "block_size": 4}
         (GEMM | {"w": GEMM["w"].to(torch.float8_e4m3fn)}, "w_scale goes with"),
         (GEMM | {"x": GEMM["x"] / 0}, "x holds NaN or inf"),
         (GEMM | {"bais": torch.ones(2, 5)}, "nearest to a grouped_gemm.*bias"),
+        (GEMM | {"w": torch.ones(2, 0, 4)}, "only its first axis may be empty"),
+        (GEMM | {"block_shape": 128}, r"block_shape must be \[rows, columns\]"),
+        (INT4 | {"w": INT4["w"].char()}, "are uint8; w is torch.int8"),
+        (INT4 | {"w_zp": INT4["w"]}, r"w_zp has shape \[2, 5, 2\], and w_scale \[2, 5, 1\]"),
+        (INT4 | {"group_size": 2, "w_scale": torch.ones(2, 1, 1)}, r"should end in \[5, 2\]"),
         (IDS | {"num_experts": 3}, "the id of an expert"),
         (IDS | {"block_size": 0}, "block_size"),
         (IDS | {"expert_map": torch.tensor([0, -5, 1, 2])}, "expert_map must hold"),
