@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from moehunt.cases.benchmarks import BenchConfig
+from moehunt.cases.case import Case
 from moehunt.cases.fields import describe
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
@@ -68,7 +69,7 @@ class ComparingEngine(Engine):
         if self.spaces[task.function_index].why_unsupported(task.case):
             if verdict.failure:  # it cannot be shrunk among NEW's cases
                 self.add_broken_contract(verdict.failure, task.case)
-                self.tally(describe(task.case), verdict.difference, verdict.detail)
+                self.tally(self.case_name(task.case), verdict.difference, verdict.detail)
             return
         if verdict.difference == "new_wrong" and verdict.failure and not task.known:
             self._shared.clock.start(self._triage.clock.deadline, inf)
@@ -96,6 +97,11 @@ class ComparingEngine(Engine):
         replay = shlex.join([*self._command, f"--bench={config.name}", "--examples", "1"])
         name = f"F-bench-{len(self._triage.findings) + 1}"
         self.add_finding(Finding(id=name, failure=failure, case=config.case, replay=replay), save=False)
+
+    def case_name(self, case: Case) -> str:
+        """For a case that is on none of NEW's paths."""
+        is_mixed = len({each.op for each in self.pair.old_spaces}) > 1
+        return f"{case.op}: {describe(case)}" if is_mixed else describe(case)
 
     def _name_of_cases(self, task: Task) -> str:
         case = task.case

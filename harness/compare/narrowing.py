@@ -19,9 +19,9 @@ _SMALL_SIZES = range(1, 66)
 
 
 def dropped_cases(pool: PairedPool, only: Mapping[str, tuple[Any, ...]], seed: int) -> list[Task]:
-    """A few for each reason that NEW gives, the plainest first, within the filters `only`."""
+    """A few for each op and each reason that NEW gives, the plainest first, within the filters `only`."""
     names = [each.name for each in pool.info.signatures]
-    by_reason: dict[str, list[Task]] = defaultdict(list)
+    by_reason: dict[tuple[str, str], list[Task]] = defaultdict(list)
     for signature, whole in zip(pool.old.info.signatures, pool.old_spaces, strict=True):
         space = whole.narrowed({name: only[name] for name in only.keys() & {*SIZES, *whole.options}})
         if space is None or signature in pool.info.signatures:
@@ -30,7 +30,7 @@ def dropped_cases(pool: PairedPool, only: Mapping[str, tuple[Any, ...]], seed: i
         index = names.index(signature.name) if signature.name in names else min(alike, default=0)
         for case in _candidates(space, pool.spaces, seed):
             if not supporting_functions(pool.spaces, case):
-                tasks = by_reason[refusal(str(pool.spaces[index].why_unsupported(case))).site]
+                tasks = by_reason[case.op, refusal(pool.why_dropped(index, case)).site]
                 if (task := Task(index, case, counted=False)) not in tasks:
                     tasks.append(task)
     return [task for tasks in by_reason.values() for task in tasks[:_TRIES]]

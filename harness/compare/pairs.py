@@ -63,6 +63,11 @@ class PairedPool(Pool):
     def notes(self) -> list[str]:
         return [*super().notes, *(f"OLD: {each}" for each in self.old.notes)]
 
+    def why_dropped(self, index: int, case: Case) -> str:
+        """Why NEW takes no such case, in the words of its function `index` or else of one with the op."""
+        alike = [each for each in (self.spaces[index], *self.spaces) if each.op == case.op]
+        return str(alike[0].why_unsupported(case)) if alike else f"it computes no {case.op}"
+
     def run(self, job: CaseJob[Any], after: Sequence[CheckJob] | None = None) -> Result[Any]:
         if not isinstance(job, CheckJob) or job.digest:
             return super().run(job, after)
@@ -104,8 +109,10 @@ class PairedPool(Pool):
         self, job: CheckJob, after: Sequence[CheckJob] | None, *, try_others: bool
     ) -> Result[CheckJob]:
         """With `try_others`, a case that another of NEW's functions takes is no refusal of the target."""
-        reason = self.spaces[job.function_index].why_unsupported(job.case)
-        result = _refused(job, reason) if reason else super().run(job, after)
+        if self.spaces[job.function_index].why_unsupported(job.case):
+            result = _refused(job, self.why_dropped(job.function_index, job.case))
+        else:
+            result = super().run(job, after)
         for index in supporting_functions(self.spaces, job.case) if try_others else ():
             if result.verdict.outcome == "refused" and index != job.function_index:
                 other = super().run(replace(job, function_index=index), after)

@@ -11,7 +11,6 @@ from time import monotonic
 
 from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import describe
 from moehunt.cases.models.find import Model
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.production import is_affordable
@@ -120,9 +119,9 @@ class Session:
             if is_affordable(task.case, session.device_of(engine)):
                 yield task
             else:
-                reason = str(engine.spaces[task.function_index].why_unsupported(task.case))
+                reason = engine.pair.why_dropped(task.function_index, task.case)
                 engine.add_broken_contract(refusal(reason), task.case)
-                engine.tally(describe(task.case), "newly_refused", reason)
+                engine.tally(engine.case_name(task.case), "newly_refused", reason)
 
     def _bench(self) -> None:
         """In workers of their own, one for each target and both on the first GPU."""

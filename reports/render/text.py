@@ -32,6 +32,7 @@ def details(finding: Finding) -> list[tuple[str, str]]:
     """The (label, text) rows under a finding's headline."""
     rows = [
         ("known", finding.known or ""),
+        ("op", "" if finding.case.op in ("layer", finding.failure.stage) else finding.case.op),
         ("stage", finding.failure.stage),
         ("smallest case", describe(finding.case)),
     ]

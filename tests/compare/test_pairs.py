@@ -133,3 +133,20 @@ def test_each_limit_that_new_adds_gets_its_plainest_case(paired):
     assert {f"it does not take {each}" for each in ("dtype=fp16", "tokens=101", "hidden=1")} <= set(reasons)
     within = {"dtype": ("bf16",), "tokens": (4,), "hidden": (16,)}
     assert dropped_cases(pair, within, 0) == []
+
+
+def test_each_stage_that_new_drops_or_narrows_is_named(paired):
+    def ending(statements):
+        return "    return out * routed_scaling_factor\n", f"    return out\n\n\n{statements}\n"
+
+    narrower = "quantize.supports = activation.supports = {'dtype': ['fp32', 'bf16']}"
+    old = ending("quantize.supports = {}\nALL = align, quantize, activation")
+    pair = paired(
+        [old], [ending(f"{narrower}\nALL = quantize, activation")], function="ALL", file="stages.py"
+    )
+    dropped = {(each.case.op, pair.why_dropped(0, each.case)) for each in dropped_cases(pair, {}, 0)}
+    assert dropped == {
+        ("align", "it computes no align"),
+        ("quantize", "it does not take dtype=fp16"),
+        ("activation", "it does not take dtype=fp16"),
+    }

@@ -10,11 +10,15 @@ from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.production import _LATER, ProductionCases
+from moehunt.harness.hunt.schedule.paths import code_paths
+from moehunt.harness.hunt.triage.dedupe import FailureSignature
 from moehunt.harness.jobs import RoundingQuery
 from moehunt.harness.ops.registry import OP_CLASSES, generate_op
 from moehunt.harness.targets.signature import read_signature
 from moehunt.harness.testing import assert_correct, inputs, reference
 from moehunt.reference.arithmetic.floats import binade
+from moehunt.reports.records.extent import Condition
+from moehunt.reports.records.findings import Failure
 
 ONES = {"experts": 1, "top_k": 1, "hidden": 1, "intermediate": 1}
 
@@ -416,6 +420,26 @@ def test_every_later_size_of_production_can_be_drawn(op):
     space = Judge(stage(op)).space
     cases = ProductionCases(space, 0, "gpu")
     assert [goal for goal in _LATER if (case := cases._case_for(goal)) and space.why_unsupported(case)] == []
+
+
+def test_bugs_of_two_stages_that_need_the_same_option_are_two_findings():
+    failure = Failure(check="budget", kind="wrong result", summary="it is wrong")
+    needs = [Condition(name="expert_map", value="first", passing=(None,))]
+    first, same_op, other_op = (
+        FailureSignature("", failure, case.replace(expert_map="first"), frozenset([index]), needs)
+        for index, case in enumerate([ALIGN, ALIGN, COMBINE])
+    )
+    assert (first.is_same_bug(same_op), first.would_explain(failure, same_op.case, 1)) == (True, True)
+    assert (first.is_same_bug(other_op), first.would_explain(failure, other_op.case, 2)) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "first"),
+    [("align", "stages.py", "plain"), ("route", "routers.py", "plain"), ("combine", "stages.py", "bf16")],
+)
+def test_a_paths_name_has_a_dtype_only_if_the_op_has_one(name, file, first):
+    paths = code_paths(Judge(function(name, file=file)).space)
+    assert (next(iter(paths)), "fp32" in paths) == (first, first == "bf16")
 
 
 def naming(parameters, **supports):

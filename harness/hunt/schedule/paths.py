@@ -8,6 +8,7 @@ import msgspec
 from moehunt.cases.case import Case
 from moehunt.cases.fields import FIELDS, Values, flatten, setting
 from moehunt.cases.formats.table import FORMATS
+from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
 from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool
@@ -63,11 +64,15 @@ def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = F
         keep = {name: value for name, value in partial.items() if name != "experts"}
         thin = _THIN if plain is None and partial.get("tokens", 0) >= _LONG[0]["tokens"] else {}
         if case := space.nearest_valid(base | thin | partial, keep):
-            name = ", ".join(
-                value if name == "dtype" else setting(name, value) for name, value in keep.items()
-            )
-            paths.setdefault(msgspec.json.encode(case), (name, case))
+            paths.setdefault(msgspec.json.encode(case), (_path_name(space, keep), case))
     return dict(paths.values())
+
+
+def _path_name(space: Space, changes: Values) -> str:
+    """A router and an align have no `dtype`."""
+    dtype = [changes["dtype"]] if OPS[space.op].dtype == "dtype" else []
+    others = [setting(name, value) for name, value in changes.items() if name != "dtype"]
+    return ", ".join(dtype + others) or "plain"
 
 
 def named_apart(paths: dict[str, Case], whole: Space, space: Space) -> dict[str, Case]:

@@ -22,6 +22,7 @@ from moehunt.reports.records.findings import CAST, DIFFERENCES, WRONG_RESULT, Fa
 
 # Their `site` names the bug. Telling hangs apart would take minutes, so a new one stands for all.
 _IDENTIFIED_BY_SYMPTOM = ("exception", "contract", "damage", "claim", "inputs", "hang", *DIFFERENCES)
+_ACROSS_OPS = ("exception", "contract", "hang")  # any other failure of another stage is another bug
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class FailureSignature:
 
     def explains(self, failure: Failure, case: Case, functions: Collection[int]) -> bool:
         """Whether this bug alone would make `case` fail with `failure` in one of `functions`."""
-        if self.stateful or symptom_of(failure) != self.symptom:
+        if self.stateful or symptom_of(failure) != self.symptom or self._is_of_another_op(case):
             return False
         if failure.check in _IDENTIFIED_BY_SYMPTOM:
             return True
@@ -57,6 +58,8 @@ class FailureSignature:
 
     def is_same_bug(self, new: "FailureSignature") -> bool:
         """Whether `new`, just shrunk, belongs to this earlier finding. The strongest evidence decides."""
+        if self._is_of_another_op(new.case):
+            return False
         if self.stateful or new.stateful:  # these have no conditions to compare
             return self.stateful == new.stateful and self.symptom == new.symptom
         if (self.rate is None) != (new.rate is None):
@@ -66,6 +69,9 @@ class FailureSignature:
         if (same := self._same_options(new)) is not None:
             return same
         return self._covers(new) or new._covers(self) or self._same_triggers(new)
+
+    def _is_of_another_op(self, case: Case) -> bool:
+        return case.op != self.case.op and self.failure.check not in _ACROSS_OPS
 
     def _covers(self, other: "FailureSignature") -> bool:
         return self.explains(other.failure, other.case, other.functions)
