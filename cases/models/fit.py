@@ -13,13 +13,15 @@ from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import FIELDS, Values, active_options, describe, flatten, setting
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.models.find import Model, family_only_features, round_up, weight_bytes, width_unit
+from moehunt.cases.ops import QUANT_GROUP
 from moehunt.cases.search.constraints import MAX_ELEMENTS
 from moehunt.cases.search.parameters import has_field
 from moehunt.cases.search.production import Device, estimated_seconds
 from moehunt.cases.search.space import Space
 
 _WIDTHS = ("hidden", "intermediate", "shared_intermediate", "latent")
-_NARROWEST = 32
+_NARROWEST, _USUAL_QUANT_GROUP = 32, 128
+_WITH_WEIGHTS = ("layer", "grouped_gemm")
 # A function's weights are generated, stacked, copied between guards, and compared with that copy.
 # A loader's are generated, and may be joined and then stacked to be written.
 _FUNCTION_COPIES, _LOADER_COPIES = 4, 3
@@ -165,6 +167,9 @@ def fitted_layers(
 def _as_asked(case: Case, space: Space) -> Values:
     """The fields of `case` in the form in which the function of `space` is given a layer."""
     values = flatten(case) | {"tokens": 1} | {name: space.simplest(name) for name in _knobs(space)}
+    if space.op == "quantize" or (space.op == "activation" and case.input_quant == "fp8_group"):
+        group = case.scheme.input_group if case.input_quant == "fp8_group" else _USUAL_QUANT_GROUP
+        values |= {QUANT_GROUP: group} if space.allows(QUANT_GROUP, group) else {}
     ways = [each for each in ("router", "logits", "given") if space.allows("routing", each)]
     values["routing"] = (ways or space.options["routing"])[0]
     if not space.allows("rank_tokens", None):  # the ranks are real
@@ -212,10 +217,11 @@ def _misfit(case: Case, machine: Machine | None) -> str | None:
     """Why `case` is too wide for `machine`, or for any case. None if it fits."""
     if 3 * case.experts * case.hidden * case.intermediate > MAX_ELEMENTS:
         return "the limit on a case's weights"
-    if machine is None or case.op != "layer":
+    if machine is None or case.op not in _WITH_WEIGHTS:
         return None
     copies = _LOADER_COPIES if case.family else _FUNCTION_COPIES
-    decode = case.replace(tokens=2, experts=min(case.experts, 2 * case.top_k))
+    reached = 2 * case.top_k if case.op == "layer" else case.experts  # a stage draws its weights anew
+    decode = case.replace(tokens=2, experts=min(case.experts, reached))
     if machine.device != "gpu" and estimated_seconds(decode, machine.device) > _DECODE_SECONDS:
         return "the interpreter's speed" if machine.device == "interpreter" else "the CPU's speed"
     if copies * weight_bytes(case) + _REFERENCE_BYTES[machine.device] > _MEMORY_FRACTION * machine.memory:
@@ -243,7 +249,7 @@ def _differences(model: Model, whole: Case, nearest: Case, case: Case, machine: 
     narrowed = [
         f"{name} from {getattr(real, name)} to {getattr(case, name)}"
         for name in _WIDTHS
-        if reason and case.op == "layer" and 0 < (getattr(case, name) or 0) < (getattr(real, name) or 0)
+        if reason and case.op in _WITH_WEIGHTS and 0 < (getattr(case, name) or 0) < (getattr(real, name) or 0)
     ]
     if narrowed:
         yield f"NOT at the real sizes: narrowed {', '.join(narrowed)}, for {reason}"

@@ -17,6 +17,7 @@ from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.schedule.real_layers import case_of, on_backends, tasks_for
 from moehunt.harness.hunt.session import LOADER_NOTE
+from moehunt.harness.hunt.tasks import require_layer
 from moehunt.harness.ops.layer.recorded import against_record
 from moehunt.reports.records.findings import Finding, Source
 
@@ -60,6 +61,7 @@ def command(
         target=target, device=device, workers=1, timeout=seconds, out=out, contract=contract, python=python
     )
     with running("check", options, Baseline.of(target, contract)) as engine:
+        require_layer(engine.spaces, "check")
         for number, (line, failure) in enumerate(comparisons, 1):
             print(line)
             if failure is not None:

@@ -23,7 +23,7 @@ from moehunt.harness.hunt.replay import lack_of_memory, tries
 from moehunt.harness.hunt.schedule import quick
 from moehunt.harness.hunt.schedule.order import Schedule, among
 from moehunt.harness.hunt.schedule.shards import WHOLE, shard_of, sharded
-from moehunt.harness.hunt.tasks import Task, adapted, narrowed, supporting_functions
+from moehunt.harness.hunt.tasks import Task, adapted, narrowed, require_layer, supporting_functions
 from moehunt.harness.provenance import machine, provenance
 from moehunt.harness.targets import registry
 from moehunt.harness.workers.pool import Pool
@@ -204,6 +204,7 @@ def fingerprint(engine: Engine, only: Sequence[str]) -> Events:
 
 def large_tasks(engine: Engine, spaces: Sequence[Space | None], seed: int) -> Iterator[Task]:
     """Cases in `spaces` whose tensors overflow a 32-bit offset. Raises if the target or device takes none."""
+    require_layer(spaces, "--large")
     memory = engine.info.memory
     for name, sizes in LARGE_SIZES.items():
         nearest = [space and space.nearest_valid(sizes | {"seed": seed}) for space in spaces]

@@ -11,7 +11,9 @@ from msgspec import structs
 
 from moehunt.cases.case import SIZES, Case
 from moehunt.cases.errors import InvalidInput
-from moehunt.cases.fields import active_options, flatten
+from moehunt.cases.fields import FIELDS, active_options, flatten
+from moehunt.cases.ops import with_article
+from moehunt.cases.search.parameters import has_field
 from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.harness.jobs import CheckJob
 from moehunt.reports.records.contracts import PinnedPath
@@ -62,4 +64,12 @@ def narrowed(spaces: Sequence[Space], only: Mapping[str, tuple[Any, ...]]) -> li
     if not only:
         raise InvalidInput("the target's `supports` admits no valid case")
     asked = " and ".join(f"{name}={','.join(map(str, values))}" for name, values in only.items())
-    raise InvalidInput(f"the target takes no case with {asked}")
+    lacking = [name for name in only if name in FIELDS and not any(has_field(s.op, name) for s in spaces)]
+    why = f": {with_article(spaces[0].op)} has no {lacking[0]}" if lacking else ""
+    raise InvalidInput(f"the target takes no case with {asked}{why}")
+
+
+def require_layer(spaces: Sequence[Space | None], what: str) -> None:
+    ops = dict.fromkeys(space.op for space in spaces if space)
+    if "layer" not in ops:
+        raise InvalidInput(f"{what} needs a whole layer, and the target computes only {', '.join(ops)}")

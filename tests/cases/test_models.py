@@ -112,6 +112,16 @@ def test_a_function_is_told_what_it_does_not_take():
     assert "fused_moe: not run, since it does not take the weights of gpt-oss" in notes
 
 
+def test_a_stage_gets_the_models_groups_and_weights_that_fit():
+    stages = [function(name, file="stages.py") for name in ("quantize", "activation", "grouped_gemm")]
+    for name, groups in (("kimi-k2", [128, 128]), ("qwen3-30b", [128, None])):
+        layers, notes = fitted(find_model(name), CPU, stages)
+        assert [layers[at].case.knobs.get("quant_group_size") for at in (0, 1)] == groups
+        assert any(each.startswith("grouped_gemm: NOT at the real sizes") for each in notes)
+    gemm = fitted(find_model("qwen3-30b"), H200, stages)[0][2].case
+    assert (gemm.experts, gemm.hidden, gemm.intermediate) == (128, 2048, 768)
+
+
 def test_a_router_gets_the_models_routing():
     def router(router_logits, top_k, scoring_func, renormalize, e_score_correction_bias): ...
 

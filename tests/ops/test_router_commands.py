@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from support import moehunt, write_target
+from support import Judge, function, moehunt, write_target
 
+from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import active_options
+from moehunt.harness.hunt.tasks import narrowed
 
 TARGET = "kernel.py:route"
 BUG = ("scores + bias", "scores")
@@ -89,3 +91,9 @@ def test_the_plugin_hunts_a_router_and_replays_its_case(finding, tmp_path):
 def test_commands_for_layers_say_why_they_cannot_take_a_router(finding, tmp_path):
     ran = moehunt(tmp_path, "bench", TARGET, "--shape", "4x2x32x32", "--tokens", "1", "--device", "cpu")
     assert (ran.code, "it is a router, and the case is for a layer" in ran.out) == (1, True), ran
+    assert moehunt(tmp_path, "hunt", TARGET, "--large", "--workers", 1).is_one_line_error("only router")
+
+
+def test_a_filter_on_a_field_that_a_router_lacks_says_so():
+    with pytest.raises(InvalidInput, match="dtype=bf16: a router has no dtype"):
+        narrowed([Judge(function("route", file="routers.py")).space], {"dtype": ("bf16",)})
