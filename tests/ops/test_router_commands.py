@@ -36,6 +36,8 @@ def test_the_finding_is_shrunk_and_speaks_of_experts(hunted):
     assert (found.case.op, list(active_options(found.case))) == ("router", ["e_score_correction_bias"])
     assert (found.case.top_k, found.case.tokens <= 4, found.case.experts <= 4) == (1, True, True)
     assert ("takes experts" in hunted.out, "hidden" in hunted.out) == (True, False), hunted.out
+    assert moehunt(hunted.folder, "report", "run", "--out", "all.html").code == 0
+    assert all(found.id in (hunted.folder / page).read_text() for page in ("run/report.html", "all.html"))
 
 
 def test_replay_and_its_script_fail_until_the_fix(finding, tmp_path):
@@ -89,8 +91,9 @@ def test_the_plugin_hunts_a_router_and_replays_its_case(finding, tmp_path):
 
 
 def test_commands_for_layers_say_why_they_cannot_take_a_router(finding, tmp_path):
-    ran = moehunt(tmp_path, "bench", TARGET, "--shape", "4x2x32x32", "--tokens", "1", "--device", "cpu")
-    assert (ran.code, "it is a router, and the case is for a layer" in ran.out) == (1, True), ran
+    flags = "--op", "layer", "--shape", "4x2x32x32", "--tokens", "1", "--device", "cpu"
+    ran = moehunt(tmp_path, "bench", TARGET, *flags)
+    assert (ran.code, "it computes only router" in ran.out) == (1, True), ran
     assert moehunt(tmp_path, "hunt", TARGET, "--large", "--workers", 1).is_one_line_error("only router")
 
 

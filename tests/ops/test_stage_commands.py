@@ -58,8 +58,10 @@ def findings(hunted, tmp_path):
 def test_each_stage_has_one_finding_in_the_report(hunted):
     found = hunted.run.findings
     assert (hunted.code, sorted(each.case.op for each in found)) == (1, sorted(BUGS)), hunted
-    page = (hunted.folder / "run" / "report.html").read_text()
-    assert all(each.id in page and each.failure.stage == each.case.op for each in found)
+    assert moehunt(hunted.folder, "report", "run", "--out", "all.html").code == 0
+    for name in ("run/report.html", "all.html"):
+        page = (hunted.folder / name).read_text()
+        assert all(each.id in page and each.failure.stage == each.case.op for each in found)
     assert "topk_ids=None" not in hunted.out
 
 
