@@ -62,7 +62,7 @@ def _up_backward(ctx: Any, grad_pre: Tensor, _: object) -> Gradients:
         if weights is not None:
             slot = routed.slot_of_row.clamp(0, routed.slots - 1)  # unused rows hold anything
             grad_pre = (grad_pre * weights.view(-1, 1)[slot]).to(x.dtype)
-        grad_w1 = ops.wgrad(grad_pre, x, "b", rows, tile)
+        grad_w1 = ops.wgrad(x, grad_pre, True, rows, tile)
     return grad_x, grad_w1, grad_bias, grad_weights, [None] * len(rows), None, None
 
 
@@ -80,7 +80,7 @@ def _down_backward(ctx: Any, grad_out: Tensor) -> Gradients:
     if needs_pre or needs_w2 or needs_weights:
         grad_pre, weighted_h, dots = ops.down_dgrad(grad, w2, pre, weights, rows, ctx.activation, tile)
     if needs_w2:
-        grad_w2 = ops.wgrad(grad, weighted_h, "a", rows, tile)
+        grad_w2 = ops.wgrad(grad, weighted_h, False, rows, tile)
     if needs_bias:
         grad_bias = ops.expert_sums(grad_out, True, weights, rows, tile)
     if needs_weights:

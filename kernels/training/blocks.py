@@ -34,8 +34,10 @@ def load_rows(
     lane, inside = tl.arange(0, COLUMNS)[None, :], live[:, None]
     if not EVEN:
         inside &= lane < matrix.width - column
-    start = matrix.data + row.to(tl.int64) * matrix.stride
-    return tl.load(start[:, None] + lane + column, mask=inside, other=0.0)
+    # Unsigned, the 64-bit product is one instruction.
+    stride = matrix.stride.to(tl.uint32) if matrix.stride.dtype == tl.int32 else matrix.stride
+    offset = row.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
+    return tl.load(matrix.data + (lane + column) + offset[:, None], mask=inside, other=0.0)
 
 
 @triton.jit

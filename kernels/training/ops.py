@@ -21,7 +21,7 @@ from moehunt.kernels.routing.metadata import CombineInputs
 from moehunt.kernels.routing.router import route
 from moehunt.kernels.routing.sort import sort
 from moehunt.kernels.training import reductions, router, row_gemm, weight_gemm
-from moehunt.kernels.training.sorted_rows import SortedRows, sorted_rows
+from moehunt.kernels.training.sorted_rows import TOKEN_PADDING, SortedRows, sorted_rows
 from moehunt.kernels.training.tiles import ENTRY_ROWS, TrainingTiling
 from moehunt.kernels.weights.stack import Format, WeightStack
 
@@ -82,7 +82,7 @@ def top_k_grad(
 def _fake_sort_slots(weights: Tensor, ids: Tensor, _: object, experts: int, *__: object) -> list[Tensor]:
     slots = ids.numel()
     entries = (slots + torch.sym_min(experts, slots) * (ENTRY_ROWS - 1)) // ENTRY_ROWS
-    shapes = (slots,), (slots,), (slots,), (1 + entries, 4), (slots,), (experts, 2)
+    shapes = (slots,), (slots,), (slots,), (1 + entries, 4), (slots + TOKEN_PADDING,), (experts, 2)
     return [_floats(weights, *weights.shape), *(_integers(ids, *shape) for shape in shapes)]
 
 
@@ -114,7 +114,7 @@ def up_projection(
 ) -> tuple[Tensor, Tensor]:
     options = msgspec.json.decode(activation, type=Activation)
     return row_gemm.up(
-        with_unit_column_stride(x), w1, bias, weights, SortedRows(*rows), options, _tiling(x, tile)
+        Rows(with_unit_column_stride(x)), w1, bias, weights, SortedRows(*rows), options, _tiling(x, tile)
     )
 
 
@@ -160,7 +160,7 @@ def down_dgrad(
 ) -> tuple[Tensor, Tensor, Tensor]:
     options, tiling = msgspec.json.decode(activation, type=Activation), _tiling(grad_out, tile)
     grad_pre, weighted_h, dots = row_gemm.down_dgrad(
-        with_unit_column_stride(grad_out), w2, pre, weights, SortedRows(*rows), options, tiling
+        Rows(with_unit_column_stride(grad_out)), w2, pre, weights, SortedRows(*rows), options, tiling
     )
     return grad_pre, weighted_h, _floats(pre, 0) if dots is None else dots.view(len(grad_out), -1)
 
@@ -181,10 +181,14 @@ def token_sums(
     )
 
 
-@_op(lambda a, b, _, rows, __: a.new_empty((rows[-1].shape[0], a.shape[1], b.shape[1])))
-def wgrad(a: Tensor, b: Tensor, by_token: str, rows: Sequence[Tensor], tile: str | None) -> Tensor:
-    a, b = with_unit_column_stride(a), with_unit_column_stride(b)
-    return weight_gemm.wgrad(a, b, by_token, SortedRows(*rows), _tiling(a, tile))
+def _fake_wgrad(a: Tensor, b: Tensor, transposed: bool, rows: list[Tensor], _: object) -> Tensor:
+    return a.new_empty((rows[-1].shape[0], *(a.shape[1], b.shape[1])[:: -1 if transposed else 1]))
+
+
+@_op(_fake_wgrad)
+def wgrad(a: Tensor, b: Tensor, transposed: bool, rows: Sequence[Tensor], tile: str | None) -> Tensor:
+    by_token = Rows(with_unit_column_stride(a))
+    return weight_gemm.wgrad(by_token, b, SortedRows(*rows), _tiling(a, tile), transposed=transposed)
 
 
 @_op(lambda values, _, __, rows, ___: _floats(values, rows[-1].shape[0], values.shape[1]))

@@ -19,7 +19,7 @@ from moehunt.kernels.activation import (
     ungated_activation,
 )
 from moehunt.kernels.gemm.kernel import _locate
-from moehunt.kernels.launch import alignment, kernel
+from moehunt.kernels.launch import Rows, alignment, kernel, or_empty
 from moehunt.kernels.routing.metadata import read_entry
 from moehunt.kernels.tiles import Tiling, cdiv
 from moehunt.kernels.training import tiles
@@ -56,8 +56,9 @@ class _Variant:
     align: int
     even_k: bool
     gated: bool
-    plain_swiglu: bool
+    simple_epilogue: bool  # SwiGLU without options, and in the forward pass no bias and no routing weight
     prefetch: bool
+    stagger: int
 
     def __repr__(self) -> str:
         """Triton puts this into its cache key, and into the names of functions."""
@@ -77,10 +78,12 @@ class _Epilogue(NamedTuple):
     up: Matrix
     grad_gate: Matrix
     grad_up: Matrix
-    bias: tl.tensor | None
+    bias: tl.tensor
     slot_of_row: tl.tensor
-    slot_weights: tl.tensor | None
-    dots: tl.tensor | None
+    slot_weights: tl.tensor
+    dots: tl.tensor
+    has_bias: tl.tensor
+    weighted: tl.tensor
     act_params: ActivationParams
 
 
@@ -103,8 +106,8 @@ def _load_weights(
             inside = (n < N)[:, None] & (depth < K)[None, :]
             block = tl.load(operands.w + (row * K)[:, None] + depth[None, :], mask=inside, other=0.0).T
         else:
-            weights = Matrix(operands.w, None, N, N)
-            block = load_rows(weights, expert.to(tl.int64) * K + depth, depth < K, column, V.block_n, False)
+            weights = Matrix(operands.w + expert.to(tl.int64) * K * N, None, N, N)
+            block = load_rows(weights, depth, depth < K, column, V.block_n, False)
     return block
 
 
@@ -124,7 +127,7 @@ def _activate(y: tl.tensor, e: _Epilogue, span: Span, column: tl.tensor, V: tl.c
             store_block(e.gate, span, at, gates[i])
             h = (
                 swiglu(gates[i], ups[i])
-                if V.plain_swiglu
+                if V.simple_epilogue
                 else gated_activation(gates[i], ups[i], e.act_params)
             )
         else:
@@ -150,7 +153,7 @@ def _differentiate(
             if V.gated:
                 next_gate = load_block(e.gate, span, 0, at + COLUMNS, ROWS, COLUMNS, False)
         if V.gated:
-            if V.plain_swiglu:
+            if V.simple_epilogue:
                 h, grad_gate, grad_up = swiglu_backward(gate, up, grad)
             else:
                 h, grad_gate, grad_up = gated_backward(gate, up, grad, e.act_params)
@@ -176,11 +179,8 @@ def _run_tile(
     row, live, N = span.first + tl.arange(0, ROWS), tl.arange(0, ROWS) < span.count, e.out.width
     if operands.token_of_row is not None:
         token = tl.load(operands.token_of_row + row, mask=live, other=0)
-    if e.slot_weights is not None:  # before the mainloop, which hides the latency
-        slot = tl.load(e.slot_of_row + row, mask=live, other=0)
-        weight = tl.load(e.slot_weights + slot, mask=live, other=0.0)
-    else:
-        weight = tl.full((ROWS,), 1.0, tl.float32)
+    slot = tl.load(e.slot_of_row + row, mask=live & e.weighted, other=0)  # the mainloop hides the latency
+    weight = tl.load(e.slot_weights + slot, mask=live & e.weighted, other=1.0)
     BLOCK_N: tl.constexpr = V.block_n
     if V.prefetch:
         prefetch_block(e.up, span, column, ROWS, BLOCK_N)
@@ -199,17 +199,16 @@ def _run_tile(
         y = tl.dot(a, w, y, "ieee")
 
     if V.gemm == "up":
-        y *= weight[:, None]
-        if e.bias is not None:
+        if not V.simple_epilogue:
             lane = tl.arange(0, V.block_n)
             n = column + lane % V.columns
             at = (expert.to(tl.int64) * (V.block_n // V.columns) + lane // V.columns) * N + n
-            y += tl.load(e.bias + at, mask=n < N, other=0.0).to(tl.float32)[None, :]
+            y = y * weight[:, None] + tl.load(e.bias + at, mask=(n < N) & e.has_bias, other=0.0)[None, :]
         _activate(y, e, span, column, V)
     elif V.gemm == "down_dgrad":
         dot = _differentiate(y, weight, e, span, column, V)
-        if e.slot_weights is not None:
-            tl.store(e.dots + slot.to(tl.int64) * tl.cdiv(N, V.columns) + column // V.columns, dot, mask=live)
+        at = slot.to(tl.int64) * tl.cdiv(N, V.columns) + column // V.columns
+        tl.store(e.dots + at, dot, mask=live & e.weighted)
     else:
         ys = column_slices(y, V.subtiles)
         for i in tl.static_range(tl.constexpr(V.subtiles)):
@@ -223,9 +222,9 @@ def _row_gemm(
     out: tl.tensor,
     pre: tl.tensor,
     grad_pre: tl.tensor,
-    bias: tl.tensor | None,
-    slot_weights: tl.tensor | None,
-    dots: tl.tensor | None,
+    bias: tl.tensor,
+    slot_weights: tl.tensor,
+    dots: tl.tensor,
     schedule: tl.tensor,
     slot_of_row: tl.tensor,
     token_of_row: tl.tensor | None,
@@ -241,6 +240,9 @@ def _row_gemm(
     K: int,
     a_stride: int,
     group_size_m: int,
+    has_bias: int,
+    weighted: int,
+    stagger: int,
     V: tl.constexpr,
 ) -> None:
     """y[row] = a[row or its token] W[expert], followed by the epilogue of `V.gemm`."""
@@ -257,9 +259,15 @@ def _row_gemm(
         slot_of_row,
         slot_weights,
         dots,
+        has_bias != 0,
+        weighted != 0,
         act_params,
     )
     tiles, columns = tl.load(schedule) * V.tiles_per_entry, (N + V.columns - 1) // V.columns
+    if V.stagger:
+        if tl.program_id(0) < 132:
+            for _ in range(tl.program_id(0) % 4 * stagger):
+                tl.inline_asm_elementwise("nanosleep.u32 1000;", "=r,r", [stagger], tl.int32, False, 1)
     if V.persistent:
         for index in tl.range(tl.program_id(0), tiles * columns, tl.num_programs(0), flatten=True):
             tile, column = _locate(index, tiles, columns, group_size_m)
@@ -278,7 +286,7 @@ def _row_gemm(
 
 def _launch(
     gemm: Gemm,
-    a: Tensor,
+    source: Rows,
     w: Tensor,
     rows: SortedRows,
     tiling: Tiling,
@@ -290,9 +298,10 @@ def _launch(
     weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the result [slots, N] and, for a weighted "down_dgrad", y . h as [slots, column tiles]."""
+    a = source.values
     K, parts = a.shape[1], 2 if gemm == "up" and activation.gated else 1
     N = w.shape[1] // parts if gemm == "up" else w.shape[2]
-    out, gathers = a.new_empty((rows.slots, N)), gemm != "up_dgrad"
+    out, gathers = a.new_empty((rows.slots, N)), not source.is_sorted
     align = alignment(N, K, a.stride(0), *(each.data_ptr() for each in (a, w, pre) if each is not None))
     tile = tiles.tile_for(gemm, tiling, a.dtype, align > 1, cdiv(rows.slots, len(w)), N * parts, K)
     columns = tile.block_n // parts
@@ -331,10 +340,11 @@ def _launch(
         tail=tile.tail,
         persistent=tile.persistent > 0,
         align=align,
-        even_k=K % tile.block_k == 0,
+        even_k=tile.tma and gathers and K % tile.block_k == 0,
         gated=activation.gated,
         prefetch=tile.prefetch,
-        plain_swiglu=activation == _SILU,
+        stagger=int(tile.stagger > 0),
+        simple_epilogue=activation == _SILU and (gemm != "up" or (bias is None and weights is None)),
     )
     programs = (len(rows.schedule) - 1) * variant.tiles_per_entry * cdiv(N, columns)
     _row_gemm[(min(programs, tile.persistent * tiling.gpu.num_sms or programs),)](
@@ -343,9 +353,9 @@ def _launch(
         out,
         out if pre is None else pre,
         out if grad_pre is None else grad_pre,
-        bias,
-        weights,
-        dots,
+        or_empty(bias, a.device).float(),
+        or_empty(weights, a.device),
+        or_empty(dots, a.device),
         rows.schedule,
         rows.slot_of_row,
         rows.token_of_row if gathers else None,
@@ -355,6 +365,9 @@ def _launch(
         K=K,
         a_stride=a.stride(0),
         group_size_m=tile.group_size_m,
+        stagger=tile.stagger,
+        has_bias=int(bias is not None),
+        weighted=int(weights is not None),
         V=variant,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -364,7 +377,7 @@ def _launch(
 
 
 def up(
-    x: Tensor,
+    x: Rows,
     w1: Tensor,
     bias: Tensor | None,
     weights: Tensor | None,
@@ -373,13 +386,13 @@ def up(
     tiling: Tiling,
 ) -> tuple[Tensor, Tensor]:
     """The pre-activations weight * W1 x + bias, and their activation h."""
-    pre = x.new_empty((rows.slots, w1.shape[1]))
+    pre = w1.new_empty((rows.slots, w1.shape[1]))
     h, _ = _launch("up", x, w1, rows, tiling, activation, pre=pre, bias=bias, weights=weights)
     return pre, h
 
 
 def down_dgrad(
-    grad_out: Tensor,
+    grad_out: Rows,
     w2: Tensor,
     pre: Tensor,
     weights: Tensor | None,
@@ -401,4 +414,4 @@ def down_dgrad(
 
 def up_dgrad(grad_pre: Tensor, w1: Tensor, rows: SortedRows, tiling: Tiling) -> Tensor:
     """grad_pre W1: each slot's term of the hidden states' gradient."""
-    return _launch("up_dgrad", grad_pre, w1, rows, tiling)[0]
+    return _launch("up_dgrad", Rows(grad_pre, is_sorted=True), w1, rows, tiling)[0]

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from moehunt.kernels.tiles import cdiv
 from moehunt.kernels.training.tiles import ENTRY_ROWS
 
 _BLOCK = 512
+TOKEN_PADDING = 256  # the largest K step of a wgrad, which reads whole steps
 
 
 class SortedRows(NamedTuple):
@@ -21,7 +21,7 @@ class SortedRows(NamedTuple):
     row_of_slot: Tensor
     slot_of_row: Tensor
     schedule: Tensor
-    token_of_row: Tensor  # [slots]: valid for the rows in use
+    token_of_row: Tensor  # [slots + TOKEN_PADDING]: 0 past the rows in use
     bounds: Tensor  # [local experts, 2]: each expert's first row, and the row after its last
 
     @property
@@ -41,22 +41,24 @@ def _index_rows(
     token_of_row: tl.tensor,
     bounds: tl.tensor,
     top_k: int,
+    size: int,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     expert, slot = expert_at(row, schedule, slot_of_row, slot_experts)
     before, _ = expert_at(tl.maximum(row - 1, 0), schedule, slot_of_row, slot_experts)
     after, _ = expert_at(row + 1, schedule, slot_of_row, slot_experts)
-    tl.store(token_of_row + row, slot // top_k, mask=expert >= 0)
+    tl.store(token_of_row + row, slot // top_k, mask=row < size)
     tl.store(bounds + 2 * expert, row, mask=(expert >= 0) & (expert != before))
     tl.store(bounds + 2 * expert + 1, row + 1, mask=(expert >= 0) & (expert != after))
 
 
 def sorted_rows(metadata: RoutingMetadata, top_k: int, local_experts: int) -> SortedRows:
-    token_of_row = torch.empty_like(metadata.slot_of_row)
+    size = metadata.slots + TOKEN_PADDING
+    token_of_row = metadata.slot_of_row.new_empty(size)
     bounds = token_of_row.new_zeros((local_experts, 2))  # the kernel skips idle experts, and row 0 as a start
-    _index_rows[(cdiv(metadata.slots, _BLOCK),)](
-        metadata.schedule, metadata.slot_of_row, metadata.experts, token_of_row, bounds, top_k, _BLOCK
+    _index_rows[(cdiv(size, _BLOCK),)](
+        metadata.schedule, metadata.slot_of_row, metadata.experts, token_of_row, bounds, top_k, size, _BLOCK
     )
     return SortedRows(
         metadata.experts, metadata.row_of_slot, metadata.slot_of_row, metadata.schedule, token_of_row, bounds

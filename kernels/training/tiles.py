@@ -30,6 +30,7 @@ class TrainingTile:
     registers: int | None = None
     tma_pre: bool = False
     prefetch: bool = False
+    stagger: int = 0
 
 
 class TrainingTiling(Tiling):
@@ -43,10 +44,10 @@ class TrainingTiling(Tiling):
 _SCALAR = TrainingTile(64, 64, 32, stages=2)
 _PORTABLE = TrainingTile(128, 128, 32, warps=8, subtiles=2)
 _HOPPER: dict[Gemm, TrainingTile] = {
-    "up": TrainingTile(128, 256, 64, 8, 4, True, True, tail=True),
-    "down_dgrad": TrainingTile(128, 256, 64, 8, 4, True, True, subtiles=4, tail=True),
-    "up_dgrad": TrainingTile(128, 256, 64, 8, 3, True, True, persistent=1),
-    "wgrad": TrainingTile(128, 256, 64, 8, 5, True, True, tiles_per_program=4),
+    "up": TrainingTile(128, 256, 64, 8, 4, True, False, tail=True),
+    "down_dgrad": TrainingTile(128, 256, 64, 8, 4, True, False, subtiles=4, tail=True),
+    "up_dgrad": TrainingTile(128, 256, 64, 8, 4, True, True, 2, persistent=1),
+    "wgrad": TrainingTile(128, 256, 64, 8, 4, True, True, 2, tiles_per_program=6),
 }
 
 
