@@ -264,7 +264,7 @@ def _row_gemm(
         act_params,
     )
     tiles, columns = tl.load(schedule) * V.tiles_per_entry, (N + V.columns - 1) // V.columns
-    if V.stagger:
+    if V.stagger:  # noqa: SIM102
         if tl.program_id(0) < 132:
             for _ in range(tl.program_id(0) % 4 * stagger):
                 tl.inline_asm_elementwise("nanosleep.u32 1000;", "=r,r", [stagger], tl.int32, False, 1)

@@ -186,7 +186,7 @@ def test_a_second_derivative_is_refused():
         grad.sum().backward()
 
 
-def stock_model(layers, dtype):
+def stock_model(layers):
     transformers = pytest.importorskip("transformers")
     config = transformers.Qwen3MoeConfig(
         vocab_size=VOCABULARY,
@@ -200,7 +200,7 @@ def stock_model(layers, dtype):
         norm_topk_prob=True,
         initializer_range=0.2,
     )
-    return transformers.Qwen3MoeForCausalLM(config).to(DEVICE, dtype)
+    return transformers.Qwen3MoeForCausalLM(config).to(DEVICE)
 
 
 def swapped(stock):
@@ -231,18 +231,22 @@ def losses(model, steps):
     return torch.tensor(history)
 
 
-@pytest.mark.parametrize(
-    ("layers", "steps", "dtype", "tolerance"),
-    [
-        (1, 4, torch.float32, 1e-4),
-        pytest.param(2, 50, torch.float32, 1e-4, marks=pytest.mark.gpu),
-        pytest.param(2, 50, torch.bfloat16, 0.05, marks=pytest.mark.gpu),
-    ],
-)
-def test_a_transformers_model_trains_the_same_with_our_layer(layers, steps, dtype, tolerance):
-    stock = stock_model(layers, dtype)
+@pytest.mark.parametrize(("layers", "steps"), [(1, 4), pytest.param(2, 50, marks=pytest.mark.gpu)])
+def test_a_transformers_model_trains_the_same_with_our_layer(layers, steps):
+    stock = stock_model(layers)
     ours, theirs = losses(swapped(stock), steps), losses(stock, steps)
     gap = ((ours - theirs).abs() / theirs).max()
     print(f"loss {theirs[0]:.4f} to {theirs[-1]:.4f}; largest relative gap {gap:.1e}")
     assert theirs[-1] < theirs[0] * 0.98**steps
-    assert gap < tolerance
+    assert gap < 1e-4
+
+
+@pytest.mark.gpu
+def test_in_bf16_it_strays_from_the_fp32_loss_as_the_stock_model_does():
+    """Roundings flip near ties in the router, so no two bf16 runs stay as close as two in fp32."""
+    exact = stock_model(2)
+    stock = copy.deepcopy(exact).bfloat16()
+    ours, theirs, expected = (losses(model, 50) for model in (swapped(stock), stock, exact))
+    our_gap, their_gap = (((each - expected).abs() / expected).mean() for each in (ours, theirs))
+    print(f"mean relative gap to fp32: ours {our_gap:.1e}, stock {their_gap:.1e}")
+    assert our_gap < 2 * their_gap
