@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.tensors.problem import Problem
-from moehunt.harness.execute.timing.timers import EagerTimer, GraphTimer, timer_for
+from moehunt.harness.execute.timing.timers import Timer, timer_for
 from moehunt.harness.execute.timing.verify import judge_output
 from moehunt.harness.judge.outputs import same_bits
 from moehunt.harness.judge.raised import Failed, first_line
@@ -40,7 +40,7 @@ class Verified:
     """Tiles whose `output` has passed the judge, ready to be timed."""
 
     tiles: TilePair
-    timer: GraphTimer | EagerTimer
+    timer: Timer
     output: Tensor
 
     def sample(self) -> float:

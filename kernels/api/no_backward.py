@@ -27,7 +27,7 @@ class _NoBackward(torch.autograd.Function):
         return out.clone()  # autograd would forbid changing `out` itself in place
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         return grad, torch.ops.moehunt.refuse_gradient(grad, ctx.saved_tensors[0], ctx.reason), None
 
 

@@ -6,9 +6,27 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
-from moehunt.cases.errors import InvalidInput
+from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.spec import is_gated
 from moehunt.kernels.api.function import fused_moe
+
+_OPTIONS = (
+    "routing_function",
+    "scoring_func",
+    "renormalize",
+    "num_expert_group",
+    "topk_group",
+    "group_score",
+    "routed_scaling_factor",
+    "router_jitter_noise",
+    "apply_router_weight_on_input",
+    "activation",
+    "swiglu_limit",
+    "swiglu_alpha",
+    "swiglu_beta",
+    "out_dtype",
+    "tile",
+)
 
 
 class TrainableMoE(torch.nn.Module):
@@ -50,6 +68,8 @@ class TrainableMoE(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
+        for name in (each for each in options if each not in _OPTIONS):
+            raise InvalidInput(unknown("option", name, _OPTIONS))
         if min(hidden, intermediate, experts, top_k) < 1 or shared_intermediate < 0:
             raise InvalidInput("the sizes must be positive, except that shared_intermediate may be 0")
         if shared_gate and not shared_intermediate:
@@ -68,14 +88,16 @@ class TrainableMoE(torch.nn.Module):
         self._names, self.top_k, self.options = list(shapes), top_k, options
         for name, shape in {"router_weight": (experts, hidden), **shapes}.items():
             self.register_parameter(name, Parameter(torch.empty(shape, device=device, dtype=dtype)))
-        zeros = torch.zeros(experts, device=device, dtype=torch.float32) if selection_bias else None
-        self.register_buffer("e_score_correction_bias", zeros)
+        buffer = torch.empty(experts, device=device, dtype=torch.float32) if selection_bias else None
+        self.register_buffer("e_score_correction_bias", buffer)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         for name, parameter in self.named_parameters():
             bound = getattr(self, name.removesuffix("_bias")).shape[-1] ** -0.5
             torch.nn.init.uniform_(parameter, -bound, bound)
+        if self.e_score_correction_bias is not None:
+            self.e_score_correction_bias.zero_()
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor | None = None) -> Tensor:
         """Run the layer on `hidden_states` [..., hidden].

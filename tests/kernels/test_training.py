@@ -131,14 +131,19 @@ def test_bits_repeat_and_match_inference():
         assert torch.equal(fused(tensors), first[0])
 
 
-def test_one_compiled_module_trains_on_every_token_count():
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_one_compiled_module_trains_on_every_token_count(backend):
     module = TrainableMoE(16, 16, EXPERTS, TOP_K, bias=True, renormalize=True, device=DEVICE)
-    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in (3, 5):
             x = torch.randn(2, tokens, 16, device=DEVICE, requires_grad=True)
             tensors, grad = {"x": x, **dict(module.named_parameters())}, torch.randn_like(x)
-            assert all(map(torch.equal, *(gradients(run(x), tensors, grad) for run in (compiled, module))))
+            actual, expected = (gradients(run(x), tensors, grad) for run in (compiled, module))
+            exactly = (
+                {"rtol": 0, "atol": 0} if backend == "aot_eager" else {}
+            )  # inductor fuses the router's sums
+            torch.testing.assert_close(actual, expected, **exactly)
 
 
 def test_each_op_declares_the_shapes_that_it_returns():
@@ -160,6 +165,11 @@ def test_under_autocast_the_parameters_stay_in_fp32():
     out.sum().backward()
     assert out.dtype == torch.bfloat16
     assert all(each.grad.dtype == torch.float32 and each.grad.any() for each in module.parameters())
+
+
+def test_the_module_names_a_misspelled_option():
+    with pytest.raises(ValueError, match=r"renormalise.*renormalize"):
+        TrainableMoE(16, 16, EXPERTS, TOP_K, renormalise=True)
 
 
 def fp8_function():
