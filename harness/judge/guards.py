@@ -19,7 +19,7 @@ from moehunt.harness.judge.poison import LARGE, NAN, Guarded, poisoned_allocatio
 from moehunt.harness.judge.raised import Failed
 from moehunt.harness.targets.autograd import GRAD
 from moehunt.harness.targets.target import Arguments, Bound, Watch
-from moehunt.reports.records.findings import BACKWARD_STAGE, Check, Failure
+from moehunt.reports.records.findings import BACKWARD_STAGE, EITHER_PASS, Check, Failure
 
 
 def _failed(check: Check, kind: str, summary: str, evidence: str = "", site: str = "") -> Failed:
@@ -138,8 +138,8 @@ class GuardedCalls:
         self._inputs.overwrite(changed, silently=silently)
         return self._call(NAN, SECOND_CALL)
 
-    def _call(self, poison: int, stage: str = "forward") -> list[Outputs]:
-        outputs = []
+    def _call(self, poison: int, stage: str = "") -> list[Outputs]:
+        outputs, stage = [], stage or (EITHER_PASS if self._op.case.backward else "forward")
         for rank in self._ranks:
             arguments = self._inputs.poisoned(poison)
             with self._watch(stage), poisoned_allocations(poison) as allocated:

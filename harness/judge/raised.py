@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from moehunt.kernels.interpreter import OutOfBounds
-from moehunt.reports.records.findings import BACKWARD_STAGE, Check, Failure
+from moehunt.reports.records.findings import BACKWARD_STAGE, EITHER_PASS, Check, Failure
 from moehunt.reports.records.migration import file_name_of_v1
 from moehunt.reports.records.run import NOT_RUN
 
@@ -78,10 +78,14 @@ def failure_of(error: BaseException, stage: str) -> Failure:
         check, kind = "exception", "wrongly refused input"
     else:
         check, kind = "exception", "exception"
+    if any(each.name == "_engine_run_backward" for each in frames):
+        stage = BACKWARD_STAGE
+    elif stage == EITHER_PASS and not _BAD_ADDRESS.search(message):
+        stage = "forward"
     return Failure(
         check=check,
         kind=kind,
-        stage=BACKWARD_STAGE if any(each.name == "_engine_run_backward" for each in frames) else stage,
+        stage=stage,
         summary=f"{name}: {message}" if message else name,
         evidence=f"{frame.filename}:{frame.lineno} in {frame.name}: {line}",
         # A GPU reports a bad address at some later call, so its line says nothing.

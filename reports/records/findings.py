@@ -42,6 +42,7 @@ DIFFERENCES = ("refusal", "bits")  # these two are between OLD and NEW, and no b
 CAST, CHANGED_ROUNDING = "cast", "changed rounding"
 WRONG_RESULT, NONDETERMINISM = "wrong result", "nondeterminism"
 LOADING_STAGE, BACKWARD_STAGE = "loading", "backward"
+EITHER_PASS = "forward or backward"  # a crash, a hang or a GPU's late error does not show which
 
 _NAMED_BY_SITE = ("output", "inputs", "rounding", "contract", "claim", "damage")
 

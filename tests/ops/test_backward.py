@@ -201,6 +201,20 @@ def test_an_error_under_a_checkpoint_does_not_reach_the_next_case():
     assert refusing(CASE).outcome == "passed"
 
 
+@pytest.mark.parametrize(
+    ("before", "message", "stage"),
+    [
+        ("    if shared_w1 is None:", "no", "forward"),
+        ("        tokens, places =", "no", "backward"),
+        ("    if shared_w1 is None:", "CUDA error: device-side assert triggered", "forward or backward"),
+    ],
+)
+def test_an_error_names_its_pass_only_if_that_is_known(before, message, stage):
+    indent = before.removesuffix(before.lstrip())
+    raising = by_hand((before, f"{indent}raise RuntimeError({message!r})\n{before}"))
+    assert raising(CASE).failure.stage == stage
+
+
 def test_a_rank_without_rows_passes_under_a_reentrant_checkpoint():
     case = CASE.replace(
         logit_values="last_win", expert_map="first", tokens=1, grad_schedule="reentrant_checkpoint"
