@@ -71,18 +71,6 @@ def store_block(matrix: Matrix, span: Span, column: tl.tensor, block: tl.tensor)
 
 
 @triton.jit
-def prefetch_block(
-    matrix: Matrix, span: Span, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    """Start to bring a block of 16-bit elements into L2. For NVIDIA GPUs only."""
-    line = tl.arange(0, ROWS * COLUMNS // 64)
-    row = span.first + tl.minimum(line // (COLUMNS // 64), span.count - 1)
-    lane = tl.minimum(column + line % (COLUMNS // 64) * 64, matrix.width - 1)
-    at = matrix.data + row.to(tl.int64) * matrix.stride + lane
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [at.to(tl.int64)], tl.int32, False, 1)
-
-
-@triton.jit
 def halves(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     left, right = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
     return left, right

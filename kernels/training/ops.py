@@ -187,7 +187,7 @@ def _fake_wgrad(a: Tensor, b: Tensor, transposed: bool, rows: list[Tensor], _: o
 
 @_op(_fake_wgrad)
 def wgrad(a: Tensor, b: Tensor, transposed: bool, rows: Sequence[Tensor], tile: str | None) -> Tensor:
-    by_token = Rows(with_unit_column_stride(a))
+    by_token = with_unit_column_stride(a)
     return weight_gemm.wgrad(by_token, b, SortedRows(*rows), _tiling(a, tile), transposed=transposed)
 
 

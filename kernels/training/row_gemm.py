@@ -1,7 +1,7 @@
 """The grouped GEMMs whose results have one row per slot: the forward's first, and both dgrads."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -30,7 +30,6 @@ from moehunt.kernels.training.blocks import (
     halves,
     load_block,
     load_rows,
-    prefetch_block,
     store_block,
 )
 from moehunt.kernels.training.derivatives import gated_backward, swiglu_backward, ungated_backward
@@ -57,8 +56,6 @@ class _Variant:
     even_k: bool
     gated: bool
     simple_epilogue: bool  # SwiGLU without options, and in the forward pass no bias and no routing weight
-    prefetch: bool
-    stagger: int
 
     def __repr__(self) -> str:
         """Triton puts this into its cache key, and into the names of functions."""
@@ -182,10 +179,6 @@ def _run_tile(
     slot = tl.load(e.slot_of_row + row, mask=live & e.weighted, other=0)  # the mainloop hides the latency
     weight = tl.load(e.slot_weights + slot, mask=live & e.weighted, other=1.0)
     BLOCK_N: tl.constexpr = V.block_n
-    if V.prefetch:
-        prefetch_block(e.up, span, column, ROWS, BLOCK_N)
-        if V.gated:
-            prefetch_block(e.gate, span, column, ROWS, BLOCK_N)
     y = tl.zeros((ROWS, BLOCK_N), tl.float32)
     steps = tl.maximum(tl.cdiv(operands.a.width, V.block_k), 1)
     tl.assume(steps > 0)  # with a path around the loop, ptxas may serialize every wgmma
@@ -232,17 +225,12 @@ def _row_gemm(
     a_tma: tl.tensor_descriptor | None,
     w_tma: tl.tensor_descriptor | None,
     out_tma: tl.tensor_descriptor | None,
-    gate_tma: tl.tensor_descriptor | None,
-    up_tma: tl.tensor_descriptor | None,
-    grad_gate_tma: tl.tensor_descriptor | None,
-    grad_up_tma: tl.tensor_descriptor | None,
     N: int,
     K: int,
     a_stride: int,
     group_size_m: int,
     has_bias: int,
     weighted: int,
-    stagger: int,
     V: tl.constexpr,
 ) -> None:
     """y[row] = a[row or its token] W[expert], followed by the epilogue of `V.gemm`."""
@@ -251,10 +239,10 @@ def _row_gemm(
     first_up = N if V.gated else 0
     e = _Epilogue(
         Matrix(out, out_tma, N, N),
-        Matrix(pre, gate_tma, first_up + N, N),
-        Matrix(pre + first_up, up_tma, first_up + N, N),
-        Matrix(grad_pre, grad_gate_tma, first_up + N, N),
-        Matrix(grad_pre + first_up, grad_up_tma, first_up + N, N),
+        Matrix(pre, None, first_up + N, N),
+        Matrix(pre + first_up, None, first_up + N, N),
+        Matrix(grad_pre, None, first_up + N, N),
+        Matrix(grad_pre + first_up, None, first_up + N, N),
         bias,
         slot_of_row,
         slot_weights,
@@ -264,10 +252,6 @@ def _row_gemm(
         act_params,
     )
     tiles, columns = tl.load(schedule) * V.tiles_per_entry, (N + V.columns - 1) // V.columns
-    if V.stagger:  # noqa: SIM102
-        if tl.program_id(0) < 132:
-            for _ in range(tl.program_id(0) % 4 * stagger):
-                tl.inline_asm_elementwise("nanosleep.u32 1000;", "=r,r", [stagger], tl.int32, False, 1)
     if V.persistent:
         for index in tl.range(tl.program_id(0), tiles * columns, tl.num_programs(0), flatten=True):
             tile, column = _locate(index, tiles, columns, group_size_m)
@@ -309,25 +293,15 @@ def _launch(
     if gemm == "down_dgrad" and weights is not None:  # zeros, for the slots that have no row
         dots = weights.new_zeros((rows.slots, cdiv(N, columns)))
 
-    names = ("a", "w", "out", "gate", "up", "grad_gate", "grad_up")
-    descriptors: dict[str, Any] = {f"{name}_tma": None for name in names}
+    a_tma = w_tma = out_tma = None
     if tile.tma and gemm == "up":
-        descriptors["w_tma"] = TensorDescriptor.from_tensor(
-            w.unflatten(1, (parts, N)), [1, parts, columns, tile.block_k]
-        )
+        w_tma = TensorDescriptor.from_tensor(w.unflatten(1, (parts, N)), [1, parts, columns, tile.block_k])
     elif tile.tma:
-        descriptors["w_tma"] = TensorDescriptor.from_tensor(w, [1, tile.block_k, tile.block_n])
+        w_tma = TensorDescriptor.from_tensor(w, [1, tile.block_k, tile.block_n])
     if tile.tma and not gathers:
-        descriptors["a_tma"] = create_ragged_descriptor(a, [tile.block_m, tile.block_k])
-    if tile.tma_epilogue:
-        matrices = {"out": out}
-        for prefix, both in (("", pre), ("grad_", grad_pre)):
-            if both is not None and (prefix or gemm == "up" or tile.tma_pre):
-                matrices |= {f"{prefix}gate": both[:, :N], f"{prefix}up": both[:, -N:]}
-        for name, matrix in matrices.items():
-            descriptors[f"{name}_tma"] = create_ragged_descriptor(
-                matrix, [tile.block_m, columns // tile.subtiles]
-            )
+        a_tma = create_ragged_descriptor(a, [tile.block_m, tile.block_k])
+    if tile.tma and tile.persistent:  # the store then overlaps the next tile
+        out_tma = create_ragged_descriptor(out, [tile.block_m, columns // tile.subtiles])
 
     variant = _Variant(
         gemm=gemm,
@@ -338,16 +312,14 @@ def _launch(
         tiles_per_entry=ENTRY_ROWS // tile.block_m,
         subtiles=tile.subtiles,
         tail=tile.tail,
-        persistent=tile.persistent > 0,
+        persistent=tile.persistent,
         align=align,
         even_k=tile.tma and gathers and K % tile.block_k == 0,
         gated=activation.gated,
-        prefetch=tile.prefetch,
-        stagger=int(tile.stagger > 0),
         simple_epilogue=activation == _SILU and (gemm != "up" or (bias is None and weights is None)),
     )
     programs = (len(rows.schedule) - 1) * variant.tiles_per_entry * cdiv(N, columns)
-    _row_gemm[(min(programs, tile.persistent * tiling.gpu.num_sms or programs),)](
+    _row_gemm[(min(programs, tiling.gpu.num_sms or programs) if tile.persistent else programs,)](
         a,
         w,
         out,
@@ -360,18 +332,18 @@ def _launch(
         rows.slot_of_row,
         rows.token_of_row if gathers else None,
         activation_params(activation),
-        **descriptors,
+        a_tma,
+        w_tma,
+        out_tma,
         N=N,
         K=K,
         a_stride=a.stride(0),
         group_size_m=tile.group_size_m,
-        stagger=tile.stagger,
         has_bias=int(bias is not None),
         weighted=int(weights is not None),
         V=variant,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **({"maxnreg": tile.registers} if tile.registers else {}),
     )
     return out, dots
 

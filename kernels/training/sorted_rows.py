@@ -5,12 +5,12 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.kernels.launch import kernel
+from moehunt.kernels.launch import alignment, kernel
 from moehunt.kernels.routing.metadata import RoutingMetadata, expert_at
 from moehunt.kernels.tiles import cdiv
 from moehunt.kernels.training.tiles import ENTRY_ROWS
 
-_BLOCK = 512
+_BLOCK, _COLUMNS = 512, 1024
 TOKEN_PADDING = 256  # the largest K step of a wgrad, which reads whole steps
 
 
@@ -63,3 +63,39 @@ def sorted_rows(metadata: RoutingMetadata, top_k: int, local_experts: int) -> So
     return SortedRows(
         metadata.experts, metadata.row_of_slot, metadata.slot_of_row, metadata.schedule, token_of_row, bounds
     )
+
+
+@kernel
+def _permute(
+    by_token: tl.tensor,
+    row_of_slot: tl.tensor,
+    out: tl.tensor,
+    top_k: int,
+    width: int,
+    stride: int,
+    ALIGN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    width, stride = width // ALIGN * ALIGN, stride // ALIGN * ALIGN
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(by_token + token * stride + column, mask=column < width)
+    for choice in range(top_k):
+        row = tl.load(row_of_slot + token * top_k + choice).to(tl.int64)
+        tl.store(out + row * width + column, values, mask=(column < width) & (row >= 0))
+
+
+def permuted(by_token: Tensor, rows: SortedRows) -> Tensor:
+    """Each slot's copy of its token's row, in expert order. The rows that are not in use stay unwritten."""
+    (tokens, width), stride = by_token.shape, by_token.stride(0)
+    out = by_token.new_empty((rows.slots, width))
+    _permute[tokens, cdiv(width, _COLUMNS)](
+        by_token,
+        rows.row_of_slot,
+        out,
+        rows.slots // tokens,
+        width,
+        stride,
+        alignment(width, stride),
+        _COLUMNS,
+    )
+    return out

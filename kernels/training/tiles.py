@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from moehunt.kernels.tiles import GpuInfo, Tiling, next_power_of_2
+from moehunt.kernels.tiles import GpuInfo, Tiling, cdiv, next_power_of_2
 
 # Rows in an entry of the tile schedule. It is fixed, so that `torch.compile` knows the schedule's size.
 ENTRY_ROWS = 128
@@ -21,16 +21,12 @@ class TrainingTile:
     warps: int = 4
     stages: int = 3
     tma: bool = False
-    tma_epilogue: bool = False
     subtiles: int = 1  # the epilogue takes the tile in this many column slices, to save registers
     tail: bool = False  # a tile that is at most half full runs with block_m / 2
     group_size_m: int = 8
-    persistent: int = 0  # row GEMMs: programs per SM; 0 for one program per tile
+    persistent: bool = False  # row GEMMs: one program per SM, and not one per tile
     tiles_per_program: int = 1  # wgrad: their loads are pipelined as one loop
-    registers: int | None = None
-    tma_pre: bool = False
-    prefetch: bool = False
-    stagger: int = 0
+    permute: bool = False  # wgrad: copy the tokens' rows into expert order first, and do not gather them
 
 
 class TrainingTiling(Tiling):
@@ -43,12 +39,17 @@ class TrainingTiling(Tiling):
 
 _SCALAR = TrainingTile(64, 64, 32, stages=2)
 _PORTABLE = TrainingTile(128, 128, 32, warps=8, subtiles=2)
+_WIDE = TrainingTile(128, 256, 64, warps=8, stages=4, tma=True)
 _HOPPER: dict[Gemm, TrainingTile] = {
-    "up": TrainingTile(128, 256, 64, 8, 4, True, False, tail=True),
-    "down_dgrad": TrainingTile(128, 256, 64, 8, 4, True, False, subtiles=4, tail=True),
-    "up_dgrad": TrainingTile(128, 256, 64, 8, 4, True, True, 2, persistent=1),
-    "wgrad": TrainingTile(128, 256, 64, 8, 4, True, True, 2, tiles_per_program=6),
+    "up": replace(_WIDE, tail=True),
+    "down_dgrad": replace(_WIDE, subtiles=4, tail=True),
+    "up_dgrad": replace(_WIDE, subtiles=2, persistent=True),
+    "wgrad": replace(_WIDE, subtiles=2),
 }
+# Both are measured on an H200. Shorter programs wait for their first loads, and longer ones leave SMs idle.
+_STEPS_PER_PROGRAM = 48
+# A copy costs the same at every N, and TMA then saves a tenth of the GEMM. They break even near N = 1,536.
+_PERMUTE_FROM = 2048
 
 
 def tile_for(
@@ -62,7 +63,15 @@ def tile_for(
     if dtype == torch.float32 or not aligned:
         return _SCALAR
     if gpu.kind == "cpu":
-        return replace(_HOPPER[gemm], tma=False, tma_epilogue=False)
+        return replace(_on_hopper(gemm, N, K), tma=False)
     if not gpu.hopper:
         return replace(_PORTABLE, stages=2) if gpu.kind == "rocm" else _PORTABLE
-    return _HOPPER[gemm]
+    return _on_hopper(gemm, N, K)
+
+
+def _on_hopper(gemm: Gemm, N: int, K: int) -> TrainingTile:
+    tile = _HOPPER[gemm]
+    if gemm != "wgrad":
+        return tile
+    count = round(_STEPS_PER_PROGRAM / cdiv(K, tile.block_k))
+    return replace(tile, tiles_per_program=max(2, min(count, 12)), permute=N >= _PERMUTE_FROM)

@@ -7,11 +7,11 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moehunt.kernels.gemm.kernel import _locate
-from moehunt.kernels.launch import Rows, alignment, kernel
+from moehunt.kernels.launch import alignment, kernel
 from moehunt.kernels.tiles import Tiling, cdiv
 from moehunt.kernels.training import tiles
 from moehunt.kernels.training.blocks import Matrix, Span, column_slices, load_block, load_rows, store_block
-from moehunt.kernels.training.sorted_rows import SortedRows
+from moehunt.kernels.training.sorted_rows import SortedRows, permuted
 
 
 @triton.jit
@@ -93,29 +93,33 @@ def _weight_gemm(
                 _store(out, out_tma, expert, M, N, m, at, slices[i])
 
 
-def wgrad(a: Rows, b: Tensor, rows: SortedRows, tiling: Tiling, *, transposed: bool) -> Tensor:
-    """Each expert's a^T b, or if `transposed` b^T a. `b` is contiguous, with its rows in expert order.
+def wgrad(by_token: Tensor, b: Tensor, rows: SortedRows, tiling: Tiling, *, transposed: bool) -> Tensor:
+    """Each expert's a^T b, or if `transposed` b^T a, where a has the row of `by_token` for each row of `b`.
 
-    The operand to gather always takes the tile's short side, since a gather is slower than TMA.
+    `b` is contiguous and in expert order. A gather is slower than TMA, so `a` takes the tile's short side.
     """
-    experts, x, M, N = len(rows.bounds), a.values, a.values.shape[1], b.shape[1]
+    experts, a, M, N = len(rows.bounds), by_token, by_token.shape[1], b.shape[1]
     out = b.new_empty((experts, N, M) if transposed else (experts, M, N))
-    align = alignment(M, N, x.stride(0), x.data_ptr(), b.data_ptr())
+    align = alignment(M, N, a.stride(0), a.data_ptr(), b.data_ptr())
     tile = tiles.tile_for("wgrad", tiling, b.dtype, align > 1, M, N, cdiv(rows.slots, experts))
+    if tile.permute:
+        a = permuted(by_token, rows)
+        if transposed:
+            a, b, M, N, transposed = b, a, N, M, False
     stored = [tile.block_m, tile.block_n // tile.subtiles][:: -1 if transposed else 1]
     programs = cdiv(cdiv(M, tile.block_m) * cdiv(N, tile.block_n), tile.tiles_per_program)
     _weight_gemm[programs, experts](
-        x,
+        a,
         b,
         out,
         rows.bounds,
-        None if a.is_sorted else rows.token_of_row,
-        create_ragged_descriptor(x, [tile.block_k, tile.block_m]) if tile.tma and a.is_sorted else None,
+        None if tile.permute else rows.token_of_row,
+        create_ragged_descriptor(a, [tile.block_k, tile.block_m]) if tile.tma and tile.permute else None,
         create_ragged_descriptor(b, [tile.block_k, tile.block_n]) if tile.tma else None,
-        TensorDescriptor.from_tensor(out, [1, *stored]) if tile.tma_epilogue else None,
+        TensorDescriptor.from_tensor(out, [1, *stored]) if tile.tma else None,
         M=M,
         N=N,
-        a_stride=x.stride(0),
+        a_stride=a.stride(0),
         group_size_m=tile.group_size_m,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,

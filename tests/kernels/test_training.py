@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels.moe import TrainableMoE, fused_moe
+from moehunt.kernels.training import tiles
 
 from . import twin
 from .test_custom_ops import OwnCalls, loaded_module
@@ -107,6 +108,12 @@ def test_biases_shared_expert_and_expert_map(dtype, on_input):
 @pytest.mark.parametrize(("hidden", "intermediate"), [(272, 16), (16, 272), (70, 35)])
 def test_experts_of_several_gpu_tiles(hidden, intermediate):
     check(draw(torch.bfloat16, 290, hidden, intermediate), tile="wide")
+
+
+def test_wide_experts_copy_their_rows_for_the_weights_gradients(monkeypatch):
+    monkeypatch.setattr(tiles, "_PERMUTE_FROM", 16)
+    expert_map = torch.tensor([2, -1, 0, -1], dtype=torch.int32, device=DEVICE)  # it leaves rows unwritten
+    check(draw(torch.bfloat16, hidden=48, intermediate=16, local=3), expert_map=expert_map, tile="wide")
 
 
 def test_one_token_with_an_expanded_gradient_and_frozen_experts():
