@@ -9,6 +9,7 @@ from support import Judge, function, moehunt, write_target
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import active_options
+from moehunt.harness.hunt.baseline import SHIPPED
 from moehunt.harness.hunt.tasks import narrowed
 
 TARGET = "kernel.py:route"
@@ -59,6 +60,24 @@ def test_an_accepted_finding_is_known_and_another_bug_is_new(finding, tmp_path):
     write_target(tmp_path, BUG, ("if renormalize:", "if False:"), file="routers.py")
     ran = moehunt(tmp_path, "hunt", TARGET, *QUICK)
     assert [each.failure.code for each in ran.run.new_findings] == ["ignored:renormalize"], ran
+
+
+def test_a_shipped_nan_excuses_no_wrong_experts(tmp_path):
+    """Megatron's F-2ea4, in a router that has it too. Both bugs need sigmoid scores."""
+    no_epsilon = (
+        "weights / (weights.sum(1, keepdim=True) + 1e-20)",
+        "weights.half() / weights.half().sum(1, True)",
+    )
+    worst = "ranks.topk(top_k)", "ranks.topk(top_k, largest=scoring_func != 'sigmoid' or top_k == 2)"
+    write_target(tmp_path, no_epsilon, worst, file="routers.py")
+    fixed = "tokens=1 experts=4 top_k=1 logits_dtype=fp16 logit_values=normal renormalize=true claim=None"
+    fixed += (
+        " scoring_func=sigmoid num_expert_group=None e_score_correction_bias=None routed_scaling_factor=1"
+    )
+    flags = [word for each in fixed.split() for word in ("--only", each)]
+    ran = moehunt(tmp_path, "hunt", TARGET, *QUICK, *flags, "--known", SHIPPED["megatron.known.json"])
+    found = [(bool(each.known), each.failure.check) for each in ran.run.findings]
+    assert (ran.code, found) == (1, [(True, "finite"), (False, "budget")]), ran
 
 
 def test_bisect_names_the_commit(finding, tmp_path):

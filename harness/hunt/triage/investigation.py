@@ -120,6 +120,8 @@ class Investigation:
             return
         suspect = large.mistake_code
         small = self._runner.diagnosis(self.smallest, suspect) if suspect else None
+        if large.code == large.check == self.failure.code and large.gradient == self.failure.gradient:
+            large = changed(large, summary=self.failure.summary)  # undiagnosed, it goes with the evidence
         self.failure = large.with_evidence_of(small if small and small.code == suspect else self.failure)
 
     def _functions(self) -> tuple[str, ...]:

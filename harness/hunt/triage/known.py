@@ -299,8 +299,8 @@ class KnownBugs:
             return True
         if not can_cause(known.failure.with_evidence_of(bug.failure), failure, case):
             # A shipped entry must hold on any device: garbage is NaN on one, and a wrong number on another.
-            return is_shipped(known) and (bug.failure.check not in INEXACT or has_magnitudes(case))
-        if mistake and failure.check != "finite" and not is_shipped(known):
+            return _is_loose(known) and (bug.failure.check not in INEXACT or has_magnitudes(case))
+        if mistake and failure.check != "finite" and not _is_loose(known):
             widths = {name: max(getattr(case, name), _READABLE_WIDTH) for name in ("hidden", "intermediate")}
             plain = runner.varied(attempt, widths | {name: DEFAULTS[name] for name in DISTRIBUTIONS}, ())
             if plain and (found := runner.diagnosis(plain, mistake)):
@@ -311,6 +311,11 @@ class KnownBugs:
 def has_grown(before: float, now: float) -> bool:
     """For two error ratios on one case. The rounding of a correct kernel adds up to one budget to either."""
     return now > _SAME_CASE * before + 2
+
+
+def _is_loose(known: KnownFinding) -> bool:
+    """A shipped entry for a layer, whose many other roundings change its look from device to device."""
+    return is_shipped(known) and known.case.op == "layer"
 
 
 def _retries(known: KnownFinding) -> int:
@@ -376,16 +381,16 @@ def _are_hidden(bug: KnownBug, unmet: Sequence[Condition], attempt: Attempt, fai
     is_marginal = failure.check in INEXACT and (failure.error_ratio or inf) <= _MARGINAL
     is_marginal &= _EPSILON[case.dtype] / 4 <= error < GROSS_ERROR
     is_marginal &= not any(each.name in SIZES for each in unmet)
-    is_lucky = is_shipped(bug.known) or (bug.extent is not None and bug.extent.by_chance)
+    is_lucky = _is_loose(bug.known) or (bug.extent is not None and bug.extent.by_chance)
     if not (is_marginal or is_lucky or all(each.name in DISTRIBUTIONS or each.is_option for each in unmet)):
         return False
-    for each in () if is_shipped(bug.known) else unmet:
+    for each in () if _is_loose(bug.known) else unmet:
         is_checkable = each.confirmed and not each.only_when_larger
         if is_checkable and _always_fails(runner, bug.attempt, each.name, flatten(case).get(each.name)):
             return False
     others = list(_without_bug(bug, attempt))
     if not others:
-        return is_marginal or all(each.name in DISTRIBUTIONS for each in unmet) or is_shipped(bug.known)
+        return is_marginal or all(each.name in DISTRIBUTIONS for each in unmet) or _is_loose(bug.known)
     return not all(map(runner.failure_of, others))
 
 
