@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import chain, product
 from typing import Any, Self
 
 import torch
@@ -21,7 +21,7 @@ from moehunt.harness.judge.op import DROPPED, AcceptedRows, Comparison, Mistake,
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
 from moehunt.harness.targets.target import Arguments
 from moehunt.reference.arithmetic.estimate import Estimate
-from moehunt.reference.arithmetic.floats import FLOATS
+from moehunt.reference.arithmetic.floats import FLOATS, FUNCTION_ERROR
 from moehunt.reference.stages import routing
 from moehunt.reference.stages.routing_budget import RouterBudget
 from moehunt.reference.stages.routing_ties import Ties
@@ -29,6 +29,7 @@ from moehunt.reports.records.findings import Failure
 
 # Roundings allowed to weights that are compared only to name a mistake. No verdict depends on it.
 _DIAGNOSIS_ROUNDINGS = 16
+_NEAR_ZERO = 2**-10  # likewise: a weight that underflows still tells mistakes apart if it must be below this
 _NARROW: tuple[DType, ...] = ("bf16", "fp16")
 
 
@@ -41,6 +42,7 @@ class Router:
     bias: Tensor | None
     precision: DType  # at which scores and weights may be held
     chosen: tuple[Tensor, Tensor] | None = None
+    score_error: float = 0.0
 
 
 def sorted_by_expert(outputs: Outputs) -> Outputs:
@@ -115,9 +117,8 @@ class RouterOp(Op):
     @cached_property
     def budget(self) -> RouterBudget:
         router = self._router
-        return RouterBudget(
-            Estimate.exactly(router.logits), router.spec, router.bias, FLOATS[router.precision]
-        )
+        logits, precision = Estimate.exactly(router.logits), FLOATS[router.precision]
+        return RouterBudget(logits, router.spec, router.bias, precision, router.score_error)
 
     @cached_property
     def ties(self) -> Ties:
@@ -147,7 +148,9 @@ class RouterOp(Op):
             failure=failure,
             error_ratio=rows.worst_ratio,
             conclusive=bool(rows.conclusive.any()),
-            all_conclusive=bool(rows.conclusive.all()),
+            all_conclusive=bool(
+                (rows.conclusive | (rows.allowed < _NEAR_ZERO * self._router.spec.scale)).all()
+            ),
         )
 
     def _wrong_experts(self, ids: Tensor) -> Failure | None:
@@ -155,10 +158,10 @@ class RouterOp(Op):
         right, experts = self.budget.ids(), self.case.experts
         if (wrong := ((ids < 0) | (ids >= experts)).any(1)).any():
             summary = "an expert id is out of range"
-        elif (wrong := (ids.diff(dim=1) == 0).any(1)).any():
-            summary = "a token takes the same expert twice"
         elif self._router.chosen is not None:
             wrong, summary = (ids != self._router.chosen[0].sort(1).values).any(1), "other experts are chosen"
+        elif (wrong := (ids.diff(dim=1) == 0).any(1)).any():
+            summary = "a token takes the same expert twice"
         else:
             wrong, summary = ~self.ties.admits(ids), "the chosen experts are not the top k"
         if not wrong.any():
@@ -204,20 +207,19 @@ class RouterOp(Op):
         if router.spec.scale != 1:
             twice = replace(router, spec=structs.replace(router.spec, scale=router.spec.scale**2))
             yield Mistake(*SCALED_TWICE, "routing", self._with(twice))
-        for code, summary, kind, changed in routing_mistakes(router):
-            yield Mistake(code, summary, kind, "routing", self._with(changed))
-        for step, dtype in product(("logits", "scores"), _NARROW):
-            stored = _rounding(step, dtype)
-            logits = stored("logits", router.logits.double())
-            ids = routing.choose(logits, router.spec, router.bias, stored)
-            changed = replace(router, chosen=(ids, routing.weigh(logits, ids, router.spec, stored)))
-            yield Mistake(
-                f"cast:{step}:{dtype}",
-                f"the {step} are cast to {dtype}",
-                "cast",
-                "routing",
-                self._with(changed),
-            )
+        exact = self.reference()
+        for code, summary, kind, changed in chain(routing_mistakes(router), _stage_mistakes(router)):
+            # `chosen` weights are compared loosely: if they change nothing, they fit any small error.
+            if changed.chosen is None or self._with(changed).compare([exact]).failure:
+                yield Mistake(code, summary, kind, "routing", self._with(changed))
+        if router.bias is not None and (dtype := router.precision) != "fp32":
+            narrow = self._with(replace(router, bias=router.bias.to(TORCH_DTYPES[dtype])))
+            summary = "the selection bias is added in the logits' dtype"
+            yield Mistake("selection_cast:ranks", summary, "cast", "routing", narrow)
+        if router.spec.score == "sigmoid":  # where tanh is near -1, half of its error is left
+            by_tanh = self._with(replace(router, score_error=FUNCTION_ERROR / 2))
+            summary = "small scores lose their precision, as with (tanh(x / 2) + 1) / 2"
+            yield Mistake("sigmoid_by_tanh", summary, "precision", "routing", by_tanh)
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """Names weights that have only the bits of a narrower dtype, and would be right in that dtype."""
@@ -264,6 +266,23 @@ SCALED_TWICE = (
 
 def _rounding(step: str, dtype: DType) -> routing.Stored:
     return lambda name, values: FLOATS[dtype].nearest(values) if name == step else values
+
+
+def _stage_mistakes(router: Router) -> Iterator[tuple[str, str, str, Router]]:
+    """As `routing_mistakes`, those that only a router by itself can show."""
+    if router.bias is not None and router.spec.groups in (None, 1):
+        logits = router.logits.double()
+        best, ids = routing.ranks(logits, router.spec, router.bias.to(logits)).topk(router.spec.top_k)
+        ids = ids.where(best > -1, 0)
+        changed = replace(router, chosen=(ids, routing.weigh(logits, ids, router.spec)))
+        summary = "expert 0 stands in for each expert whose biased score is below -1"
+        yield "search_from_minus_one", summary, "routing", changed
+    for step, dtype in product(("logits", "scores"), _NARROW):
+        stored = _rounding(step, dtype)
+        logits = stored("logits", router.logits.double())
+        ids = routing.choose(logits, router.spec, router.bias, stored)
+        changed = replace(router, chosen=(ids, routing.weigh(logits, ids, router.spec, stored)))
+        yield f"cast:{step}:{dtype}", f"the {step} are cast to {dtype}", "cast", changed
 
 
 def routing_mistakes(router: Router) -> Iterator[tuple[str, str, str, Router]]:

@@ -42,13 +42,19 @@ class RouterBudget:
         spec: The routing options.
         bias: The selection bias [E], in its stored dtype, or None.
         precision: The format in which scores and weights may be held.
+        score_error: An absolute error of each score. A correct router has none; it describes a mistake.
     """
 
-    def __init__(self, logits: Estimate, spec: Routing, bias: Tensor | None, precision: Float) -> None:
+    def __init__(
+        self, logits: Estimate, spec: Routing, bias: Tensor | None, precision: Float, score_error: float = 0
+    ) -> None:
         self.logits, self.routing, self._precision = logits, spec, precision
         self._bias = None if bias is None else bias.to(logits.value)
         self._rank_precision = FP32 if bias is not None and bias.dtype == torch.float32 else precision
         self._scores, self._normalizer = self._score_intervals()
+        if score_error:
+            low, high = self._scores
+            self._scores = Interval((low - score_error).clamp(min=0), high + score_error)
 
     def ids(self) -> Tensor:
         return routing.choose(self.logits.value, self.routing, self._bias)

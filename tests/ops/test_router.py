@@ -89,6 +89,42 @@ def test_a_correct_router_raises_no_alarm(name):
             "cast:logits:fp16",
             "weight for expert",
         ),
+        (
+            ("scores + bias", "scores.bfloat16() + bias.bfloat16()"),
+            ROUTER.replace(logits_dtype="bf16", scoring_func="sigmoid", e_score_correction_bias="large"),
+            "selection_cast:ranks",
+            "takes experts",
+        ),
+        (
+            ('logits.sigmoid() if scoring_func == "sigmoid" else', "(logits / 2).tanh() / 2 + 0.5 if 1 else"),
+            ROUTER.replace(scoring_func="sigmoid", logit_values="negative"),
+            "sigmoid_by_tanh",
+            "takes experts",
+        ),
+        (
+            ("ids = ranks.topk(top_k).indices", "ids = ranks.topk(top_k)[1] * (ranks.topk(top_k)[0] > -1)"),
+            ROUTER.replace(e_score_correction_bias="negative"),
+            "search_from_minus_one",
+            "takes experts [0, 0, 0]",
+        ),
+        (
+            ("weights * routed_scaling_factor, ids.int()", "weights, ids"),
+            ROUTER.replace(
+                logits_dtype="fp16",
+                scoring_func="sigmoid",
+                logit_values="negative",
+                routed_scaling_factor=0.3,
+            ),
+            "ignored:routed_scaling_factor",
+            "the experts are right",
+        ),
+        # A cast that only reorders the chosen experts explains no error in their weights.
+        (
+            ("factor, ids.int()", "factor * (1 + 1.5e-6), ids"),
+            ROUTER.replace(top_k=8, scoring_func="sigmoid", logit_values="near_tied"),
+            "budget",
+            "the experts are right",
+        ),
         (("ids.int()", "ids.flip(1)"), ROUTER, "budget", "weight for expert"),
         (("ids.int()", "ids + 1"), ROUTER, "budget", "of 8, not"),
         (("ids.int()", "ids[:, :1].repeat(1, top_k)"), ROUTER, "budget", "takes experts"),
