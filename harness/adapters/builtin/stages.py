@@ -128,9 +128,9 @@ def grouped_gemm(
     bias: Tensor | None,
     x_scale: Tensor | None,
     w_scale: Tensor | None,
-    block_shape: Sequence[int] | None,
     out_dtype: torch.dtype | None,
     tile: str | None,
+    block_shape: Sequence[int] | None = None,  # without a default it would get only block scales
 ) -> Tensor:
     blocks, gpu = None if block_shape is None else list(block_shape), gpu_info(x.device)
     stack = weight_stack(ProjectionArguments(1, w, bias, w_scale, None), True, True, blocks)
