@@ -48,3 +48,10 @@ def test_the_page_leads_from_the_first_hunt_to_the_planted_commit(tmp_path):
 def test_three_libraries_are_wrapped(tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.moehunt]\nworkers = 1\n")
     assert "jax_layer.py:layer: nothing found" in follow("wrapping.md", tmp_path).stdout
+
+
+def test_each_librarys_glue_has_at_most_five_lines():
+    files = re.findall(r"^```python\n# (\S+)\n(.*?)^```", (DOCS / "wrapping.md").read_text(), re.M | re.S)
+    lines = {name: len(list(filter(None, code.splitlines()))) for name, code in files}
+    del lines["their_layer.py"]
+    assert (len(lines), max(lines.values())) == (3, 5)
