@@ -5,7 +5,7 @@ Scripts embed this file, so it imports only torch.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from inspect import unwrap
+from inspect import getclosurevars, isfunction, unwrap
 from typing import Any, NamedTuple
 
 import torch
@@ -162,12 +162,20 @@ def laid_out(gradient: Tensor, layout: str | None) -> Tensor:
     return stored.expand_as(gradient)
 
 
+def _modules(layer: Any) -> list[torch.nn.Module]:
+    """Those of a layer that is a module, a module's method, or a function that closes over modules."""
+    held = (
+        getclosurevars(layer).nonlocals.values() if isfunction(layer) else [getattr(layer, "__self__", layer)]
+    )
+    return list(torch.nn.ModuleList(each for each in held if isinstance(each, torch.nn.Module)).modules())
+
+
 def trainable(build: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
     """A layer whose gradients reach the weights among `arguments`, though `nn.Parameter` cuts them off."""
     tensors = {name: each for name, each in arguments.items() if isinstance(each, Tensor)}
     layer = build(arguments | {name: each.clone() for name, each in tensors.items()})
     unheld, is_repacked = {name for name, each in tensors.items() if each.requires_grad}, False
-    for module in layer.modules() if isinstance(layer, torch.nn.Module) else ():
+    for module in _modules(layer):
         for key, held in list(module.named_parameters(recurse=False)):
             forms = [*tensors.items(), *((name, each.mT) for name, each in tensors.items() if each.dim() > 1)]
             equal = (

@@ -237,6 +237,13 @@ def test_an_explicit_backward_must_return_every_gradient_in_a_dict():
     assert "not a dict of gradients" in failure.summary
 
 
+@pytest.mark.parametrize("layer", ["module.forward", "lambda hidden_states, {0}: module(hidden_states, {0})"])
+def test_a_module_behind_a_builders_glue_gets_its_gradients(layer):
+    layer = layer.format("topk_weights, topk_ids")
+    glue = f"def glue(w1, w2):\n    module = Experts(w1, w2, None)\n    return {layer}\n\n\nclass Router("
+    assert judge("glue", ("class Router(", glue), file="ways.py")(GIVEN).outcome == "passed"
+
+
 def test_a_module_that_repacks_its_weights_is_refused_and_not_blamed():
     edits = ("Parameter(w2)", "Parameter(w2.flip(0))"), ("self.w2, topk", "self.w2.flip(0), topk")
     repacking = judge("Experts", *edits, file="ways.py")
