@@ -125,7 +125,7 @@ class BudgetedOp(StageOp):
         """Some rows that count in a statistic, and their `noise`."""
         chosen = rows.independent_rows().sort().values[: max(self._chunk_rows, 2 * FEWEST_ROWS)]
         noise = self.of_rows(chosen).noise() if len(chosen) >= FEWEST_ROWS else None
-        return noise and (chosen, noise)
+        return None if noise is None else (chosen, noise)
 
     def statistical_check(
         self, failure: Failure, outputs: Sequence[Outputs], pinned: Rounding | None
