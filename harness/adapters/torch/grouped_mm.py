@@ -78,6 +78,8 @@ def any_layout(
         """The rows after the last group are left unwritten, in the result and in the input's gradient."""
         rows = rows.where(is_local, 0)
         product = torch._grouped_mm(_laid_out(rows, input_order), _laid_out(w, weight_order).mT, ends)
+        if product.requires_grad:  # torch asks the same strides of a gradient, and does not pad it itself
+            product.register_hook(lambda gradient: _laid_out(gradient, "rows"))
         return product.where(is_local, 0)
 
     gate, up = project(hidden_states[order // top_k], w1).chunk(2, dim=1)
