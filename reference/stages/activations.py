@@ -17,8 +17,9 @@ from moehunt.reference.arithmetic.floats import FP32, FUNCTION_ERROR, Float
 Store = Callable[[str, Tensor], Tensor]  # rounds the values of a named step; the identity gives exact results
 Mask = Tensor | bool  # the elements whose rounding errors are correlated, because their values are equal
 
-# 1 + erf(x) and 1 + tanh(x) cancel in the negative tail, which leaves the function's 2 ulps of 1.
-_GELU_TAIL = 4 * FP32.unit
+# 1 + erf(x) and 1 + tanh(x) cancel in the negative tail, which leaves the function's absolute error. For tanh
+# that is 2 ulps of 1. CPU libraries take a polynomial for erf: torch's, from oneDNN, leaves up to 5.6 units.
+_GELU_TAILS = {"gelu": 8 * FP32.unit, "gelu_tanh": 4 * FP32.unit}
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _add_gelu_error(
     activated: Estimate, gate: Estimate, activation: Activation, dtype: Float, clamped: Mask
 ) -> Estimate:
     """A kernel computes GELU in fp32, where only the cancellation in the tail matters."""
-    return activated.add_error(bound=_GELU_TAIL * gate.max_magnitude)
+    return activated.add_error(bound=_GELU_TAILS[activation.kind] * gate.max_magnitude)
 
 
 FUNCTIONS: dict[ActivationKind, Gated | Ungated] = {

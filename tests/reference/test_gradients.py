@@ -9,14 +9,17 @@ from support import SMALL
 
 from moehunt.cases.fields import flatten
 from moehunt.cases.search.space import Space
-from moehunt.cases.spec import ActivationKind, Score
+from moehunt.cases.spec import Activation, ActivationKind, Score
 from moehunt.cases.tensors.problem import LazyExperts
 from moehunt.harness.ops.layer import edits
 from moehunt.harness.ops.registry import generate_op
 from moehunt.reference.arithmetic.emulation import Emulation
+from moehunt.reference.arithmetic.estimate import Estimate
+from moehunt.reference.arithmetic.floats import FP32
 from moehunt.reference.backward import arithmetic, layer, stages
 from moehunt.reference.ops.rounding import Steps
 from moehunt.reference.stages import routing
+from moehunt.reference.stages.activations import FUNCTIONS
 
 BASE = SMALL.replace(tokens=9, experts=6, hidden=16, intermediate=8, backward=True)
 EVERY_TENSOR = {"w1_bias": True, "w2_bias": True, "shared_experts": 1, "shared_gate": True}
@@ -114,6 +117,20 @@ def test_a_stages_gradients_are_autograds(name, fields):
     else:
         op.forward.changed(**leaves).emulate(Steps()).backward(g)
     assert_same(op, leaves)
+
+
+@pytest.mark.parametrize(("kind", "approximate"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_torchs_own_gelu_and_its_slope_are_within_the_budget(kind, approximate):
+    """With one row, an element of w2's gradient shows one activation, whose error no sum hides."""
+    gate, activation = torch.linspace(-8, 8, 50_001)[None].requires_grad_(), Activation(kind=kind)
+    h, ones = torch.nn.functional.gelu(gate, approximate=approximate), torch.ones_like(gate)
+    h.backward(ones)
+    with torch.no_grad():
+        right = FUNCTIONS[kind].estimate(Estimate.exactly(gate), Estimate.exactly(ones), activation, FP32)
+        budget = arithmetic.GradientBudget(dtype=FP32)
+        slope, _ = stages.activation(torch.cat([gate, ones], 1), activation, ones, budget)
+    assert ((h - right.value).abs() <= right.allowed).all()
+    assert ((gate.grad - slope.estimate.value).abs() <= slope.estimate.allowed).all()
 
 
 def test_pieces_of_any_size_make_the_same_gradients(monkeypatch):
