@@ -8,6 +8,7 @@ import torch
 
 from moehunt.cases.search.production import ProductionCases
 from moehunt.harness.execute.heap import reuse_freed_memory
+from moehunt.harness.hunt.schedule import paths
 from moehunt.kernels.interpreter import enable
 
 if not torch.cuda.is_available():
@@ -26,6 +27,7 @@ def _seeded():
 def no_production_sizes(monkeypatch):
     """For hunts that are not about sizes: those of production would take most of their time."""
     monkeypatch.setattr(ProductionCases, "__iter__", lambda self: iter(()))
+    monkeypatch.setattr(paths, "_LONG", paths._LONG[:1])
 
 
 def pytest_collection_modifyitems(items):

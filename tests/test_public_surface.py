@@ -302,7 +302,7 @@ def finding_ids(folder, bug):
 
 
 @pytest.mark.parametrize("name", RELEASED["findings of seed 1"])
-def test_a_bug_keeps_its_finding_id(name, tmp_path):
+def test_a_bug_keeps_its_finding_id(name, tmp_path, no_production_sizes):
     """An id comes from the shrunk case. These bugs shrink to the same one, whichever cases were drawn."""
     bug = RELEASED["findings of seed 1"][name]
     assert finding_ids(tmp_path, bug) == bug["ids"]

@@ -25,7 +25,7 @@ def pools():
 
 
 @pytest.fixture
-def run_bisect(pools, capsys, tmp_path, monkeypatch):
+def run_bisect(pools, capsys, tmp_path, monkeypatch, no_production_sizes):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))

@@ -150,7 +150,8 @@ def test_the_probes_find_a_layer_that_the_target_takes(tmp_path):
     ("when", "paths"),
     [("== 1", {"bf16, tokens=1", "fp16, tokens=1"}), ("> 8000", {"bf16, tokens=8200"})],
 )
-def test_the_probes_of_an_unpinned_hunt_find_a_cast_at_one_batch_size(when, paths):
+def test_the_probes_of_an_unpinned_hunt_find_a_cast_at_one_batch_size(when, paths, monkeypatch):
+    monkeypatch.undo()  # this one is about sizes
     edit = (CAST[0], f"* (topk_weights.to(dtype) if len(topk_ids) {when} else topk_weights)[tokens")
     judge = Judge(function("minimal", edit))
     failures = {name: judge(case).failure for name, case in code_paths(judge.space, only_dtypes=True).items()}

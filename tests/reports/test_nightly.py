@@ -15,6 +15,7 @@ from moehunt.harness.provenance import provenance
 from moehunt.reports.records.findings import save_finding
 from moehunt.reports.records.run import Counts, Run, load_run, save_run
 
+pytestmark = pytest.mark.usefixtures("no_production_sizes")
 TARGET = "kernel.py:like_a_kernel"
 SHORT = ("--examples", 10, "--workers", 1, "--device", "cpu", "--only", "dtype=fp32")
 TINY = CONFIG._replace(shape="4x2x32x32", tokens=4)
