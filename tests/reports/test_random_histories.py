@@ -203,6 +203,7 @@ class Project(RuleBasedStateMachine):
         plan = Plan(
             limits=Limits(),
             only=self.only,
+            backward=False,
             faults=None,
             gpu_configs=[1],
             cpu_configs=[1],
