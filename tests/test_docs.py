@@ -170,7 +170,7 @@ def test_the_readmes_speedups_are_the_means_of_the_measured_table():
 
 def test_the_readmes_scores_are_those_of_their_pages():
     faults, readme = rows(page("faults.md"), "## Score"), " ".join(README.split())
-    on_cpu = [row for row in faults if not re.search("GPU|not measured", row[1])]
+    on_cpu = [row for row in faults if "GPU" not in row[1]]
     hunt, grid = sum(row[1].isdigit() for row in on_cpu), sum(row[3] == "caught" for row in on_cpu)
     assert f"Of {len(on_cpu)} [planted bugs]" in readme
     for text in (readme, " ".join(page("faults.md").split())):
