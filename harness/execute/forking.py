@@ -7,23 +7,36 @@ child. Workers are forked in this way, and so are the ranks of a process group.
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import re
 import select
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 MEMORY_SIGNALS = (signal.SIGSEGV, signal.SIGBUS)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _NUMBER_BYTES = 4
 _ORPHAN_SECONDS = 2  # for which a server that is ending waits for its children's children
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def new_log() -> IO[bytes]:
+    """A file for a child's output, which its parent may read and truncate at any time."""
+    log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (the caller closes it)
+    fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)  # they share one offset; tempfile ignores the mode "a"
+    return log
+
+
+def read_log(log: IO[bytes]) -> str:
+    return os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")
 
 
 def request_fork(control: socket.socket, connection: int, log: int) -> socket.socket:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import tempfile
 import threading
 import time
 from importlib import metadata
@@ -20,6 +19,8 @@ from moehunt.harness.execute.forking import (
     exit_status,
     kill_group,
     last_location,
+    new_log,
+    read_log,
     read_number,
 )
 from moehunt.harness.jobs import (
@@ -78,7 +79,7 @@ class Worker:
         self._connection: Connection | None = None
         self._status: socket.socket | None = None
         self._pid = 0
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
+        self._log = new_log()
         self._environment = environment
         variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
         variables |= environment.variables() if environment else {}
@@ -148,8 +149,7 @@ class Worker:
         return code
 
     def printed(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        return read_log(self._log)
 
     def kill(self) -> None:
         """Ends it for good, from any thread. Whoever is waiting for it gets `WorkerLost`."""
