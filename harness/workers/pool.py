@@ -227,8 +227,10 @@ class Pool:
                 fresh = not index and (after is not None or len(worker.history) >= _MAX_JOBS)
                 answer = worker.run(each, self._seconds_for(each.case), fresh=fresh)
                 failure = failure_in(answer)
-                self._longest = max(self._longest, answer.seconds if isinstance(answer, Verdict) else 0)
-                self._has_hung |= failure is not None and failure.check == "hang"
+                if failure and failure.check == "hang":  # a group's comes in a verdict, with the time waited
+                    self._has_hung = True
+                elif isinstance(answer, Verdict):
+                    self._longest = max(self._longest, answer.seconds)
             earlier = worker.history[:-1] if failure else []
             return Result(
                 job, answer, [each for each in earlier if isinstance(each, CheckJob)], monotonic() - started

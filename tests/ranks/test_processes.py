@@ -41,6 +41,8 @@ def judge(ranks):
         on_empty_rank("import ctypes; ctypes.string_at(0)"),
         on_empty_rank("raise ValueError('no tokens')"),
         on_empty_rank("raise NotImplementedError('no tokens')"),
+        [(START, f"    dist.all_reduce(torch.zeros(8 + 8 * process_group.rank()))\n{START}")],
+        [(START, f"    print('a line')\n{START}")],
     )
 
 
@@ -73,6 +75,19 @@ def test_one_ranks_crash_or_exception_is_that_ranks_finding(judge, index, site):
     assert failure.evidence.startswith("rank 1 of 2: ")
     assert "kernel.py:" in failure.evidence
     assert judge(index).outcome == "passed"
+
+
+def test_collectives_of_unequal_size_are_a_deadlock_though_gloo_aborts(judge):
+    failure = judge(4).failure
+    assert (failure.check, failure.kind, failure.site) == ("hang", "deadlock", "")
+    assert failure.evidence.startswith("rank 0 of 2: ")
+
+
+def test_what_the_ranks_print_is_passed_on_unchanged(judge, capsys):
+    judge()
+    capsys.readouterr()
+    assert judge(5).outcome == "passed"
+    assert set(capsys.readouterr().err.splitlines()) == {"a line"}
 
 
 def test_one_ranks_refusal_refuses_the_case(judge):

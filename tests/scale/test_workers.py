@@ -28,6 +28,7 @@ from moehunt.harness.workers.environment import find_environment
 from moehunt.harness.workers.pool import Pool
 from moehunt.harness.workers.roster import Roster
 from moehunt.harness.workers.worker import WorkerLost
+from moehunt.reports.records.findings import Failure
 
 CASE = SMALL.replace(routing="given")
 
@@ -78,6 +79,19 @@ def test_by_default_every_gpu_like_the_first_gets_work(monkeypatch):
         devices = {workers.submit(CheckJob(CASE, 0)).result().verdict.refusal for _ in range(8)}
         assert devices == {"cuda:0", "cuda:2", "cuda:3"}
         assert workers.notes == ["1 worker left out: its gpu is T4, and the first one's H100"]
+
+
+def test_the_wait_for_a_deadlock_does_not_count_as_a_long_call(monkeypatch):
+    deadlock, timeouts = Failure(check="hang", kind="deadlock", summary="no answer"), []
+    answers = iter([Verdict("passed", seconds=0.25), *[Verdict("failed", deadlock, seconds=30)] * 2])
+    monkeypatch.setattr(
+        FakeWorker, "run", lambda _, job, timeout, fresh: timeouts.append(timeout) or next(answers)
+    )
+    monkeypatch.setattr(pool, "Worker", FakeWorker)
+    with Pool("triton", workers=1, timeout=30) as workers:
+        for _ in range(3):
+            workers.submit(CheckJob(CASE, 0)).result()
+    assert timeouts == [30, 30, 5]
 
 
 def test_large_cases_take_turns_only_on_the_same_gpu():

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from multiprocessing import Pipe
@@ -33,6 +32,7 @@ _START_SECONDS = 600  # on a GPU, each rank imports the target
 _GRACE_SECONDS = 0.25  # after one rank has raised or died, for the others to do the same
 _STACK_DUMP_SECONDS = 5  # at most; a busy machine may be slow to run each rank's signal handler
 _PEER_LOST = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited")
+_MISMATCH = "op.preamble.length <= op.nbytes"  # gloo's check on the size of a message
 _DUMP = re.compile(r"^(?=Fatal Python error|(?:Current thread|Thread|Stack) .*most recent call first)", re.M)
 
 
@@ -40,7 +40,7 @@ class _Rank:
     def __init__(self, server: RankServer) -> None:
         self._stage = ""  # of its latest call into the target
         self.connection, theirs = Pipe()
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
+        self._log = forking.new_log()
         with theirs:
             self.status = server.fork(theirs.fileno(), self._log.fileno())
         self.pid = self._read_number()
@@ -63,12 +63,17 @@ class _Rank:
         status, (before, *dumps) = forking.exit_status(code), _DUMP.split(self.printed())
         last_words = before.strip().rpartition("\n")[2].strip()  # gloo gives its reason, and aborts
         culprit = [each for each in dumps if each.startswith("Current") and forking.frames_of(each)]
+        stage = self.stage_in_dump()
+        evidence = "\n".join(filter(None, [_position(culprit or dumps), last_words]))
+        if _MISMATCH in last_words:  # whether such ranks abort or wait for ever depends on their timing
+            summary = "the ranks are in different collectives, or disagree on a size"
+            return Failure(check="hang", kind="deadlock", stage=stage, summary=summary, evidence=evidence)
         return Failure(
             check="crash",
             kind="memory" if -code in forking.MEMORY_SIGNALS else "crash",
-            stage=self.stage_in_dump(),
+            stage=stage,
             summary=f"a rank {status}",
-            evidence="\n".join(filter(None, [_position(culprit or dumps), last_words])),
+            evidence=evidence,
             site=status,
         )
 
@@ -82,8 +87,7 @@ class _Rank:
         return number
 
     def printed(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        return forking.read_log(self._log)
 
     def pass_on_output(self) -> None:
         """To the worker's own log."""
@@ -164,7 +168,7 @@ class Group:
             value = answers[index].value
             is_failure = isinstance(value, Failure)
             lost_peer = is_failure and bool(_PEER_LOST.search(value.summary + value.evidence))
-            has_died = is_failure and value.check == "crash"
+            has_died = is_failure and value.check in ("crash", "hang")
             return lost_peer, not has_died, answers[index].finished, not is_failure, index
 
         stopped = [index for index, each in answers.items() if isinstance(each.value, Failure | Refusal)]
