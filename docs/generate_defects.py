@@ -35,6 +35,7 @@ stated. Values without an example are from the finding's own case.
 """
 _LAYERS = """These come from [hunts on a CPU](adapters.md#vllm-layer-and-sglang-layer), with torch 2.13 and
 Triton 3.9. None has been run on a GPU."""
+_RANKS = "From `moehunt hunt TARGET --backward --examples 500 --seed 1`, on 2 to 8 ranks with torch 2.13."
 # What a target's section says above its table, and below it. A target needs neither.
 ABOVE = {
     "transformers": """These ran with torch 2.13. Those seen only in 5.27.1 come from a case aimed at each
@@ -46,6 +47,8 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
 8 experts, up to top-3, and widths of 128 and 192.""",
     "vllm-layer": f"{_LAYERS} F-fec7 is not confirmed: its script has not run to its end.",
     "sglang-layer": _LAYERS,
+    "megatron-ranks": f"{_RANKS} The two findings have one cause.",
+    "transformers-ranks": _RANKS,
     "liger": "Only one case ran on a GPU.",
 }
 BELOW = {
