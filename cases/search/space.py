@@ -118,6 +118,12 @@ class Space:
         """The default of option `name` if it is allowed, or else its first allowed value."""
         return DEFAULTS.get(name) if DEFAULTS.get(name) in self.options[name] else self.options[name][0]
 
+    def with_knobs(self, case: Case) -> Case:
+        """`case`, with the value that it gets for each knob it lacks. Findings' conditions name those too."""
+        knobs = {name: self.simplest(name) for name in self.options.keys() - OPTIONS.keys()}
+        lacking = {name: value for name, value in sorted(knobs.items()) if value is not None}
+        return case.replace(knobs=lacking | case.knobs)
+
     def reaches(self, name: str, value: object) -> bool:
         """Whether some valid case has this `value` in field `name`."""
         return self.nearest_valid(PLAIN_SIZES | {name: value}, [name]) is not None

@@ -9,6 +9,7 @@ from support import SMALL, function
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.cases.fields import flatten
+from moehunt.cases.search.space import Space
 from moehunt.harness.cli.report import report
 from moehunt.harness.config.options import choose_seed, parse_shard
 from moehunt.harness.hunt.schedule.order import Schedule
@@ -37,6 +38,14 @@ def drawn(shard, refuses=lambda case: False):
 def pairs(cases):
     varied = [name for name, values in SPACE.options.items() if len(values) > 1]
     return {(a, each[a], b, each[b]) for each in map(flatten, cases) for a in varied for b in varied}
+
+
+def test_a_saved_case_names_the_knobs_that_it_runs_with():
+    """Or a known finding that needs a knob's first value would not match its failure."""
+    space = Space(SPACE.limits | {"backend": ("a", "b"), "tile": (None, "thin")})
+    for only, knobs in (({}, {"backend": "a"}), ({"backend": ("b",)}, {"backend": "b"})):
+        (task,) = Schedule([space.narrowed(only)], 7, "cpu").replays(SAVED[:1])
+        assert task.case == SAVED[0].case.replace(knobs=knobs)
 
 
 def test_the_shards_share_out_the_cases_and_together_finish_the_sweep():

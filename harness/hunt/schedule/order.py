@@ -86,7 +86,7 @@ class Schedule:
         """This shard's part of the `saved` cases, for each function that supports them."""
         spaces = [self._spaces.get(function) for function in range(max(self._spaces) + 1)]
         tasks = (
-            Task(function, each.case, after=each.after, counted=False)
+            Task(function, self._spaces[function].with_knobs(each.case), after=each.after, counted=False)
             for each in saved
             for function in supporting_functions(spaces, each.case)
         )
