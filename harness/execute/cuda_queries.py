@@ -18,15 +18,20 @@ import torch
 @contextmanager
 def answered_by_child() -> Iterator[None]:
     """In this block, `torch.cuda`'s queries come from a child process. Its other functions are unchanged."""
-    query, is_active = torch.cuda.get_device_properties, True
+    query, asker = torch.cuda.get_device_properties, {os.getpid()}
     of_gpu = cache(lambda index: _in_child(lambda: _plain(query(index))))
 
     def properties(device: Any = None) -> Any:
         return of_gpu(device if isinstance(device, int) else torch.device(device or "cuda").index or 0)
 
     def until_exit(original: Callable[..., Any], answer: Callable[..., Any]) -> Callable[..., Any]:
-        """A library may keep the function that it finds, as Triton's driver does."""
-        return wraps(original)(lambda *args, **kwargs: (answer if is_active else original)(*args, **kwargs))
+        """A library may keep the function that it finds, and torch calls it while the child initializes."""
+
+        @wraps(original)
+        def either(*arguments: Any, **keywords: Any) -> Any:
+            return (answer if os.getpid() in asker else original)(*arguments, **keywords)
+
+        return either
 
     # `get_device_capability` and `get_device_name` read the properties.
     answers: dict[str, Any] = {
@@ -40,7 +45,7 @@ def answered_by_child() -> Iterator[None]:
         ):
             yield
     finally:
-        is_active = False
+        asker.clear()
 
 
 def _plain(properties: object) -> SimpleNamespace:

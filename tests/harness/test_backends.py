@@ -109,9 +109,11 @@ def test_a_device_that_a_fork_cannot_use_is_noticed():
 
 def test_an_import_asks_a_child_about_the_gpu_and_later_calls_do_not(monkeypatch):
     def properties(device=None):
+        assert torch.cuda.current_device() == 5  # torch's own also asks, while it initializes CUDA
         return SimpleNamespace(major=9, minor=device, pid=os.getpid(), uuid=(each for each in ()))
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 5)
     with answered_by_child():
         kept = torch.cuda.get_device_properties
         assert [torch.cuda.get_device_capability(each) for each in (None, "cuda:1")] == [(9, 0), (9, 1)]
