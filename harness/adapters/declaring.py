@@ -13,6 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 HALVES = ["bf16", "fp16"]
 _MACHINE = re.compile(r"(?i)support current device|requires \S+ package|not installed|compute capability")
+_UNKNOWN_MODEL = re.compile(r"model type `(\w+)` but Transformers does not recognize")
 _UNSUPPORTED = re.compile(
     r"(?i)unsupported|not (yet |currently )?(support|implement)|only .*(support|implement)|supports? only"
     r"|(must be|is not|cannot be) divisible|\brequires\b"
@@ -62,8 +63,10 @@ def declared_refusals(package: str, *, any_check: bool = False) -> Iterator[None
         if (missing := str(error.name).partition(".")[0]) in (package, "None"):
             raise
         raise not_run(f"{missing} is not installed") from error
-    except (AssertionError, RuntimeError, ValueError) as error:  # NotImplementedError is a RuntimeError
+    except (AssertionError, ImportError, RuntimeError, ValueError) as error:  # and NotImplementedError
         cause = _validated(error)
+        if found := _UNKNOWN_MODEL.search(str(cause)):
+            raise not_run(f"this transformers does not know {found[1]}") from error
         frame, line = list(traceback.walk_tb(cause.__traceback__))[-1]
         is_own = frame.f_globals.get("__name__", "").partition(".")[0] in (package, "compressed_tensors")
         statement = _statement_at(frame.f_code.co_filename, line) if is_own else ""

@@ -22,6 +22,8 @@ _WRAPPED = re.compile(r"(?:language_model\.model|model\.language_model)\.layers\
 _MOE_MODULES = "mlp|block_sparse_moe|feed_forward|ffn|mixer|moe|router|experts|shared_mlp|share_expert"
 _WIDTH = 768  # of the vocabulary and the dense layers; two to four ranks divide it into whole blocks
 
+# An engine divides these families' heads among the ranks even without an attention module.
+_DIVIDE_HEADS = ("olmoe", "qwen2_moe", "qwen3_next")
 # The engines read these before they build the attention, and transformers does not always save them.
 _ATTENTION: dict[str, Config] = {
     "glm4_moe": {"head_dim": 128},
@@ -51,15 +53,16 @@ def with_expert_dtype(config: Config, tensors: Iterator[tuple[str, Tensor]]) -> 
     return config
 
 
-def completed(config: Config, architecture: str) -> Config:
+def completed(config: Config, architecture: str, ranks: int) -> Config:
     """A whole model's config stays as it is. One of the MoE layer alone gets the least that makes a model."""
     config = _ATTENTION.get(config["model_type"], {}) | config
     if "num_attention_heads" in config:
         return config | {"architectures": config.get("architectures") or [architecture]}
+    heads = ranks if config["model_type"] in _DIVIDE_HEADS else 1
     rest = {
         "architectures": [architecture],
-        "num_attention_heads": 1,
-        "num_key_value_heads": 1,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
         "vocab_size": _WIDTH,
         "pad_token_id": 0,
         "tie_word_embeddings": False,

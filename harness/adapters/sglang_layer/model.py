@@ -70,7 +70,7 @@ class Stage:
         self.layer, self.family = layer, settings["model_type"]
         require(self.family in MODELS, f"the adapter has no SGLang model for {self.family}")
         settings = files.with_expert_dtype(settings, files.moe_tensors(checkpoint, layer, self.family))
-        self._settings = files.completed(settings, MODELS[self.family][1])
+        self._settings = files.completed(settings, MODELS[self.family][1], tensor.size() * expert.size())
         self._checkpoint, self._device, self._dtype = checkpoint, torch.device(device), dtype
         self._backend, self._tensor, self._expert = backend, tensor, expert
         self._shared_experts: dict[str, Any] = {}

@@ -86,7 +86,7 @@ class Stage:
         self.layer, self.family, self._ranks = layer, settings["model_type"], ranks
         require(self.family in ARCHITECTURES, f"the adapter has no vLLM model for {self.family}")
         settings = files.with_expert_dtype(settings, files.moe_tensors(checkpoint, layer, self.family))
-        self._settings = files.completed(settings, ARCHITECTURES[self.family])
+        self._settings = files.completed(settings, ARCHITECTURES[self.family], ranks.world_size)
         self._checkpoint, self._dtype, self._backend = checkpoint, dtype, backend
         self._expert_parallel = expert_parallel
 
