@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from moehunt.kernels.api.custom_ops import register
 
@@ -32,9 +33,11 @@ class _NoBackward(torch.autograd.Function):
 
 
 def needing_gradients(*arguments: object) -> list[Tensor]:
-    if not torch.is_grad_enabled():
-        return []
-    return [each for each in arguments if isinstance(each, Tensor) and each.requires_grad]
+    """Raises for a forward-mode tangent, which a custom op would silently drop."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if not torch.compiler.is_compiling() and any(unpack_dual(each).tangent is not None for each in tensors):
+        raise NotImplementedError("the layer has no forward-mode derivative")
+    return [each for each in tensors if each.requires_grad] if torch.is_grad_enabled() else []
 
 
 def without_backward(out: Tensor, sources: list[Tensor], reason: str) -> Tensor:

@@ -203,6 +203,13 @@ def test_a_second_derivative_is_refused():
         grad.sum().backward()
 
 
+def test_a_forward_mode_derivative_is_refused_and_not_given_as_zeros():
+    tensors = {name: each.detach() for name, each in draw().items()}
+    x = tensors.pop("hidden_states")
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda each: fused(tensors | {"hidden_states": each}), (x,), (x,))
+
+
 def stock_model(layers):
     transformers = pytest.importorskip("transformers")
     config = transformers.Qwen3MoeConfig(
