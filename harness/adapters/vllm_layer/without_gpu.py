@@ -11,6 +11,7 @@ from moehunt.harness.adapters.vllm_layer import operators
 
 os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",  # or it finds no Triton driver, and swaps Triton for a placeholder
+    "VLLM_COHERE2_ATTN_MOE_DUAL_STREAM_TOKEN_THRESHOLD": "0",
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     "VLLM_USE_DEEP_GEMM": "0",
 }
