@@ -261,14 +261,13 @@ def test_an_adapters_script_runs(bench, adapter, case, libraries, monkeypatch):
 
 
 def test_every_adapter_can_be_copied():
-    """Most cannot be imported here. A script copies an adapter's folder and the helpers beside it."""
+    """Most cannot be imported here. A script copies an adapter, those that it names, and the helpers."""
     root = Path(adapters.__file__).parent
     files = [file for file in root.glob("**/*.py") if file.parent.name != "builtin"]
     assert len(files) > len(ADAPTERS)
     for file in files:
-        own = ".".join([adapters.__name__, *file.parent.relative_to(root).parts])
         for module in re.findall(r"^\s*(?:from|import) (moehunt\S*)", file.read_text(), re.MULTILINE):
-            assert {module, module.rpartition(".")[0]} & {adapters.__name__, own}, (file, module)
+            assert module.startswith(adapters.__name__) and "builtin" not in module, (file, module)
 
 
 def test_the_runtime_is_whole_and_its_names_stay_apart(bench):
