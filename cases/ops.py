@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from moehunt.cases.case import FIELD_TABLE
+
 
 @dataclass(frozen=True, kw_only=True)
 class OpSpec:
@@ -36,6 +38,7 @@ class OpSpec:
         return None, *(each for each, names in FROZEN.items() if own & set(names) and own - set(names))
 
 
+ACTIVATION_OPTIONS = tuple(each.name for each in FIELD_TABLE if each.stage == "activation" and each.passed)
 QUANT_GROUP = "quant_group_size"
 _QUANT_GROUPS = (16, 32, 64, 128)
 # Where the logits only decide which experts get the rows.
@@ -136,15 +139,7 @@ OPS = {
         required=("gate_up",),
         sizes=("tokens", "intermediate"),
         dtype="dtype",
-        fields=(
-            "activation",
-            "swiglu_limit",
-            "swiglu_alpha",
-            "swiglu_beta",
-            "hidden_values",
-            "row_padding",
-            "claim",
-        ),
+        fields=(*ACTIVATION_OPTIONS, "hidden_values", "row_padding", "claim"),
         optional=(QUANT_GROUP,),
         knobs={QUANT_GROUP: (None, *_QUANT_GROUPS)},
         grouped="intermediate",

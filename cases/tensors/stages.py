@@ -8,7 +8,7 @@ from torch import Tensor
 from moehunt.cases.case import Case
 from moehunt.cases.formats.writers.draw import Draw, pack
 from moehunt.cases.formats.writers.weights import WRITERS
-from moehunt.cases.ops import QUANT_GROUP
+from moehunt.cases.ops import ACTIVATION_OPTIONS, QUANT_GROUP
 from moehunt.cases.tensors.generate import generate, reference_device
 from moehunt.cases.tensors.problem import TORCH_DTYPES, Problem
 from moehunt.cases.tensors.rng import HashRng
@@ -120,8 +120,7 @@ def _quantized(case: Case, x: Tensor) -> Arguments:
 
 def activation(case: Case, device: str) -> Arguments:
     halves = 2 if case.spec.activation.gated else 1
-    options = ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta")
-    return {name: getattr(case, name) for name in options} | {
+    return {name: getattr(case, name) for name in ACTIVATION_OPTIONS} | {
         "gate_up": _rows(case, device, case.tokens, halves * case.intermediate),
         QUANT_GROUP: case.knobs.get(QUANT_GROUP),
     }

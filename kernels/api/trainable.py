@@ -1,6 +1,7 @@
 """`TrainableMoE`: a router and experts as parameters, around `fused_moe`."""
 
-from typing import Any
+import inspect
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,22 +11,11 @@ from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.cases.spec import is_gated
 from moehunt.kernels.api.function import fused_moe
 
-_OPTIONS = (
-    "routing_function",
-    "scoring_func",
-    "renormalize",
-    "num_expert_group",
-    "topk_group",
-    "group_score",
-    "routed_scaling_factor",
-    "router_jitter_noise",
-    "apply_router_weight_on_input",
-    "activation",
-    "swiglu_limit",
-    "swiglu_alpha",
-    "swiglu_beta",
-    "out_dtype",
-    "tile",
+_OPTIONS = tuple(
+    name
+    for name, parameter in inspect.signature(fused_moe).parameters.items()
+    if Tensor not in (parameter.annotation, *get_args(parameter.annotation))
+    and name not in ("top_k", "per_act_token", "block_shape", "process_group")
 )
 
 

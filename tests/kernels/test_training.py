@@ -1,12 +1,13 @@
 """The backward pass, against float64 autograd through the layer's plain twin."""
 
 import copy
+from typing import get_args
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moehunt.cases.spec import Activation, Routing
+from moehunt.cases.spec import Activation, ActivationKind, Routing, Score
 from moehunt.kernels.moe import TrainableMoE, fused_moe
 from moehunt.kernels.training import tiles
 
@@ -80,17 +81,26 @@ def check(tensors, grad=None, **options):
         assert_close(got, expected, 2 * twin.TOLERANCE[x.dtype])
 
 
-@pytest.mark.parametrize(
-    ("score", "renormalize", "activation"),
-    [
-        ("softmax", False, twin.SILU),
-        ("softmax", True, Activation(limit=0.7, alpha=1.702, beta=1.0)),
-        ("sigmoid", True, Activation(kind="gelu")),
-        ("sqrtsoftplus", False, Activation(kind="gelu_tanh", limit=1.0)),
-        ("topk_softmax", False, Activation(kind="relu2")),
-        ("sparsemixer", True, twin.SILU),
-    ],
-)
+OPTIONS = [
+    ("softmax", False, twin.SILU),
+    ("softmax", True, Activation(limit=0.7, alpha=1.702, beta=1.0)),
+    ("sigmoid", True, Activation(kind="gelu")),
+    ("sqrtsoftplus", False, Activation(kind="gelu_tanh", limit=1.0)),
+    ("topk_softmax", False, Activation(kind="relu2")),
+    ("sparsemixer", True, twin.SILU),
+]
+
+
+def test_no_score_activation_or_option_is_left_out_below():
+    scores, _, activations = zip(*OPTIONS, strict=True)
+    assert set(scores) == set(get_args(Score))
+    assert {each.kind for each in activations} == set(get_args(ActivationKind))
+    assert all(
+        len({getattr(each, name) for each in activations}) > 1 for name in Activation.__struct_fields__
+    )
+
+
+@pytest.mark.parametrize(("score", "renormalize", "activation"), OPTIONS)
 def test_every_score_and_activation(score, renormalize, activation):
     routing = Routing(top_k=TOP_K, score=score, renormalize=renormalize, scale=2.5, jitter=0.4)
     check(draw(gated=activation.gated), routing=routing, activation=activation)

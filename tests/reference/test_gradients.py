@@ -7,9 +7,10 @@ import pytest
 import torch
 from support import SMALL
 
-from moehunt.cases.fields import flatten
+from moehunt.cases.fields import OPTIONS, flatten
+from moehunt.cases.ops import ACTIVATION_OPTIONS
 from moehunt.cases.search.space import Space
-from moehunt.cases.spec import Activation, ActivationKind, Score
+from moehunt.cases.spec import Activation, Score
 from moehunt.cases.tensors.problem import LazyExperts
 from moehunt.harness.ops.layer import edits
 from moehunt.harness.ops.registry import generate_op
@@ -30,7 +31,7 @@ LAYERS = [
     {"routing": "custom", "tokens": 1},
     {"swiglu_limit": 0.5, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
     {"format": "int", "weight_bits": 4, "weight_scales": "group", "group_size": 16, "intermediate": 16},
-    *({"activation": kind} for kind in get_args(ActivationKind)),
+    *({name: value} for name in ACTIVATION_OPTIONS for value in OPTIONS[name]),
     *({"scoring_func": score, "router_jitter_noise": 0.25} for score in get_args(Score)),
     *({"scoring_func": score, "renormalize": True} for score in ("softmax", "sigmoid", "sqrtsoftplus")),
     *({"family": name, "routing": "router"} for name in ("gpt_oss", "gemma4_text", "longcat_flash")),

@@ -7,8 +7,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from moehunt.cases.case import Case
-from moehunt.cases.ops import QUANT_GROUP
+from moehunt.cases.case import DEFAULTS, Case
+from moehunt.cases.ops import ACTIVATION_OPTIONS, QUANT_GROUP
 from moehunt.cases.spec import Activation, DType, GatedKind
 from moehunt.cases.tensors import stages
 from moehunt.cases.tensors.problem import dtype_of
@@ -26,7 +26,7 @@ from moehunt.reference.ops.activation import activated, activation_budget
 from moehunt.reference.ops.quantize import quantized
 from moehunt.reference.ops.rounding import Steps
 
-_OPTIONS = {"activation": "silu", "swiglu_limit": None, "swiglu_alpha": None, "swiglu_beta": None}
+_OPTIONS = {name: DEFAULTS[name] for name in ACTIVATION_OPTIONS}
 # A scale shows a step's rounding above the error of its fp32 arithmetic: 16 times less than fp16's half ulp.
 _SCALE_TOLERANCE = 64 * FUNCTION_ERROR
 
@@ -46,8 +46,7 @@ class _Activating(StageOp):
 
     @cached_property
     def activation(self) -> Activation:
-        kind, limit, alpha, beta = (self.arguments[name] for name in _OPTIONS)
-        return Activation(kind=kind, limit=limit, alpha=alpha or 1.0, beta=beta or 0.0)
+        return self.case.replace(**{name: self.arguments[name] for name in _OPTIONS}).spec.activation
 
     def can_ignore(self, name: str) -> bool:
         return self.activation.gated
