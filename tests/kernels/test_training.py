@@ -151,15 +151,14 @@ def test_bits_repeat_and_match_inference():
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_one_compiled_module_trains_on_every_token_count(backend):
     module = TrainableMoE(16, 16, EXPERTS, TOP_K, bias=True, renormalize=True, device=DEVICE)
+    torch.compiler.reset()  # another backend's compilation of the same code would count as the first
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in (3, 5):
             x = torch.randn(2, tokens, 16, device=DEVICE, requires_grad=True)
             tensors, grad = {"x": x, **dict(module.named_parameters())}, torch.randn_like(x)
             actual, expected = (gradients(run(x), tensors, grad) for run in (compiled, module))
-            exactly = (
-                {"rtol": 0, "atol": 0} if backend == "aot_eager" else {}
-            )  # inductor fuses the router's sums
+            exactly = {} if backend == "inductor" else {"rtol": 0, "atol": 0}  # it fuses the router's sums
             torch.testing.assert_close(actual, expected, **exactly)
 
 
