@@ -19,7 +19,8 @@ def diagnosed(failure: Failure, op: Op, outputs: Sequence[Outputs], suspect: str
     mistakes = () if failure.check == "finite" else op.mistakes()
     for mistake in sorted(mistakes, key=lambda each: each.code != suspect):
         match = mistake.op.compare(outputs)
-        if match.failure is None and match.conclusive and match.all_conclusive:
+        is_clear = match.conclusive and match.all_conclusive
+        if match.failure is None and (is_clear or (mistake.widens and mistake.code == suspect)):
             fit = f"{times(match.error_ratio)} the budget against a reference in which {mistake.summary}"
             failure = replace(
                 failure,

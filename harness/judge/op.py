@@ -44,6 +44,7 @@ class Mistake:
     stage: str
     op: "Op"
     ignores: str = ""  # the option that has no effect under it
+    widens: bool = False  # its own budget may exceed the output, so an inconclusive match bears it out
 
     @classmethod
     def ignoring(cls, option: str, stage: str, op: "Op") -> "Mistake":

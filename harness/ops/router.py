@@ -32,6 +32,12 @@ _DIAGNOSIS_ROUNDINGS = 16
 _NEAR_ZERO = 2**-10  # likewise: a weight that underflows still tells mistakes apart if it must be below this
 _NARROW: tuple[DType, ...] = ("bf16", "fp16")
 
+# Formulas that go through a number near 1, and so leave a function's relative error as an absolute one.
+_CANCELLING = {
+    "sigmoid": ("sigmoid_by_tanh", "(tanh(x / 2) + 1) / 2", FUNCTION_ERROR / 2),
+    "sqrtsoftplus": ("softplus_by_log", "log(1 + exp(x))", FUNCTION_ERROR),
+}
+
 
 @dataclass(frozen=True)
 class Router:
@@ -216,10 +222,11 @@ class RouterOp(Op):
             narrow = self._with(replace(router, bias=router.bias.to(TORCH_DTYPES[dtype])))
             summary = "the selection bias is added in the logits' dtype"
             yield Mistake("selection_cast:ranks", summary, "cast", "routing", narrow)
-        if router.spec.score == "sigmoid":  # where tanh is near -1, half of its error is left
-            by_tanh = self._with(replace(router, score_error=FUNCTION_ERROR / 2))
-            summary = "small scores lose their precision, as with (tanh(x / 2) + 1) / 2"
-            yield Mistake("sigmoid_by_tanh", summary, "precision", "routing", by_tanh)
+        if router.spec.score in _CANCELLING:
+            code, formula, error = _CANCELLING[router.spec.score]
+            summary = f"small scores lose their precision, as with {formula}"
+            imprecise = self._with(replace(router, score_error=error))
+            yield Mistake(code, summary, "precision", "routing", imprecise, widens=True)
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """Names weights that have only the bits of a narrower dtype, and would be right in that dtype."""

@@ -24,6 +24,9 @@ class Interval(NamedTuple):
     def rounded(self, to: Float) -> "Interval":
         return Interval((self.low - to.half_step(self.low)).clamp(min=0), self.high + to.half_step(self.high))
 
+    def widened(self, error: float) -> "Interval":
+        return Interval((self.low - error).clamp(min=0), self.high + error) if error else self
+
     def times(self, low: Tensor | float, high: Tensor | float) -> "Interval":
         return Interval(self.low * low, self.high * high)
 
@@ -42,7 +45,7 @@ class RouterBudget:
         spec: The routing options.
         bias: The selection bias [E], in its stored dtype, or None.
         precision: The format in which scores and weights may be held.
-        score_error: An absolute error of each score. A correct router has none; it describes a mistake.
+        score_error: An absolute error of the sigmoid or the softplus. It is for mistakes alone.
     """
 
     def __init__(
@@ -51,10 +54,7 @@ class RouterBudget:
         self.logits, self.routing, self._precision = logits, spec, precision
         self._bias = None if bias is None else bias.to(logits.value)
         self._rank_precision = FP32 if bias is not None and bias.dtype == torch.float32 else precision
-        self._scores, self._normalizer = self._score_intervals()
-        if score_error:
-            low, high = self._scores
-            self._scores = Interval((low - score_error).clamp(min=0), high + score_error)
+        self._scores, self._normalizer = self._score_intervals(score_error)
 
     def ids(self) -> Tensor:
         return routing.choose(self.logits.value, self.routing, self._bias)
@@ -72,7 +72,7 @@ class RouterBudget:
         """The weights as a router that stands alone returns them."""
         return scaled(self.weights(ids), self.routing.scale, self._precision, self._precision)
 
-    def _score_intervals(self) -> tuple[Interval, Interval]:
+    def _score_intervals(self, score_error: float) -> tuple[Interval, Interval]:
         """Each score by itself, and the factor that a softmax's sum puts on all of a token's scores."""
         z = self.logits.value
         # exp scales its argument by log2(e), and a softmax subtracts the largest logit before or after.
@@ -80,11 +80,10 @@ class RouterBudget:
         one = torch.ones_like(z[:, :1])
         match self.routing.score:
             case "sigmoid":
-                scores = Interval((z - error).sigmoid(), (z + error).sigmoid())
+                scores = Interval((z - error).sigmoid(), (z + error).sigmoid()).widened(score_error)
             case "sqrtsoftplus":
-                inner = Interval(routing.softplus(z - error), routing.softplus(z + error)).rounded(
-                    self._precision
-                )
+                inner = Interval(routing.softplus(z - error), routing.softplus(z + error))
+                inner = inner.widened(score_error).rounded(self._precision)
                 scores = Interval(inner.low.sqrt(), inner.high.sqrt())
             case "softmax" | "topk_softmax" | "sparsemixer":
                 size = z.abs() + z.amax(1, keepdim=True).abs()

@@ -171,6 +171,18 @@ def test_exactly_the_listed_routings_are_admitted(case, values):
         assert {each for each, ok in zip(choices, admitted[token], strict=True) if ok} == set(listed.ids)
 
 
+def test_a_softplus_without_log1p_is_named():
+    naive = router(
+        ("torch.nn.functional.softplus(router_logits)", "(1 + router_logits.exp()).log()"), name="eager"
+    )
+    case = ROUTER.replace(scoring_func="sqrtsoftplus", top_k=8)
+    assert Judge(naive)(case).failure.code == "softplus_by_log"
+    # Where every score is lost, any output fits. That bears out a known finding, but names no new one.
+    lost = case.replace(logit_values="negative", renormalize=True)
+    codes = [Judge(naive)(lost, suspect=each).failure.code for each in ("", "softplus_by_log")]
+    assert codes == ["budget", "softplus_by_log"]
+
+
 def test_among_many_ties_a_worse_expert_still_fails():
     many = ROUTER.replace(experts=256, top_k=32, logit_values="tied")
     assert Judge(router())(many).outcome == "passed"

@@ -305,6 +305,8 @@ class KnownBugs:
             plain = runner.varied(attempt, widths | {name: DEFAULTS[name] for name in DISTRIBUTIONS}, ())
             if plain and (found := runner.diagnosis(plain, mistake)):
                 return found.code == mistake
+            if is_shipped(known):  # an entry for a stage excuses only what its mistake reproduces
+                return False
         return failure.check != "budget" or not _is_worse(bug, attempt, failure)
 
 
