@@ -49,6 +49,7 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "sglang-layer": _LAYERS,
     "megatron-ranks": f"{_RANKS} The two findings have one cause.",
     "transformers-ranks": _RANKS,
+    "vllm-stages": "These come from [hunts on an H200](adapters.md#the-stages-on-a-gpu).",
     "liger": "Only one case ran on a GPU.",
 }
 BELOW = {
