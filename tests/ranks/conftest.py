@@ -21,8 +21,8 @@ class Ranks:
         targets = [target_of(each, "cpu", self.groups, index) for index, each in enumerate(functions)]
         self._runner = CaseRunner(targets, "cpu")
 
-    def __call__(self, index=0, **fields):
-        return self._runner.run(CheckJob(TWO.replace(**fields), index, explain=True))
+    def __call__(self, index=0, case=TWO, **fields):
+        return self._runner.run(CheckJob(case.replace(**fields), index, explain=True))
 
 
 @pytest.fixture(scope="module")
