@@ -25,6 +25,12 @@ def _meshes(process_group: dist.ProcessGroup, device_type: str) -> tuple[DeviceM
     return DeviceMesh.from_group(process_group, device_type), DeviceMesh.from_group(alone, device_type)
 
 
+@cache
+def _own_group(process_group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """For the adapter's exchanges, so that none is paired with a collective that another rank has skipped."""
+    return cast(dist.ProcessGroup, dist.new_group(dist.get_process_group_ranks(process_group)))
+
+
 def _run(
     x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, implementation: str, **plan: Any
 ) -> Tensor:
@@ -97,16 +103,16 @@ def shared_batch(
 ) -> Tensor:
     """Tensor parallelism around the experts: every rank has all tokens, so they are gathered first."""
     everyone, _ = _meshes(process_group, hidden_states.device.type)
-    own, ones = topk_ids.new_full((1,), len(topk_ids)), [1] * process_group.size()
-    counts = _exchange(own, ones, process_group, True).tolist()
+    group = _own_group(process_group)
+    counts = _exchange(topk_ids.new_full((1,), len(topk_ids)), [1] * group.size(), group, True).tolist()
     x, weights, ids = (
-        _exchange(each, counts, process_group, True) for each in (hidden_states, topk_weights, topk_ids)
+        _exchange(each, counts, group, True) for each in (hidden_states, topk_weights, topk_ids)
     )
     plan = {"ep_mesh": everyone, "tp_mesh": everyone, "ep_implementation": ep_implementation}
     out = _run(x, w1, w2, weights, ids, experts_implementation, **plan)
     # In a model, the residual takes every rank through the backward pass, whatever its experts return.
     out = out + sum(each[:0].sum() for each in (x, weights, w1, w2))
-    return _exchange(out, counts, process_group, False)
+    return _exchange(out, counts, group, False)
 
 
 ENTRIES = (own_batches, shared_batch)
