@@ -35,7 +35,7 @@ stated. Values without an example are from the finding's own case.
 """
 _LAYERS = """These come from [hunts on a CPU](adapters.md#vllm-layer-and-sglang-layer), with torch 2.13 and
 Triton 3.9. None has been run on a GPU."""
-_RANKS = "From `moehunt hunt TARGET --backward --examples 500 --seed 1`, on 2 to 8 ranks with torch 2.13."
+_RANKS = "These come from [hunts on 2 to 8 ranks](expert-parallel.md#what-has-run), with torch 2.13."
 # What a target's section says above its table, and below it. A target needs neither.
 ABOVE = {
     "transformers": """These ran with torch 2.13. Those seen only in 5.27.1 come from a case aimed at each
@@ -95,7 +95,7 @@ def summary(findings):
         }
         listed = (f"[{target}](#{target}) {', '.join(some)}" for target, some in ids.items() if some)
         # Two adapters of one package show a defect under one id.
-        defects = {(target.removesuffix("-layer"), each) for target, some in ids.items() for each in some}
+        defects = {(target.partition("-")[0], each) for target, some in ids.items() for each in some}
         return [str(len(defects)), "; ".join(listed)]
 
     return table(["Who can reach it", "Findings", ""], [[words, *cell(key)] for key, words in REACH.items()])
