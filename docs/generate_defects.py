@@ -36,6 +36,7 @@ stated. Values without an example are from the finding's own case.
 _LAYERS = """These come from [hunts on a CPU](adapters.md#vllm-layer-and-sglang-layer), with torch 2.13 and
 Triton 3.9. None has been run on a GPU."""
 _RANKS = "These come from [hunts on 2 to 8 ranks](expert-parallel.md#what-has-run), with torch 2.13."
+_BACKWARD = "These come from [hunts with `--backward`](training.md#measured)."
 # What a target's section says above its table, and below it. A target needs neither.
 ABOVE = {
     "transformers": """These ran with torch 2.13. Those seen only in 5.27.1 come from a case aimed at each
@@ -50,7 +51,7 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "megatron-ranks": f"{_RANKS} The two findings have one cause.",
     "transformers-ranks": _RANKS,
     "vllm-stages": "These come from [hunts on an H200](adapters.md#the-stages-on-a-gpu).",
-    "liger": "Only one case ran on a GPU.",
+    **dict.fromkeys(("sonicmoe", "torch-stages", "transformers-experts"), _BACKWARD),
 }
 BELOW = {
     "transformers": """Since 5.6.0, Qwen3's routing weights are also rounded to bf16, which is within the

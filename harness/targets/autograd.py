@@ -108,7 +108,7 @@ def checkpointed(
     is_recomputing = True
     if raised:
         raise raised.pop()
-    return results
+    return tuple(results)
 
 
 def named_gradients(gradients: dict[str, Any], leaves: dict[str, Tensor]) -> dict[str, Any]:
