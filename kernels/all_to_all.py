@@ -77,13 +77,21 @@ class _Dispatch(torch.autograd.Function):
 
 
 class _Combine(torch.autograd.Function):
+    """It saves a tensor that it does not need, for `torch.utils.checkpoint`.
+
+    That reruns the layer when a saved tensor is first read, and only as far as the last one. A rank without
+    rows saves no other, and would leave out the collectives that the rest repeat.
+    """
+
     @staticmethod
     def forward(ctx: Any, plan: _Plan, partial_sums: Tensor) -> Tensor:
         ctx.plan = plan
+        ctx.save_for_backward(partial_sums.new_zeros(0))
         return plan.combine(partial_sums)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        _ = ctx.saved_tensors
         return None, ctx.plan.dispatch(grad)
 
 

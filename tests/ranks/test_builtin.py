@@ -31,6 +31,16 @@ def judge(ranks):
                 **GATED,
             },
         ),
+        # The rank without rows has saved nothing else, and must recompute the layer all the same.
+        (
+            0,
+            {
+                "rank_tokens": "first_empty",
+                "rank_load": "first_idle",
+                "backward": True,
+                "grad_schedule": "checkpoint",
+            },
+        ),
         (1, {"rank_tokens": "uneven", "family": "qwen2_moe", "routing": "router", **GATED}),
     ],
 )
