@@ -225,6 +225,13 @@ def test_a_loader_gets_its_checkpoint_and_its_ranks(bench, monkeypatch):
     assert bench.run()[0] == 0
 
 
+def test_a_script_names_the_error_of_a_load(bench):
+    bench.edit(('config["num_experts"]', 'config["no_such_key"]'), file="loader.py")
+    bench.write("load", GPTQ)
+    code, printed = bench.run()
+    assert (code, "DEFECT: it raised KeyError" in printed) == (1, True)
+
+
 def test_a_damaged_checkpoint_must_be_refused(bench):
     bench.edit(('range(config["num_experts"])', "range(0)"), file="loader.py")
     assert bench.write("load", GPTQ.replace(tp_size=1, damage="missing_expert")).check == "damage"

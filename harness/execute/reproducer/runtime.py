@@ -47,7 +47,7 @@ def under_test(stage: str = "") -> Iterator[None]:
         yield
         if torch.cuda.is_initialized():
             torch.zeros(1, device="cuda").item()  # a kernel's error is reported by the next one
-    except NotImplementedError:
+    except (NotImplementedError, Defect):  # the second is from an inner block
         raise
     except (Exception, SystemExit) as error:
         traceback.print_exc()
