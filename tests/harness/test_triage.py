@@ -23,6 +23,7 @@ from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.replay import worst_verdict
 from moehunt.harness.hunt.tasks import Task, adapted, supporting_functions
 from moehunt.harness.hunt.triage import conditions
+from moehunt.harness.hunt.triage.attempts import symptom_of
 from moehunt.harness.jobs import TargetInfo
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.targets.target import make_target
@@ -410,3 +411,11 @@ def test_a_graph_is_captured_before_any_long_batch_has_grown_a_workspace(hunts, 
     monkeypatch.setattr(engine.pool, "submit", lambda job, after: after is not None)
     claims = (None, "cuda_graph")
     assert [engine._submit(Task(0, PLAIN.replace(claim=each))) for each in claims] == [False, True]
+
+
+def test_a_set_of_names_in_a_message_is_no_part_of_the_symptom():
+    one, other = (
+        Failure(check="exception", kind="exception", site="here", summary=f"ValueError: it has {names}")
+        for names in ("{'gate', 'up'}", "{'up', 'gate', 'do")
+    )
+    assert symptom_of(one) == symptom_of(other)
