@@ -22,6 +22,7 @@ from moehunt.harness.targets.parameters import declared_by, declared_by_layer, i
 CONVENTIONS = {
     "merged_weight_scales": "gate and up are quantized again under the larger of their scales",
     "shared_input_scale": "the experts share the largest of their static input scales",
+    "weights_in_fp8": "the 4-bit weights and their group scales are rounded to FP8",
     "power_of_two_scales": "the inputs' scales are rounded up to powers of two",
     "unquantized_inputs": "the inputs are left unquantized",
 }

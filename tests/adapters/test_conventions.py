@@ -80,6 +80,30 @@ def test_a_convention_passes_only_if_it_is_declared(name):
     assert engine(names)(case).failure.code == code
 
 
+def w4a8(checkpoint, layer, device):
+    """Each 4-bit code is looked up in a table of FP8 multiples of its group's FP8 scale."""
+    stored, prefix = load_file(checkpoint / "model.safetensors", device), f"model.layers.{layer}.mlp."
+
+    def project(x, role):
+        words, scales = (
+            stored[f"{prefix}experts.0.{role}_proj.weight_{each}"] for each in ("packed", "scale")
+        )
+        codes = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(1) - 8
+        row = scales.float().amax(1, keepdim=True) / 448
+        weight = e4m3(codes * e4m3(scales / row, 1).repeat_interleave(32, 1), 8) * row
+        return e4m3(x, x.abs().amax(1, keepdim=True) / 448) @ weight.T
+
+    return lambda x: project(F.silu(project(x, "gate")) * project(x, "up"), "down")
+
+
+def test_w4a8_with_its_weights_in_fp8_is_a_convention(monkeypatch):
+    case = FP8.replace(experts=1, top_k=1, hidden=64, format="packed_int", weight_bits=4)
+    case = case.replace(weight_scales="group", group_size=32, input_quant="fp8_token")
+    assert Judge(w4a8)(case).failure.code == "convention:weights_in_fp8"
+    monkeypatch.setattr(w4a8, "supports", {"conventions": ["weights_in_fp8"]}, raising=False)
+    assert Judge(w4a8)(case).convention == "weights_in_fp8"
+
+
 def test_a_declared_convention_need_not_be_followed():
     verdict = engine([], ["merged_weight_scales", "shared_input_scale"])(STATIC)
     assert (verdict.outcome, verdict.convention, verdict.convention_cost) == ("passed", "", 0)

@@ -38,8 +38,11 @@ _BACKENDS = {
 }
 _INTERPRETED = (".triton_moe", "_emulation_moe")  # the modules whose experts run without a GPU
 _COMPILED_LINEAR = re.compile(r"(Marlin|Machete|Humming)\w*LinearKernel")  # for the shared expert
-# It follows these where DeepGEMM is on, and where the GPU has no tensor cores for the inputs' format.
-_ON_HOPPER = {"power_of_two_scales": {}, "unquantized_inputs": {"input_quant": ["nvfp4", "mxfp4", "mxfp8"]}}
+_ON_HOPPER = {
+    "power_of_two_scales": {},  # wherever DeepGEMM is on
+    "unquantized_inputs": {"input_quant": ["nvfp4", "mxfp4", "mxfp8"]},  # it has no tensor cores for these
+    "weights_in_fp8": {},
+}
 
 
 def _backend_of(experts: type) -> str:

@@ -11,11 +11,13 @@ from itertools import combinations, product
 import torch
 
 from moehunt.cases.case import Case
+from moehunt.cases.scheme import Scheme
 from moehunt.cases.tensors.problem import Problem
 from moehunt.cases.tensors.stored_layer import Mlp, Projection
 from moehunt.harness.ops.layer import edits
 from moehunt.harness.ops.layer.edits import PROJECTIONS
 from moehunt.reference.arithmetic.emulation import Emulation
+from moehunt.reference.decode import Decoder
 
 Edit = Callable[[Problem], Problem]
 
@@ -30,10 +32,39 @@ def _merged(mlp: Mlp) -> Mlp:
     def requantized(each: Projection) -> Projection:
         # vLLM and SGLang hold the weight in fp16 in between, which decides some codes.
         weight = (each.parts["weight"].float() * each.parts["weight_scale"].float()).half()
-        codes = (weight.float() / larger.float()).clamp(-448, 448).to(torch.float8_e4m3fn)
+        codes = _e4m3(weight.float() / larger.float())
         return replace(each, parts={**each.parts, "weight": codes, "weight_scale": larger})
 
     return Mlp(requantized(mlp.gate), requantized(mlp.up), mlp.down)
+
+
+def _in_fp8(each: Projection, ranks: int) -> Projection:
+    """As vLLM prepares CUTLASS's W4A8 GEMM, which multiplies in FP8. `ranks` divide the columns."""
+    if not _is_w4a8(each.scheme):
+        return each
+    decoded = Decoder(each.parts["weight_scale"].device)(each)
+    assert decoded.scales is not None
+    scales = decoded.scales.float().unflatten(1, (ranks, -1))
+    of_row = (scales.abs().amax(2, keepdim=True) / 448).clamp(min=1 / (448 * 512))  # its quantizer's floor
+    of_group = _e4m3(_e4m3(scales / of_row).float() / 8)  # so that the code -8 stays in range
+    codes = _e4m3(decoded.codes.float() * of_group.float().flatten(1))
+    parts = {name: part for name, part in each.parts.items() if not name.startswith("weight")}
+    stored = replace(each, parts=parts | {"weight": codes, "weight_scale": 8 * of_row[..., 0]})
+    span = {"group_rows": 1, "group_columns": each.columns // ranks}
+    return edits.with_scheme(stored, storage="fp8", bits=8, granularity="block", **span)
+
+
+def _is_w4a8(scheme: Scheme) -> bool:
+    return (scheme.storage, scheme.bits, scheme.inputs) == ("packed_int", 4, "fp8_token") and scheme.symmetric
+
+
+def _e4m3(values: torch.Tensor) -> torch.Tensor:
+    return values.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def _weights_in_fp8(ranks: int, problem: Problem) -> Problem:
+    problem = edits.with_projections(problem, edits.GATE_AND_UP, partial(_in_fp8, ranks=1))
+    return edits.with_projections(problem, ["down"], partial(_in_fp8, ranks=ranks))
 
 
 def _sharing_input_scales(mlps: Sequence[Mlp]) -> list[Mlp]:
@@ -80,6 +111,7 @@ def _ways(name: str, case: Case, problem: Problem) -> list[Edit]:
             (scheme.storage, scheme.granularity) == ("fp8", "tensor") and case.spec.activation.gated,
             lambda problem: edits.with_experts(problem, _merged),
         ),
+        "weights_in_fp8": (_is_w4a8(scheme), partial(_weights_in_fp8, case.tp_size)),
         "power_of_two_scales": (scheme.inputs == "fp8_group" and not scheme.ue8m0, _with_schemes(ue8m0=True)),
         "unquantized_inputs": (scheme.inputs is not None, _with_schemes(inputs=None)),
     }
