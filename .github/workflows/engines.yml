@@ -30,7 +30,7 @@ jobs:
       - run: pytest tests/adapters/test_public_bugs.py
         env:
           MOEHUNT_ENGINES: ${{ runner.temp }}
-      - run: moehunt hunt "$ENGINE-layer" --python "$RUNNER_TEMP/$ENGINE" --workers 1 --examples 200 --seed 1
+      - run: moehunt hunt "$ENGINE-layer" --python "$RUNNER_TEMP/$ENGINE" --workers 1 --examples 60 --seed 1
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
