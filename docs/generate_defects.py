@@ -33,8 +33,8 @@ Liger 0.8.7 on the interpreter. `triton_kernels` was hunted less: nothing in 709
 The examples for `vllm` and `sglang` use a one-token layer that computes `silu(32 x) * x`, with `x = 1` unless
 stated. Values without an example are from the finding's own case.
 """
-_LAYERS = """These come from [hunts on a CPU](adapters.md#vllm-layer-and-sglang-layer), with torch 2.13 and
-Triton 3.9. None has been run on a GPU."""
+_LAYERS = """These come from [hunts](adapters.md#vllm-layer-and-sglang-layer) on a CPU and on an H200. A cause
+that shows with several errors has a finding for each."""
 _RANKS = "These come from [hunts on 2 to 8 ranks](expert-parallel.md#what-has-run), with torch 2.13."
 _BACKWARD = "These come from [hunts with `--backward`](training.md#measured)."
 # What a target's section says above its table, and below it. A target needs neither.
@@ -46,7 +46,7 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "sglang": """1.0.1 ran on Triton 3.6's interpreter with torch 2.11, in bf16 and fp16, up to 17 tokens,
 8 experts and widths of 96, and in fp32 only briefly. 0.5.17 ran on an H200, for 174 cases in bf16 with
 8 experts, up to top-3, and widths of 128 and 192.""",
-    "vllm-layer": f"{_LAYERS} F-fec7 is not confirmed: its script has not run to its end.",
+    "vllm-layer": _LAYERS,
     "sglang-layer": _LAYERS,
     "megatron-ranks": f"{_RANKS} The two findings have one cause.",
     "transformers-ranks": _RANKS,
@@ -57,10 +57,8 @@ BELOW = {
     "transformers": """Since 5.6.0, Qwen3's routing weights are also rounded to bf16, which is within the
 budget. The router in `modeling_qwen3_moe.py` casts them to the dtype of `router_logits`. In 5.5.4 that name
 was reused for the fp32 softmax, so the cast did nothing; 5.6.0 calls the softmax `router_probs`.""",
-    "sglang": """**A suspicion, not a defect: 1.0.1 seems still to have F-6f6e.** On CUDA, the softmax
-branch of its `fused_topk` passes `None` to `moe_fused_gate` in place of the bias, and its ERNIE 4.5 still
-routes that way. No script has shown this on a GPU. A run without one cannot: it gets SGLang's torch router,
-which keeps the bias.""",
+    "sglang": """1.0.1 still has F-6f6e, as [sglang-layer](#sglang-layer) shows. Without a GPU this adapter
+cannot: it gets SGLang's torch router, which keeps the bias.""",
 }
 
 

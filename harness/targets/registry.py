@@ -101,7 +101,7 @@ OWN = {
         slow_import=True,
         unchecked_on_cpu="SGLang's CUDA kernels for the activation, the sort, and the grouped and softmax "
         "routers. The torch softmax router that runs instead keeps a selection bias, which the CUDA one "
-        "drops in 0.5.17 and, by its source, in 1.0.1",
+        "drops in 0.5.17 and 1.0.1",
     ),
     "sglang-layer": _own(
         "sglang_layer.layer:load",
