@@ -39,10 +39,9 @@ def answered_by_child() -> Iterator[None]:
         "current_device": lambda: 0,
         "get_device_properties": properties,
     }
+    patches: dict[str, Any] = {name: until_exit(getattr(torch.cuda, name), answers[name]) for name in answers}
     try:
-        with patch.multiple(
-            torch.cuda, **{name: until_exit(getattr(torch.cuda, name), answers[name]) for name in answers}
-        ):
+        with patch.multiple(torch.cuda, **patches):
             yield
     finally:
         asker.clear()
