@@ -24,7 +24,7 @@ from moehunt.harness.hunt.replay import worst_verdict
 from moehunt.harness.hunt.tasks import Task, adapted, supporting_functions
 from moehunt.harness.hunt.triage import conditions
 from moehunt.harness.hunt.triage.attempts import symptom_of
-from moehunt.harness.jobs import TargetInfo
+from moehunt.harness.jobs import TargetInfo, Verdict
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.targets.target import make_target
 from moehunt.harness.workers.pool import Result
@@ -206,6 +206,18 @@ def test_a_shipped_nan_may_be_a_number_elsewhere(hunts, monkeypatch, now, new):
     hunts.accept(layer_with(("fp16", "NaN")), PLAIN.replace(dtype="fp16"))
     assert len(hunts.run(layer_with(("fp16", now))).new_findings) == new
     assert hunts.run(layer_with(("always", "zeros")), PLAIN).new_findings
+
+
+def test_a_hang_has_the_evidence_of_its_smallest_case(hunts, monkeypatch):
+    def hangs(runner, job):
+        failure = Failure(
+            check="hang", kind="deadlock", summary="no answer", evidence=f"{job.case.tokens} wait"
+        )
+        return Verdict("failed", failure) if job.case.tokens > 1 else Verdict("passed")
+
+    monkeypatch.setattr(CaseRunner, "run", hangs)
+    (finding,) = hunts.run(layer_with(), PLAIN).new_findings
+    assert (finding.case.tokens, finding.failure.evidence) == (2, "2 wait")
 
 
 def test_a_known_finding_that_grows_is_new_and_not_fixed(hunts):

@@ -86,7 +86,12 @@ class Investigation:
         if self.rate and not self.rate.failed:
             return True
         if attempt.job.source is None:
-            self._shrinker.run(self._avoided)
+            try:
+                self._shrinker.run(self._avoided)
+            finally:  # time often runs out on a hang. The smallest case's verdict is cached
+                if self.failure.check == "hang" and self.smallest != attempt:
+                    seen = self._runner.failure_of(self.smallest)
+                    self.failure = self.failure.with_evidence_of(seen or self.failure)
         if self.rate:
             self._measure_rate(self.smallest)
             return True
