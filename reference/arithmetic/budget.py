@@ -97,7 +97,7 @@ class Budget:
     def combined(self, terms: Estimate, ids: Tensor) -> Estimate:
         """The terms may be added in any order, in the layer's dtype."""
         count, values = terms.value.shape[1], terms.value
-        total = terms.moved(lambda each: each.sum(1))
+        total = terms.moved(lambda each: each.sum(1)).add_error(variance=_covariance(terms, ids))
         largest = (values.abs().sum(1) + total.value.abs()) / 2 + total.allowed  # all terms of one sign
         typical = (values.square().sum(1) + total.value.square()).sqrt() + total.allowed
         error = (torch.minimum(largest, typical) * self.dtype.unit).clamp(min=self.dtype.floor) * (
@@ -126,3 +126,18 @@ class Budget:
 
     def output(self, y: Estimate) -> Estimate:
         return y if self._out_dtype is self.dtype else y.rounded(self._out_dtype)
+
+
+def _covariance(terms: Estimate, ids: Tensor) -> Tensor | float:
+    """Slots that name one expert compute the same row, so their deviations add, and not their variances.
+
+    `terms` is [T, ranks * k, H], and `ids` [T, k].
+    """
+    ordered = ids.sort(1).values
+    if not ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
+        return 0.0
+    deviations = terms.variance.sqrt().unflatten(1, (-1, ids.shape[1]))
+    same = (ids[:, :, None] == ids[:, None, :]).to(deviations)
+    same.diagonal(dim1=1, dim2=2).zero_()
+    # An infinite deviation gives NaN here, in an element whose budget is infinite anyway.
+    return (deviations * (same[:, None] @ deviations)).sum((1, 2)).nan_to_num(torch.inf, torch.inf)

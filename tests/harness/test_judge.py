@@ -1,12 +1,15 @@
 """The judge passes correct layers, and names what is wrong with broken ones."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 from support import SMALL, Judge, function
 
 from moehunt.harness.ops.layer.op import LayerOp
+from moehunt.reference.arithmetic.emulation import Emulation
+from moehunt.reference.expectation import Expectation
 
 GIVEN = SMALL.replace(routing="given")
 FP8 = GIVEN.replace(format="fp8", weight_bits=8, weight_scales="channel", input_quant="fp8_token")
@@ -328,3 +331,15 @@ def test_a_few_outputs_do_not_blame_a_cast_that_fits_by_chance():
 def test_a_short_gemms_narrow_result_is_not_called_a_narrow_accumulator():
     judge = Judge(function("minimal", ("w1, None, expert).to(dtype)", "w1, None, expert).half()")))
     assert judge(GIVEN.replace(hidden=16)).failure.summary == "gemm1 is held in fp16"
+
+
+def test_the_errors_of_a_repeated_expert_add_linearly():
+    """Token 87 names one expert 20 times, and one of that row's FP8 codes is uncertain."""
+    sizes = {"tokens": 129, "experts": 32, "top_k": 32, "hidden": 256, "seed": 343013}
+    stored = {"format": "mxfp4_gpt_oss", "weight_bits": 4, "weight_scales": "group", "group_size": 32}
+    swiglu = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}
+    options = {"family": "gpt_oss", "scoring_func": "topk_softmax", "w1_bias": True, "w2_bias": True}
+    case = GIVEN.replace(**sizes, **stored, **swiglu, **options, input_quant="mxfp8", repeated_ids=True)
+    problem = replace(LayerOp.generate(case, "cpu").next_call().problem, target_device="cuda")
+    budget = Expectation(problem).output
+    assert ((Emulation(problem).run() - budget.value).abs() <= budget.allowed).all()
