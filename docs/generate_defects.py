@@ -51,7 +51,9 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "megatron-ranks": f"{_RANKS} The two findings have one cause.",
     "transformers-ranks": _RANKS,
     "vllm-stages": "These come from [hunts on an H200](adapters.md#the-stages-on-a-gpu).",
-    **dict.fromkeys(("sonicmoe", "torch-stages", "transformers-experts"), _BACKWARD),
+    **dict.fromkeys(("sonicmoe", "torch-stages"), _BACKWARD),
+    "transformers-experts": f"{_BACKWARD} F-22dd has no script but that of F-5087.",
+    "liger": "F-3d92 comes from [a hunt with `--backward`](training.md#measured).",
 }
 BELOW = {
     "transformers": """Since 5.6.0, Qwen3's routing weights are also rounded to bf16, which is within the

@@ -14,8 +14,9 @@ from msgspec import structs
 
 from moehunt.cases.case import Case
 from moehunt.cases.fields import describe
+from moehunt.cases.search.production import estimated_seconds
 from moehunt.cases.search.space import Space
-from moehunt.harness.hunt.baseline import Baseline, refusal_of_pinned_path
+from moehunt.harness.hunt.baseline import Baseline, is_shipped, refusal_of_pinned_path
 from moehunt.harness.hunt.coverage import Coverage, FunctionCoverage
 from moehunt.harness.hunt.events import CaseFinished, Event, Note, ProbeFinished, RunFinished
 from moehunt.harness.hunt.hints import RoundingHints
@@ -32,6 +33,8 @@ from moehunt.reports.records.findings import LOADING_STAGE, Failure, Finding, sa
 from moehunt.reports.records.known import KnownFinding
 from moehunt.reports.records.run import Recheck, Run, StopReason
 from moehunt.reports.render.text import counted
+
+_SLOWEST_SHIPPED_SECONDS = 30  # the default timeout without a GPU, past which a case would count as a hang
 
 # Tasks in flight for each worker, so that one slow case does not idle the others. On a GPU it may compile.
 _WINDOW, _GPU_WINDOW = 8, 64
@@ -116,6 +119,10 @@ class Engine:
         for text in self.baseline.notes_on_known(self.info):
             self.note(text)
         for known in self.baseline.known:
+            is_slow = estimated_seconds(known.case, "interpreter") > _SLOWEST_SHIPPED_SECONDS
+            if is_slow and self.info.interpreted and is_shipped(known):
+                self.note(f"known finding {known.id} was not rechecked: too slow on the interpreter")
+                continue
             functions = supporting_functions(self.spaces, known.case)
             if not functions:
                 self._rechecked(known, "refused", str(self.spaces[-1].why_unsupported(known.case)))

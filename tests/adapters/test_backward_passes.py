@@ -1,7 +1,7 @@
 """The adapters' backward passes, each where its package is installed."""
 
 import pytest
-from support import SMALL
+from support import DEVICE, SMALL, moehunt
 
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.triage.attempts import symptom_of
@@ -38,3 +38,13 @@ def test_torchs_known_exceptions_need_their_layout_of_grad_output():
     for known in raising:
         assert symptom_of(judge(known.case).failure) == symptom_of(known.failure)
         assert judge(known.case.replace(grad_layout=None)).outcome == "passed"
+
+
+@needs("liger")
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter is too slow")
+def test_a_shipped_finding_that_needs_a_gpus_speed_does_not_use_up_the_hunt(tmp_path):
+    only = [f"--only={each}" for each in ("tokens=1", "experts=1", "hidden=8", "intermediate=8")]
+    ran = moehunt(
+        tmp_path, "hunt", "liger", "--backward", "--examples", 1, "--seed", 1, "--workers", 1, *only
+    )
+    assert (ran.code, "F-3d92 was not rechecked" in ran.out) == (0, True), ran
