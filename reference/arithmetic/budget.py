@@ -136,7 +136,7 @@ def _covariance(terms: Estimate, ids: Tensor) -> Tensor | float:
     ordered = ids.sort(1).values
     if not ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any():
         return 0.0
-    deviations = terms.variance.sqrt().unflatten(1, (-1, ids.shape[1]))
+    deviations: Tensor = terms.variance.sqrt().unflatten(1, (-1, ids.shape[1]))
     same = (ids[:, :, None] == ids[:, None, :]).to(deviations)
     same.diagonal(dim1=1, dim2=2).zero_()
     # An infinite deviation gives NaN here, in an element whose budget is infinite anyway.
