@@ -172,6 +172,7 @@ def load(
         experts_implementation=experts_implementation,
         attn_implementation="eager",
         key_mapping={_PREFIXES.format(HOLDERS.get(config.model_type, "model")): "model.layers."},
+        use_kernels=False,  # on a GPU it would otherwise fetch other code from the Hub
         use_safetensors=True,
         output_loading_info=True,
     )
