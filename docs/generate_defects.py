@@ -34,7 +34,8 @@ The examples for `vllm` and `sglang` use a one-token layer that computes `silu(3
 stated. Values without an example are from the finding's own case.
 """
 _LAYERS = """These come from [hunts](adapters.md#vllm-layer-and-sglang-layer) on a CPU and on an H200. A cause
-that shows with several errors has a finding for each."""
+that shows with several errors has a finding for each. The scripts ran in processes that had already imported
+the engine."""
 _RANKS = "These come from [hunts on 2 to 8 ranks](expert-parallel.md#what-has-run), with torch 2.13."
 _BACKWARD = "These come from [hunts with `--backward`](training.md#measured)."
 # What a target's section says above its table, and below it. A target needs neither.
