@@ -66,7 +66,7 @@ def _hunt_for(fault: Fault, result: FaultResult, pool: Pool, limits: Limits, see
         pool.switch_to(plant(fault, Path(scratch)))
         # The conventional test asks for no gradients and has one process, so it cannot see those faults.
         result.planted = True
-        result.caught_by_allclose = not (fault.is_in_torch or fault.ranks) and _grid_fails(pool)
+        result.caught_by_allclose = None if fault.is_in_torch or fault.ranks else _grid_fails(pool)
         run = Run(command="hunt", target=pool.target, started=datetime.now(UTC))
         engine = Engine(pool, run, Path(scratch), Baseline())
         if fault.needs == "large":

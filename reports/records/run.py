@@ -109,7 +109,7 @@ class FaultResult(Struct, kw_only=True):
     planted: bool = False  # if not, it needs a GPU
     finding: Finding | None = None
     cases: int = 0  # run until it was caught, or up to the limit
-    caught_by_allclose: bool = False
+    caught_by_allclose: bool | None = False  # None: that test cannot reach the fault, and was not run
 
     @property
     def missed(self) -> bool:

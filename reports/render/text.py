@@ -77,7 +77,8 @@ def fault_text(fault: FaultResult) -> str:
         label = "smallest case" if fault.finding.id else "failing case"  # it gets its id once it is shrunk
         lines.append(f"  {label:16}{describe(fault.finding.case)}")
     if fault.planted:
-        lines.append(f"  allclose grid   {'catches' if fault.caught_by_allclose else 'misses'} it")
+        verdicts = {True: "catches it", False: "misses it", None: "not run"}
+        lines.append(f"  allclose grid   {verdicts[fault.caught_by_allclose]}")
     return "\n".join(lines)
 
 
@@ -101,7 +102,7 @@ def verdict(run: Run) -> str:
     if run.why_unproven and not run.found_a_problem:
         return run.why_unproven + known_count
     if planted := [fault for fault in run.faults if fault.planted]:
-        by_grid = sum(each.caught_by_allclose for each in planted)
+        by_grid = sum(bool(each.caught_by_allclose) for each in planted)
         return f"{faults_caught(planted)}, {by_grid} by the allclose grid"
     if run.comparison and not run.new_findings:
         return comparison.verdict(run.comparison) + known_count

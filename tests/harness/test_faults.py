@@ -48,6 +48,12 @@ def test_without_shrinking_the_first_failing_case_is_shown(tmp_path):
     assert moehunt(tmp_path, "faults", "--no-shrink", "--save", ".").is_one_line_error("--save")
 
 
+def test_the_allclose_grid_is_not_said_to_miss_a_gradient_that_it_never_asks_for(tmp_path):
+    ran = moehunt(tmp_path, "faults", "routing-weights-detached", "--no-shrink", "--seed", 1, "--workers", 1)
+    assert (ran.code, "allclose grid   not run" in ran.out) == (0, True), ran
+    assert "<td>not run</td>" in next(tmp_path.glob(".moehunt/runs/*/report.html")).read_text()
+
+
 def test_a_fault_that_survives_fails_the_run(tmp_path):
     ran = moehunt(
         tmp_path,
