@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +33,7 @@ class ForkServer:
 
     def __init__(self, command: Sequence[str], kind: str, variables: Mapping[str, str], module: str) -> None:
         self.users = 0
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `close`)
+        self._log = forking.new_log()
         self._control, theirs = socket.socketpair()
         # Linux signals a child when the thread that started it ends, so this thread lasts until `close`.
         self._launcher = ThreadPoolExecutor(1)
@@ -63,7 +62,7 @@ class ForkServer:
         """Ends the server and its workers. Returns what the server printed."""
         self._process.terminate()
         self._process.wait()
-        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
+        return forking.read_log(self._log)
 
     def close(self) -> None:
         self._control.close()
