@@ -101,6 +101,7 @@ class Engine:
         )
         self._accepted = [baseline.accepted(self.info, index) for index in range(len(self.spaces))]
         self._follow_ups: deque[Task] = deque()
+        self._failed: deque[tuple[Task, Result[CheckJob]]] = deque()  # not yet given to triage
         self._steering: dict[int, Steering] = {}
         run.environment = run.environment | self.info.environment  # a cluster's node knows its own machine
 
@@ -198,6 +199,8 @@ class Engine:
                     in_flight.remove((task, future))
                     unjudged = 0 if future.result().verdict.is_judged else unjudged + 1
                     self._process(task, future.result())
+                    if not any(each.known for each, _ in in_flight):
+                        self._triage_failures()
                     overlap = overlap + 1 if triage.investigations else 0
                     yield from self.events()
                 # To be repeatable, the hunt waits for an investigation at points that no timing decides.
@@ -213,10 +216,13 @@ class Engine:
             elif reason == "time":
                 self._finish_calls(in_flight, min(monotonic() + _LAST_CALLS, clock.deadline))
                 self._note_stuck_calls(in_flight, began, seconds)
+            self._triage_failures()
             yield from self._collect(until_done=True)
         finally:
             for _, future in in_flight:
                 future.cancel()
+            clock.stop()
+            self._triage_failures()
             triage.stop()
             self._follow_ups.clear()
             self.run.counts.probes += clock.take_job_count()
@@ -325,7 +331,13 @@ class Engine:
         elif verdict.failure and verdict.failure.check == "contract":
             self.add_broken_contract(verdict.failure, task.case, self._path_name(task))
         elif verdict.failure and self._should_triage(result := replace(result, _answer=verdict)):
-            self._triage.add(task, result)
+            self._failed.append((task, result))
+        if not task.known:  # on another device, one known finding's case may fail as a later one does
+            self._triage_failures()
+
+    def _triage_failures(self) -> None:
+        while self._failed:
+            self._triage.add(*self._failed.popleft())
 
     def _recheck(self, task: Task, known: KnownFinding, result: Result[CheckJob]) -> Verdict:
         """Record what became of `known`. The verdict that is returned has a failure only if that is new."""

@@ -208,6 +208,16 @@ def test_a_shipped_nan_may_be_a_number_elsewhere(hunts, monkeypatch, now, new):
     assert hunts.run(layer_with(("always", "zeros")), PLAIN).new_findings
 
 
+def test_a_known_findings_case_may_fail_as_a_later_known_finding_does(hunts):
+    """One defect may have an entry for each device."""
+    hunts.accept(layer_with(("fp16", "NaN")), PLAIN.replace(dtype="fp16"))
+    elsewhere, hunts.known = hunts.known, ()
+    hunts.accept(here := layer_with(("fp16", "raises")), PLAIN.replace(dtype="fp16"))
+    hunts.known = elsewhere + hunts.known
+    run = hunts.run(here)
+    assert (run.new_findings, [each.outcome for each in run.rechecks]) == ([], ["failed_otherwise", "failed"])
+
+
 def test_a_hang_has_the_evidence_of_its_smallest_case(hunts, monkeypatch):
     def hangs(runner, job):
         failure = Failure(
