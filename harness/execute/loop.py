@@ -242,6 +242,8 @@ def _start(context: Context, groups: Groups | None) -> TargetInfo | None:
     if context.origin:
         revision.redirect(context.origin)
     context.functions = load_functions(context.target, context.device, groups)
+    if context.device != "cpu":
+        triton_usage.share_compiling()
     if any(each.signature.has_group for each in context.functions):
         context.groups = groups
     else:

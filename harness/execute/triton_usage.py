@@ -1,4 +1,4 @@
-"""Whether a target has Triton kernels, on the CPU. Triton has no public hook for that, so this adds one."""
+"""Hooks into a target's Triton. It has no public one that tells, on the CPU, whether there are kernels."""
 
 import os
 import sys
@@ -26,6 +26,14 @@ def track() -> None:
             kernel.__init__ = partialmethod(_define, kernel.__init__)
             if name == "InterpretedFunction":
                 kernel.run = partialmethod(_launch, kernel.run)
+
+
+def share_compiling() -> None:
+    """Call it in a process that uses a GPU, once the target is imported."""
+    if "triton.knobs" in sys.modules:  # the target has a Triton, and one that takes a cache manager this way
+        from moehunt.harness.execute import compile_lock
+
+        compile_lock.install()
 
 
 @contextmanager

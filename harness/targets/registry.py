@@ -32,6 +32,7 @@ class Adapter:
     summary: str
     needs_gpu: bool = False
     slow_import: bool = False  # the fork server imports it once, for all workers
+    compiles: bool = True  # on a GPU, a call may first build a kernel, so it gets longer to answer
     unchecked_on_cpu: str = ""  # the package's code that a run without a GPU replaces or skips
 
     def installed(self) -> Package | None:
@@ -51,12 +52,22 @@ OWN = {
     "triton": _own("builtin.layer:ENTRIES", "moehunt's own kernels", "triton"),
     "triton-stages": _own("builtin.stages:ENTRIES", "each launch of moehunt's own kernels", "triton"),
     "triton-ranks": _own("builtin.ranks:ENTRIES", "moehunt's own layer on a process group", "triton"),
-    "transformers": _own("transformers.blocks:load", "each family's MoE block", "transformers"),
+    "transformers": _own(
+        "transformers.blocks:load", "each family's MoE block", "transformers", compiles=False
+    ),
     "transformers-ranks": _own(
-        "transformers.expert_parallel:ENTRIES", "its expert parallelism", "transformers", slow_import=True
+        "transformers.expert_parallel:ENTRIES",
+        "its expert parallelism",
+        "transformers",
+        slow_import=True,
+        compiles=False,
     ),
     "transformers-experts": _own(
-        "transformers.experts:ENTRIES", "its experts on plain tensors", "transformers", slow_import=True
+        "transformers.experts:ENTRIES",
+        "its experts on plain tensors",
+        "transformers",
+        slow_import=True,
+        compiles=False,
     ),
     "vllm": _own("vllm.functions:ENTRIES", "its routers, Triton experts and Marlin", "vllm", needs_gpu=True),
     "vllm-layer": _own(
@@ -80,8 +91,8 @@ OWN = {
     "triton_kernels": _own(
         "triton_kernels.matmul_ogs:ogs", "routing and matmul_ogs", "triton_kernels", "vllm", needs_gpu=True
     ),
-    "torch": _own("torch.grouped_mm:ENTRIES", "a layer around _grouped_mm", "torch"),
-    "torch-stages": _own("torch.grouped_mm:grouped_gemm", "_grouped_mm alone", "torch"),
+    "torch": _own("torch.grouped_mm:ENTRIES", "a layer around _grouped_mm", "torch", compiles=False),
+    "torch-stages": _own("torch.grouped_mm:grouped_gemm", "_grouped_mm alone", "torch", compiles=False),
     "megatron": Adapter(
         "moehunt.harness.adapters.megatron.stages:ENTRIES",
         (Package("megatron-core", "megatron"),),

@@ -26,6 +26,7 @@ from moehunt.harness.jobs import (
     check_device_name,
     failure_in,
 )
+from moehunt.harness.targets import registry
 from moehunt.harness.targets.resolve import split_name
 from moehunt.harness.workers.cores import default_workers, group_workers, usable_cores
 from moehunt.harness.workers.environment import find_environment
@@ -150,7 +151,8 @@ class Pool:
         self.info = self._roster.switch_to(target, origin)
         self.origin = origin
         has_groups = self._sizes_itself and any(each.has_group for each in self.info.signatures)
-        self._roster.limit = group_workers(on_gpu=self.on_gpu) if has_groups else None
+        gpus = int(self.info.environment.get("gpus", 1)) if self.on_gpu else 0
+        self._roster.limit = min(group_workers(gpus), len(self._roster.workers)) if has_groups else None
 
     def printed(self) -> str:
         """What the target printed during each worker's last case."""
@@ -166,7 +168,9 @@ class Pool:
     @property
     def timeout(self) -> float:
         """The seconds after which a small case's call is a hang."""
-        return self._timeout or TIMEOUTS[self.info.device.partition(":")[0]]
+        adapter = registry.OWN.get(self.target)
+        may_compile = self.on_gpu and (adapter is None or adapter.compiles)
+        return self._timeout or TIMEOUTS["cuda" if may_compile else "cpu"]
 
     def submit(
         self, job: J, *, after: Sequence[CheckJob] | None = None, urgent: bool = False
@@ -221,7 +225,9 @@ class Pool:
                 return result
 
     def _run(self, job: CaseJob[Any], after: Sequence[CheckJob] | None) -> Result[Any]:
-        with self._roster.taken() as worker, self._roster.memory(worker, peak_bytes(job.case)):
+        # Few cases have more than two ranks, so on a GPU only one worker keeps those groups' CUDA contexts.
+        is_wide = self.on_gpu and bool(job.case.rank_tokens) and job.case.ep_size > 2
+        with self._roster.taken(first=is_wide) as worker, self._roster.memory(worker, peak_bytes(job.case)):
             started = monotonic()
             for index, each in enumerate([*(after or ()), job]):
                 fresh = not index and (after is not None or len(worker.history) >= _MAX_JOBS)

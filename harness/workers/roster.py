@@ -42,7 +42,7 @@ class Roster:
         self.limit: int | None = None  # set: only so many are taken at once, and always the same ones
         self.losses: Counter[str] = Counter()  # by cause
         self.left_out: Counter[str] = Counter()
-        self._idle, self._usable = deque(workers), len(workers)
+        self._idle, self._usable = deque(workers), list(workers)
         self._started: dict[AnyWorker, tuple[int, TargetInfo]] = {}
         self._switches = 0
         self._taken: Counter[tuple[str, str]] = Counter()  # bytes, by machine and device
@@ -53,7 +53,7 @@ class Roster:
         """They take jobs after the next `switch_to`."""
         self.workers += workers
         self._idle += workers
-        self._usable += len(workers)
+        self._usable += workers
 
     def switch_to(self, target: str, origin: Revision | None) -> TargetInfo:
         """No job may be running. A worker that is being restarted switches when it is next taken."""
@@ -83,14 +83,17 @@ class Roster:
         return self.info
 
     @contextmanager
-    def taken(self) -> Iterator[AnyWorker]:
-        """A worker that runs the current target. One that raises `WorkerLost` is started again meanwhile."""
+    def taken(self, *, first: bool = False) -> Iterator[AnyWorker]:
+        """A worker that runs the current target. One that raises `WorkerLost` is started again meanwhile.
+
+        Under a `limit`, `first` asks for the same worker every time.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: self._has_room() or not self._usable or self._closed)
+            self._changed.wait_for(lambda: self._on_offer(first) or not self._usable or self._closed)
             if self._closed or not self._idle:
                 reason = next(reversed(self.left_out), "the run is over")
                 raise InvalidInput(f"no worker is left ({reason}); fix that, and run the command again")
-            worker = self._idle.pop() if self.limit else self._idle.popleft()
+            self._idle.remove(worker := self._on_offer(first)[0])
         try:
             if self._started[worker][0] != self._switches:
                 self._start(worker)
@@ -103,8 +106,11 @@ class Roster:
             raise
         self._free(worker)
 
-    def _has_room(self) -> bool:
-        return bool(self._idle) and (self.limit is None or self._usable - len(self._idle) < self.limit)
+    def _on_offer(self, first: bool) -> Sequence[AnyWorker]:
+        """The idle workers that may be taken, the best one in front."""
+        if self.limit is None:
+            return self._idle
+        return [each for each in reversed(self._usable[: 1 if first else self.limit]) if each in self._idle]
 
     @contextmanager
     def memory(self, worker: AnyWorker, needed: int) -> Iterator[None]:
@@ -156,7 +162,7 @@ class Roster:
     def _leave_out(self, worker: AnyWorker, reason: str) -> None:
         worker.kill()
         with self._changed:
-            self._usable -= 1
+            self._usable.remove(worker)
             if not self._closed:
                 self.left_out[reason] += 1
             self._changed.notify_all()

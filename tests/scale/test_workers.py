@@ -1,5 +1,6 @@
 """Workers on several GPUs, workers that are killed, and workers in the target's own environment."""
 
+import multiprocessing
 import os
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ import venv
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -19,6 +21,7 @@ from support import SMALL, edited, moehunt
 from moehunt.cases.errors import InvalidInput
 from moehunt.harness.cli.common.running import running
 from moehunt.harness.config.options import RunOptions
+from moehunt.harness.execute import compile_lock
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
 from moehunt.harness.hunt.tasks import Task
@@ -92,6 +95,60 @@ def test_the_wait_for_a_deadlock_does_not_count_as_a_long_call(monkeypatch):
         for _ in range(3):
             workers.submit(CheckJob(CASE, 0)).result()
     assert timeouts == [30, 30, 5]
+
+
+@pytest.mark.parametrize(
+    ("target", "seconds"), [("triton", 180), ("mine:f", 180), ("transformers-ranks", 30)]
+)
+def test_a_gpu_waits_longer_only_for_a_target_that_may_compile(monkeypatch, target, seconds):
+    monkeypatch.setattr(pool, "Worker", FakeWorker)
+    with Pool(target, workers=1) as workers:
+        assert workers.timeout == seconds
+
+
+@pytest.mark.parametrize(("gpus", "size"), [(1, 4), (2, 1)])
+def test_on_a_gpu_only_one_worker_keeps_groups_of_more_than_two(monkeypatch, gpus, size):
+    info = TargetInfo((Mock(has_group=True),), "cuda", {"gpus": str(gpus)}, 2**40, False)
+    monkeypatch.setattr(pool, "Worker", FakeWorker)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 16)
+    monkeypatch.setattr(FakeWorker, "start", lambda _: info)
+    all_busy, sizes = threading.Barrier(size), {}
+
+    def run(worker, job, timeout, fresh):
+        sizes.setdefault(worker, set()).add(job.case.ep_size)
+        if job.case.ep_size == 2:
+            all_busy.wait(60)
+        return Verdict("passed")
+
+    monkeypatch.setattr(FakeWorker, "run", run)
+    with Pool("triton-ranks") as workers:
+        cases = [CASE.replace(ep_size=each, rank_tokens="equal") for each in (2,) * size + (3, 4, 8) * 4]
+        for future in [workers.submit(CheckJob(each, 0)) for each in cases[:size]]:
+            future.result()
+        for future in [workers.submit(CheckJob(each, 0)) for each in cases[size:]]:
+            future.result()
+    assert sorted(sizes.values(), key=len) == [{2}] * (size - 1) + [{2, 3, 4, 8}]
+
+
+@pytest.mark.parametrize("stores", [True, False])
+def test_a_kernel_that_another_process_is_compiling_is_waited_for(tmp_path, monkeypatch, stores):
+    """If that compiler raises, the waiting process is left to compile."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    processes = multiprocessing.get_context("fork")
+    waiting, found = processes.Event(), processes.SimpleQueue()
+    monkeypatch.setattr(compile_lock, "_LONGEST_WAIT", 600)
+    monkeypatch.setattr(compile_lock, "time", Mock(monotonic=time.monotonic, sleep=lambda _: waiting.set()))
+    compiling = compile_lock.LockingCache("key")
+    assert compiling.get_group("kernel") is None
+    other = processes.Process(target=lambda: found.put(compile_lock.LockingCache("key").get_group("kernel")))
+    other.start()
+    assert waiting.wait(60)
+    group = {"binary": compiling.put(b"", "binary")} if stores else None
+    if group:
+        compiling.put_group("kernel", group)
+    del compiling
+    assert found.get() == group
+    other.join()
 
 
 def test_large_cases_take_turns_only_on_the_same_gpu():

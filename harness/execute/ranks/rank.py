@@ -20,6 +20,7 @@ from torch import Tensor
 
 from moehunt.cases.case import Case
 from moehunt.cases.errors import InvalidInput
+from moehunt.harness.execute import triton_usage
 from moehunt.harness.execute.ranks.messages import Answer, Bind, Call, Describe, Join, send
 from moehunt.harness.execute.ranks.rendezvous import join_group
 from moehunt.harness.execute.ranks.split import BY_TOKEN, between_layers
@@ -94,6 +95,8 @@ class _Rank:
         self._device = join.placement.devices[join.rank]
         join_group(join.file, join.rank, join.placement)
         self._functions = functions()
+        if self._device != "cpu":
+            triton_usage.share_compiling()
         self._is_in_target = False
 
         def on_stage(stage: str | None) -> None:
