@@ -1,16 +1,23 @@
 """`nox -s tests lint` anywhere, and `nox -s gpu` on a machine with a GPU."""
 
 import json
-import os
+import math
+import shlex
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import nox
 
 ROOT = Path(__file__).parent
 SOURCE = ("cases", "harness", "kernels", "reference", "reports")
+LOGS = Path(".moehunt", "logs")
+PROCESSES_PER_CORE = 1.75  # a step's processes often wait: for the GPU, for a compiler, for its last case
+WORKER_GIB, RANKS_GIB = 1.0, 22  # of GPU memory: a worker between cases, and a hunt on ranks at its peak
 
 nox.options.sessions = ["tests", "lint"]
 # Every session uses the environment that it finds: torch is too large to install once for each.
@@ -56,46 +63,141 @@ def editor(session: nox.Session) -> None:
     session.log("pyright and jedi are set up. In another editor, add .editor as a source root.")
 
 
+@dataclass(frozen=True)
+class Step:
+    """A command that may run beside others."""
+
+    name: str
+    arguments: list[str]  # of `python -m`
+    processes: int  # that it keeps busy
+    gib: float  # of GPU memory, at its peak
+
+
+def _hunt(name: str, arguments: list[str], workers: int, gib: float) -> Step:
+    """`gib` is for its large cases. A `--workers` among the arguments overrides `workers`."""
+    command = ["moehunt.harness", "hunt", "--workers", str(workers), *arguments]
+    return Step(name, command, workers, gib + workers * WORKER_GIB)
+
+
+def _pytest(name: str, arguments: list[str], processes: int, gib: float) -> Step:
+    spread = ["-n", str(processes), "--dist", "worksteal"] if processes > 1 else []
+    return Step(name, ["pytest", "-q", "--durations", "3", *spread, *arguments], processes, gib)
+
+
+def _adapter_hunts(arguments: list[str]) -> dict[str, Step]:
+    """One for each adapter whose package is installed."""
+    from moehunt.harness.targets.registry import OWN
+
+    steps = {}
+    for name, adapter in OWN.items():
+        if name.endswith("-ranks") and adapter.installed():  # it chooses its own number of workers
+            steps[name] = Step(name, ["moehunt.harness", "hunt", name, *arguments], 4, RANKS_GIB)
+        elif name != "triton" and adapter.installed():
+            steps[name] = _hunt(name, [name, *arguments], min(_cores(), 3 if adapter.compiles else 2), 5)
+    return steps
+
+
+def _name_missing_adapters(session: nox.Session) -> None:
+    from moehunt.harness.targets.registry import OWN
+
+    for name in sorted(name for name, adapter in OWN.items() if not adapter.installed()):
+        session.warn(f"{name} did not run: {OWN[name].install_command}")
+
+
+def _cores() -> int:
+    from moehunt.harness.workers.cores import default_workers
+
+    return default_workers()
+
+
+def _free_gib() -> float | None:
+    """Of the first GPU, or None without one."""
+    probe = "import torch; print(torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else '')"
+    free = subprocess.run([sys.executable, "-c", probe], check=True, stdout=subprocess.PIPE).stdout.split()
+    return int(free[-1]) / 2**30 if free else None
+
+
+def _run_step(step: Step) -> tuple[int, float]:
+    """Its exit code and seconds."""
+    started = time.monotonic()
+    with (LOGS / f"{step.name}.log").open("w") as log:
+        command = [sys.executable, "-m", *step.arguments]
+        code = subprocess.run(command, stdout=log, stderr=subprocess.STDOUT, check=False).returncode
+    return code, time.monotonic() - started
+
+
+def _side_by_side(session: nox.Session, steps: list[Step], gib: float) -> None:
+    """Starts each step, in order, once the cores and `gib` of GPU memory have room. All run, whatever fails.
+
+    A step that is too large for the machine runs alone.
+    """
+    LOGS.mkdir(parents=True, exist_ok=True)
+    started, waiting, most = time.monotonic(), list(steps), PROCESSES_PER_CORE * _cores()
+    running: dict[Future[tuple[int, float]], Step] = {}
+    results: dict[str, tuple[int, float]] = {}
+    try:
+        with ThreadPoolExecutor(
+            len(steps)
+        ) as threads:  # Ctrl-C reaches the steps too, and this waits for them
+            while waiting or running:
+                for step in list(waiting):
+                    together = [step, *running.values()]
+                    fits = sum(each.processes for each in together) <= most
+                    if not running or (fits and sum(each.gib for each in together) <= gib):
+                        session.log(f"{step.name} starts: python -m {shlex.join(step.arguments)}")
+                        running[threads.submit(_run_step, step)] = step
+                        waiting.remove(step)
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    name = running.pop(future).name
+                    results[name] = future.result()
+                    session.log(f"{name} has ended, after {time.monotonic() - started:.0f} s of the session:")
+                    print((LOGS / f"{name}.log").read_text(errors="replace"), flush=True)
+    finally:
+        for step in steps:
+            code, seconds = results.get(step.name, (None, 0))
+            result = "NOT FINISHED" if code is None else f"FAILED (exit {code})" if code else "passed"
+            print(f"{step.name:22} {result:18}", "" if code is None else f"{seconds:4.0f} s")
+        print(
+            f"{len(steps)} steps in {time.monotonic() - started:.0f} s; their logs are in {LOGS}", flush=True
+        )
+    if failed := [step.name for step in steps if results[step.name][0]]:
+        session.error(f"these steps failed: {', '.join(failed)}")
+
+
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """Hunts, the kernels' tests, every shipped tile, and then `adapters`. The hunts take the arguments."""
-    probe = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
-    if subprocess.run([sys.executable, "-c", probe], check=False).returncode:
+    """Hunts, the kernels' tests, every shipped tile and the adapters' hunts. The hunts take the arguments."""
+    if (gib := _free_gib()) is None:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
-    hunt = "moehunt.harness", "hunt", "--device", "cuda"
-    _module(session, *hunt, *(session.posargs or ["--examples", "1000"]))
-    _module(session, *hunt, "--backward", *(session.posargs or ["--examples", "300"]))
-    processes = str(min(os.cpu_count() or 1, 8))
-    suites = [
-        "tests/harness/test_builtin.py",
-        "tests/kernels",
-        "--ignore",
-        "tests/kernels/test_compile_ahead.py",
+
+    def hunting(examples: int) -> list[str]:
+        return ["--device", "cuda", *(session.posargs or ["--examples", str(examples)])]
+
+    adapters, few = _adapter_hunts(hunting(200)), max(2, _cores() // 4)
+    builtin = "tests/harness/test_builtin.py"
+    kernels = ["tests/kernels", "--ignore", "tests/kernels/test_compile_ahead.py"]
+    steps = [  # the longest first
+        _hunt("forward", hunting(1000), max(1, _cores() * 2 // 3), 12),
+        adapters.pop("triton-ranks"),
+        _hunt("backward", ["--backward", *hunting(300)], few, 14),
+        _pytest("kernel-tests", kernels, few, 20),
+        *adapters.values(),
+        _pytest("tile-tests", ["-m", "gpu", "tests/tune", "tests/bench"], 2, 16),
+        _pytest("full-size-layer", [builtin, "-m", "gpu"], 1, 36),
+        replace(
+            _pytest("dispatch-table", [builtin, "-m", "not gpu"], 1, _cores() * WORKER_GIB), processes=few
+        ),
+        _pytest("adapter-tests", ["-m", "gpu", "tests/adapters"], 1, 4),
     ]
-    _module(session, "pytest", "-q", "-n", processes, "--dist", "worksteal", *suites)
-    # Fewer at a time, since each holds a real-size layer and its reference.
-    _module(
-        session, "pytest", "-q", "-n", "4", "--dist", "worksteal", "-m", "gpu", "tests/tune", "tests/bench"
-    )
-    _module(session, "pytest", "-q", "-m", "gpu", "tests/adapters")
-    session.notify("adapters", ["--device", "cuda", *(session.posargs or ["--examples", "200"])])
+    _name_missing_adapters(session)
+    _side_by_side(session, steps, gib)
 
 
 @nox.session
 def adapters(session: nox.Session) -> None:
     """A hunt of each adapter whose package is installed. The hunts take the arguments."""
-    from moehunt.harness.targets.registry import OWN
-
-    installed = [name for name, adapter in OWN.items() if name != "triton" and adapter.installed()]
-    codes = {}
-    for name in installed:
-        command = [sys.executable, "-m", "moehunt.harness", "hunt", name, *session.posargs]
-        session.log(" ".join(command[3:]))
-        codes[name] = subprocess.run(command, check=False).returncode
-    for name in sorted(OWN.keys() - {"triton", *installed}):
-        session.warn(f"{name} did not run: {OWN[name].install_command}")
-    if failed := [f"{name} (exit {code})" for name, code in codes.items() if code]:
-        session.error(f"these hunts failed: {', '.join(failed)}")
+    _name_missing_adapters(session)
+    _side_by_side(session, list(_adapter_hunts(session.posargs).values()), _free_gib() or math.inf)
 
 
 @nox.session

@@ -28,6 +28,8 @@ jobs:
         if: failure()
         with:
           name: runs
-          path: .moehunt/runs
+          path: |
+            .moehunt/runs
+            .moehunt/logs
           include-hidden-files: true
           if-no-files-found: ignore
