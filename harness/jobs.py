@@ -28,6 +28,8 @@ LIBRARIES = (
     "deep_gemm",
     "sonicmoe",
     "quack",
+    "flashinfer",
+    "humming",
     "unsloth",
 )
 FEWEST_ROUNDING_TOKENS = 4  # to identify a rounding from, since errors cluster by token

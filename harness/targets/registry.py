@@ -1,5 +1,6 @@
 """The targets that have a name: moehunt's adapters, and those that installed packages add."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
@@ -34,13 +35,14 @@ class Adapter:
     slow_import: bool = False  # the fork server imports it once, for all workers
     compiles: bool = True  # on a GPU, a call may first build a kernel, so it gets longer to answer
     unchecked_on_cpu: str = ""  # the package's code that a run without a GPU replaces or skips
+    also_needs: tuple[Package, ...] = ()
 
-    def installed(self) -> Package | None:
-        return next(filter(Package.is_installed, self.packages), None)
+    def installed(self, is_there: Callable[[Package], bool] = Package.is_installed) -> Package | None:
+        return next(filter(is_there, self.packages), None) if all(map(is_there, self.also_needs)) else None
 
     @property
     def install_command(self) -> str:
-        return f"pip install {self.packages[-1].name}"
+        return "pip install " + " ".join(each.name for each in (self.packages[-1], *self.also_needs))
 
 
 def _own(place: str, summary: str, *packages: str, **traits: Any) -> Adapter:
@@ -142,6 +144,42 @@ OWN = {
 }
 
 
+def _after_vllms_router(place: str, summary: str, package: Package) -> Adapter:
+    vllm = (Package("vllm", "vllm"),)
+    return Adapter(f"moehunt.harness.adapters.{place}", (package,), summary, needs_gpu=True, also_needs=vllm)
+
+
+_FLASHINFER, _HUMMING = Package("flashinfer-python", "flashinfer"), Package("humming-kernels", "humming")
+# A benchmark times one function of a target, so each of these is one kernel that a target in OWN also hunts.
+FOR_TIMING = {
+    "triton-function": _own("builtin.layer:FUNCTION", "fused_moe alone, on weights as given", "triton"),
+    "vllm-deepgemm": _own(
+        "vllm_backends.deepgemm:ENTRIES", "a layer on DeepGEMM, in bf16 and block FP8", "vllm", needs_gpu=True
+    ),
+    "vllm-cutlass": _own(
+        "vllm_backends.cutlass:Fp8Channel", "its CUTLASS layer, in per-channel FP8", "vllm", needs_gpu=True
+    ),
+    "vllm-humming": _after_vllms_router(
+        "vllm_backends.humming:ENTRIES", "vLLM's layer on Humming, in int4 and FP8", _HUMMING
+    ),
+    "flashinfer-cute": _after_vllms_router(
+        "flashinfer.layer:Cute", "vLLM's router and its CuTe kernels", _FLASHINFER
+    ),
+    "flashinfer-atomic": _after_vllms_router(
+        "flashinfer.layer:Atomic", "the same, with an atomic sum in the down GEMM", _FLASHINFER
+    ),
+}
+# The fastest layers on Hopper, for `--all-peers`.
+PEERS = (
+    *("vllm", "vllm-deepgemm", "vllm-cutlass", "vllm-humming"),
+    *("flashinfer-cute", "flashinfer-atomic", "sonicmoe", "triton_kernels"),
+)
+
+
+def shipped() -> dict[str, Adapter]:
+    return OWN | FOR_TIMING
+
+
 def added() -> list[tuple[str, Adapter]]:
     """What packages declare, read without importing them. Names may clash."""
     return sorted(map(_added, metadata.entry_points(group=ENTRY_POINT_GROUP)), key=lambda each: each[0])
@@ -155,7 +193,7 @@ def _added(point: metadata.EntryPoint) -> tuple[str, Adapter]:
 
 
 def names() -> list[str]:
-    return [*OWN, *(name for name, _ in added())]
+    return [*shipped(), *(name for name, _ in added())]
 
 
 def module_to_preload(name: str) -> str:
@@ -166,8 +204,8 @@ def module_to_preload(name: str) -> str:
 
 def find(name: str) -> Adapter | None:
     """No package can take the name of one of moehunt's own."""
-    if name in OWN or ":" in name:
-        return OWN.get(name)
+    if name in shipped() or ":" in name:
+        return shipped().get(name)
     found = [adapter for each, adapter in added() if each == name]
     if len({each.place for each in found}) > 1:
         ways = " or ".join(sorted(f"{each.place} (from {each.packages[0].name})" for each in found))

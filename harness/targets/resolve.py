@@ -12,7 +12,7 @@ from typing import Any
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.targets import registry
 
-ADAPTERS = {name: adapter.place for name, adapter in registry.OWN.items()}
+ADAPTERS = {name: adapter.place for name, adapter in registry.shipped().items()}
 # For each target that this process has imported: its module, its attribute, and the folder put on sys.path.
 IMPORTED: dict[str, tuple[ModuleType, str, Path | None]] = {}
 

@@ -10,8 +10,9 @@ from sonicmoe.enums import ActivationType
 from sonicmoe.functional import backward, forward, reduction_over_k_gather
 from torch import Tensor
 
-from moehunt.harness.adapters.autotuning import AUTOTUNE
+from moehunt.harness.adapters.autotuning import AUTOTUNE, requested_tactic
 from moehunt.harness.adapters.declaring import HALVES, require, supporting
+from moehunt.harness.adapters.sonicmoe import tactics
 
 _ACTIVATIONS = {"silu": ActivationType.SWIGLU, "gelu_tanh": ActivationType.GEGLU}
 _COMMON = {
@@ -68,8 +69,11 @@ def own_routing(
 ) -> Tensor:
     """A softmax over the top k, its default, is a renormalized one. `softmax_first` takes its other way."""
     softmax_first = softmax_first or not renormalize
+    families = partial(tactics.families, hidden_states.shape[1], top_k)
+    tactic = None if torch.is_grad_enabled() else requested_tactic(families)
     # It computes the logits itself, as `F.linear(x, router_w)`. So they go in as that weight.
-    with mock.patch.object(functional, "F", SimpleNamespace(linear=lambda _, weight: weight.T)):
+    given_logits = mock.patch.object(functional, "F", SimpleNamespace(linear=lambda _, weight: weight.T))
+    with given_logits, tactics.imposed(tactic):
         output: Tensor = functional.moe_TC_softmax_topk_layer(
             hidden_states,
             router_logits.T,
