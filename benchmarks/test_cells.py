@@ -44,6 +44,8 @@ def test_cell(benchmark, cell, target):
     preparation = preparation_of(cell)
     try:
         preparation.first_call(imported(target))
+        if preparation.compile_tactics(imported(target)):
+            preparation.tune(imported(target))
         verified = preparation.verify(imported(target))
     except Refused as refusal:
         (pytest.fail if str(refusal) == INTERPRETED else pytest.skip)(f"{target}: {refusal}")

@@ -38,10 +38,15 @@ jobs:
           git worktree prune
           git worktree add --detach .moehunt/runs "$start"
       - run: python3 -m venv .venv && .venv/bin/pip install -q -e '.[dev]'
+      # vLLM brings DeepGEMM, Humming, triton_kernels and its own torch. The other two ask for other pins.
+      - name: Install the peers
+        run: |
+          .venv/bin/pip install -q vllm==0.35.0
+          .venv/bin/pip install -q --no-deps flashinfer-python==0.7.8 sonic-moe==0.1.2.post1
       - name: Hunt, time and plant the faults
         run: >-
           .venv/bin/nox -s nightly -- --device cuda
-          --format bf16,fp8-block,int4 --peer torch
+          --format bf16,fp8-block,fp8-channel,int4 --peer triton-function --all-peers
           --out .moehunt/site/index.html --summary "$GITHUB_STEP_SUMMARY"
       - name: Keep the history
         if: ${{ always() && steps.history.outcome == 'success' }}

@@ -1,5 +1,6 @@
 """A whole benchmark, in waves. Fresh workers each prepare one layer in parallel, then time one at a time."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Semaphore
+from typing import Any
 
 from moehunt.cases.benchmarks import BenchConfig, of_ops, usual_ops
 from moehunt.harness.bench.results import Pending, Results, resident_bytes, weight_bytes
@@ -21,6 +23,7 @@ from moehunt.harness.workers.worker import IMPORT_SECONDS, Worker
 from moehunt.reports.records.findings import Failure
 
 _OWN_FAULT = "a fault of moehunt's own"
+_NO_PROFILE = "some kernels' times are missing"
 _MEMORY_FRACTION = 0.8  # the rest is for the references
 MAX_JUDGING = 4  # workers at once; more would only wait for each other on the GPU, in smaller chunks
 # Seconds. After heavy work a GPU stays slow for a moment: up to 18% at one token.
@@ -33,6 +36,7 @@ class Settings:
     workers: int | None  # layers to prepare at once; None: as many as cores and memory allow
     timeout: float  # seconds, for one call into a target
     profile: bool
+    sustained: bool = True  # on a GPU, time each forward config under sustained load too
     python: Path | None = None  # the targets' own environment
     infer_ops: bool = False  # if the first target has no layer, its stages are timed in the layers' place
 
@@ -46,6 +50,7 @@ class Benchmark:
         scratch: a folder for the workers' checkpoints.
         on_progress: gets lines for the user, from any thread.
         on_start: is called once, before weights are allocated; raise from it to abort.
+        on_results: is called when a wave has added to `results`, and nothing is being timed.
     """
 
     def __init__(
@@ -55,51 +60,59 @@ class Benchmark:
         scratch: Path,
         on_progress: Callable[[str], None],
         on_start: Callable[[TargetInfo], None],
+        on_results: Callable[[], None] = lambda: None,
     ) -> None:
         self._results, self._settings, self._scratch = results, settings, scratch
-        self._on_progress, self._on_start = on_progress, on_start
+        self._on_progress, self._on_start, self._on_results = on_progress, on_start, on_results
         self._environment = find_environment(settings.python) if settings.python else None
         self._machine: TargetInfo | None = None
         self._signatures: dict[str, list[Signature]] = {}
         self._judging = Semaphore(MAX_JUDGING)  # the reference needs much of the device's memory
         self._layers: dict[Worker, Pending] = {}
+        self._workers: list[Worker] = []
         self._alive: set[Worker] = set()
+        self._spent: dict[BenchConfig, dict[str, float]] = defaultdict(
+            dict
+        )  # seconds, for the progress lines
         self.roofline: jobs.Roofline | None = None
         self.unimportable: dict[str, str] = {}
         self.faults: list[str] = []  # moehunt's own
         self.notes: dict[str, None] = {}
 
     def run(self) -> None:
-        while layers := self._results.layers():
-            size = min(self._settings.workers or default_workers(), len(layers))
-            with ExitStack() as stack:
-                workers = [
-                    Worker(self._settings.device, 1, environment=self._environment) for _ in range(size)
-                ]
-                for worker in workers:
-                    stack.callback(worker.close)
-                self._threads = stack.enter_context(ThreadPoolExecutor(size))
-                for worker in workers:
-                    stack.callback(worker.kill)
-                self._layers, self._alive = {}, set(workers)
-                stack.callback(self._alive.clear)  # first, so that the kills are blamed on nobody
-                self._run_wave(workers)
+        most = self._settings.workers or default_workers()
+        with ExitStack() as stack:
+            stack.callback(self._close, self._workers)
+            self._threads = stack.enter_context(ThreadPoolExecutor(most))
+            stack.callback(_kill, self._workers)
+            stack.callback(self._alive.clear)  # first, so that the kills are blamed on nobody
+            while layers := self._results.layers():
+                self._run_wave(min(most, len(layers)))
 
-    def _run_wave(self, workers: list[Worker]) -> None:
-        faults_before = len(self.faults)
-        self._in_parallel(self._import_targets, workers)
-        if not (alive := [worker for worker in workers if worker in self._alive]):
-            if len(self.faults) > faults_before:
-                self._results.give_up(self._results.configs, "failed", f"{_OWN_FAULT}: {self.faults[-1]}")
-            return
-        machine = self._machine = self._machine or self._start(alive[0])
-        self._layers = dict(zip(alive, self._fitting_layers(machine.memory), strict=False))
-        for worker in alive[len(self._layers) :]:
-            worker.stop()
-        if self._layers:
-            self._on_progress(f"preparing {len(self._layers)} of {len(self._results.layers())} layers")
-            self._in_parallel(self._prepare, self._layers)
-            self._measure(on_gpu=machine.device != "cpu")
+    def _run_wave(self, size: int) -> None:
+        """A worker whose layer does not fit waits for the next wave, since an import may take long."""
+        faults_before, waiting = len(self.faults), len(self._workers)
+        for _ in range(size - waiting):
+            self._workers.append(Worker(self._settings.device, 1, environment=self._environment))
+        self._layers = {}
+        self._alive.update(self._workers)
+        self._in_parallel(self._import_targets, self._workers[waiting:])
+        if alive := [worker for worker in self._workers if worker in self._alive]:
+            machine = self._machine = self._machine or self._start(alive[0])
+            self._layers = dict(zip(alive, self._fitting_layers(machine.memory), strict=False))
+            if self._layers:
+                self._prepare()
+                self._measure(on_gpu=machine.device != "cpu")
+        elif len(self.faults) > faults_before:
+            self._results.give_up(self._results.configs, "failed", f"{_OWN_FAULT}: {self.faults[-1]}")
+        self._close([each for each in self._workers if each in self._layers or each not in self._alive])
+
+    def _close(self, workers: list[Worker]) -> None:
+        self._alive.difference_update(workers)
+        _kill(workers)  # all first, since a CUDA context takes a moment to go
+        for worker in list(workers):
+            self._workers.remove(worker)
+            worker.close()
 
     def _in_parallel(self, task: Callable[[Worker], object], workers: Iterable[Worker]) -> None:
         list(self._threads.map(task, workers))
@@ -135,36 +148,82 @@ class Benchmark:
         return machine
 
     def _fitting_layers(self, memory: int) -> list[Pending]:
-        """Those that fit together, and at least one. With `--workers`, the user answers for the memory."""
-        chosen: list[Pending] = []
+        """Those that fit together, and at least one. With `--workers`, the user answers for the memory.
+
+        Waves are about equally full, which leaves each the most room for its references.
+        """
         for layer in self._results.layers():
-            needed = sum(map(resident_bytes, [*chosen, layer]))
             if weight_bytes(layer) > memory:
                 sizes = f"{weight_bytes(layer) / 2**30:.0f} GiB, and the device has {memory / 2**30:.0f}"
                 self._results.give_up(layer, "refused", f"the copies of its weights take {sizes}; try --tp")
-            elif not chosen or self._settings.workers or needed <= memory * _MEMORY_FRACTION:
+        layers, room = self._results.layers(), memory * _MEMORY_FRACTION
+        if self._settings.workers or not layers:
+            return layers
+        total = sum(map(resident_bytes, layers))
+        chosen: list[Pending] = []
+        for layer in layers:
+            held = sum(map(resident_bytes, chosen))
+            if not chosen or (
+                held < total / math.ceil(total / room) and held + resident_bytes(layer) <= room
+            ):
                 chosen.append(layer)
         return chosen
 
-    def _prepare(self, worker: Worker) -> None:
+    def _prepare(self) -> None:
+        """Tuning needs the GPU alone, so the layers with a target to tune are judged after the others."""
+        self._on_progress(f"preparing {len(self._layers)} of {len(self._results.layers())} layers")
+        untuned: dict[Worker, list[jobs.TuneJob]] = {}
+
+        def start(worker: Worker) -> None:
+            if tunings := self._make_first_calls(worker):
+                untuned[worker] = tunings
+            else:
+                self._judge(worker)
+
+        self._in_parallel(start, self._layers)
+        if untuned:
+            self._on_progress("tuning")
+        for worker, tunings in untuned.items():
+            for job in tunings:
+                self._timed_step(worker, job)
+            self._run(worker, jobs.ReleaseJob())
+        self._in_parallel(self._judge, untuned)
+
+    def _make_first_calls(self, worker: Worker) -> list[jobs.TuneJob]:
+        """On all configs before any is captured, as in an engine: a workspace must not grow under a graph."""
+        tunings = [
+            jobs.TuneJob(target, config)
+            for config, targets in self._layers[worker].items()
+            for target in targets
+            if self._timed_step(worker, jobs.FirstCallJob(target, config, self._scratch))
+        ]
+        self._run(worker, jobs.ReleaseJob())
+        return tunings
+
+    def _timed_step(self, worker: Worker, job: jobs.TargetJob[R]) -> R | None:
+        started, spent = time.monotonic(), self._spent[job.config]
+        answer = self._step(worker, job)
+        spent[job.target] = spent.get(job.target, 0) + time.monotonic() - started
+        return answer
+
+    def _judge(self, worker: Worker) -> None:
         for config, targets in self._layers[worker].items():
-            spent = []
-            for target in targets:
-                started = time.monotonic()
-                self._step(worker, jobs.FirstCallJob(target, config, self._scratch))
-                spent.append(f"{target} {time.monotonic() - started:.1f} s")
             with self._judging:
                 started = time.monotonic()
                 for target in targets:
                     self._step(worker, jobs.VerifyJob(target, config))
-                self._run(worker, jobs.ReleaseJob())
+                self._run(worker, jobs.ReleaseJob(judged=config))
+            spent = self._spent.pop(config, {}) | {"judging": time.monotonic() - started}
             if worker in self._alive:
-                judging = f"judging {time.monotonic() - started:.1f} s"
-                self._on_progress(f"{config.name} prepared: {', '.join(spent)}, {judging}")
+                parts = (f"{name} {seconds:.1f} s" for name, seconds in spent.items())
+                self._on_progress(f"{config.name} prepared: {', '.join(parts)}")
         self._run(worker, jobs.ReleaseJob(layer_is_prepared=True))
 
     def _measure(self, *, on_gpu: bool) -> None:
-        """One worker at a time, the fewest tokens first. Profiling slows later launches, so it comes last."""
+        """One worker at a time, the fewest tokens first.
+
+        Sustained load heats the GPU and profiling slows later launches, so they come last.
+        """
         order = [
             (worker, each) for worker, layer in self._layers.items() for each in self._results.pending(layer)
         ]
@@ -174,20 +233,55 @@ class Benchmark:
         for worker, config in order:
             if worker in self._alive:
                 time.sleep(cool_down if on_gpu else 0)
-                timed += [(worker, config, target) for target in self._time(worker, config)]
+                timed.append((worker, config, self._time(worker, config)))
                 cool_down = _COOL_DOWN_AFTER_LARGE if config.name.tokens >= _LARGE_TOKENS else 0
+        if not on_gpu:
+            return
         alive = [worker for worker in self._layers if worker in self._alive]
-        if on_gpu and alive and self.roofline is None:
+        if alive and self.roofline is None:
             self.roofline = self._optional(alive[-1], jobs.RooflineJob(), "no roofline")
-        if on_gpu and self._settings.profile:
+        self._on_results()
+        if self._settings.sustained and (graphs := [each for each in timed if not each[1].case.backward]):
+            self._on_progress("timing under sustained load")
+            for each in graphs:
+                self._sustain(*each)
+            self._on_results()
+        if self._settings.profile:
             self._on_progress("profiling")
-            missing = "some kernels' times are missing"
-            self._in_parallel(lambda worker: self._optional(worker, jobs.StartProfilerJob(), missing), alive)
-            for worker, config, target in timed:
-                kernels = self._optional(worker, jobs.ProfileJob(target, config), missing)
-                self._results.by_key[config.name, target].kernels = kernels or {}
+            self._in_parallel(lambda each: self._optional(each, jobs.StartProfilerJob(), _NO_PROFILE), alive)
+            for each in timed:
+                self._profile(*each)
+
+    def _sustain(self, worker: Worker, config: BenchConfig, targets: list[str]) -> None:
+        """The last target also goes first, uncounted, so that each follows work of its own size.
+
+        The outputs are checked afterwards, since that is a pause. A failure takes the rested time away too.
+        """
+        steps: list[jobs.TargetJob[Any]] = [jobs.SustainJob(each, config) for each in targets[-1:] + targets]
+        steps += [jobs.CheckAgainJob(each, config) for each in targets]
+        sustained: dict[str, float] = {}
+        for job in steps:
+            key = config.name, job.target
+            if (timing := self._results.by_key[key]).outcome != "timed":
+                continue
+            answer = self._run(worker, job)
+            if isinstance(answer, Failure | Refusal):
+                del self._results.by_key[key]
+                self._record_problem(worker, job, answer)
+            elif isinstance(answer, float):
+                sustained[job.target] = answer
+            elif worker in self._alive:
+                timing.sustained = sustained[job.target]
+            else:
+                self.notes["some times under sustained load are missing, since their worker had ended"] = None
+
+    def _profile(self, worker: Worker, config: BenchConfig, targets: list[str]) -> None:
+        for timing in (self._results.by_key[config.name, target] for target in targets):
+            if timing.outcome == "timed":
+                kernels = self._optional(worker, jobs.ProfileJob(timing.target, config), _NO_PROFILE)
+                timing.kernels = kernels or {}
                 if kernels == {}:
-                    self.notes[f"{missing}: torch's profiler saw no kernel"] = None
+                    self.notes[f"{_NO_PROFILE}: torch's profiler saw no kernel"] = None
 
     def _time(self, worker: Worker, config: BenchConfig) -> list[str]:
         """Returns the targets that got a timing."""
@@ -207,29 +301,31 @@ class Benchmark:
 
     def _step(self, worker: Worker, job: jobs.TargetJob[R]) -> R | None:
         """Skips a pair that already has a result. A refusal or a failure becomes its result."""
-        target, config = job.target, job.config
-        if (config.name, target) in self._results.by_key:
+        if (job.config.name, job.target) in self._results.by_key:
             return None
         answer = self._run(worker, job)
-        if isinstance(answer, Refusal):
-            self._results.give_up([config], "refused", answer.reason, target)
-        elif isinstance(answer, Failure):
-            evidence = "" if answer.check == "hang" else answer.evidence.partition("\n")[0]
-            reason = f"{answer.summary} ({evidence})" if evidence else answer.summary
-            self._results.give_up([config], "failed", reason, target)
-            self._on_progress(f"{target} FAILED {config.name}: {reason}")
-            if answer.stage == jobs.CAPTURE and self._machine and self._machine.device != "cpu":
-                self._retire(worker)  # after a failed capture, the process cannot capture again
-            if not worker.is_running:  # the next wave prepares the rest of the layer again
-                self._on_progress(
-                    f"{target} ended its worker on {config.name}; the other targets start again"
-                )
-                later = [each for each in self._layers[worker] if each.name.tokens >= config.name.tokens]
-                reason = f"not run, after it ended its worker on {config.name}"
-                self._results.give_up(later, "failed", reason, target)
-        else:
-            return answer
-        return None
+        if isinstance(answer, Failure | Refusal):
+            self._record_problem(worker, job, answer)
+            return None
+        return answer
+
+    def _record_problem(self, worker: Worker, job: jobs.TargetJob[R], problem: Failure | Refusal) -> None:
+        target, config = job.target, job.config
+        if isinstance(problem, Refusal):
+            self._results.give_up([config], "refused", problem.reason, target)
+            return
+        evidence = "" if problem.check == "hang" else problem.evidence.partition("\n")[0]
+        reason = f"{problem.summary} ({evidence})" if evidence else problem.summary
+        self._results.give_up([config], "failed", reason, target)
+        self._on_progress(f"{target} FAILED {config.name}: {reason}")
+        if problem.stage == jobs.CAPTURE and self._machine and self._machine.device != "cpu":
+            self._retire(worker)  # after a failed capture, the process cannot capture again
+        if not worker.is_running:  # the next wave prepares the rest of the layer again
+            self._on_progress(f"{target} ended its worker on {config.name}; the other targets start again")
+            later = [each for each in self._layers[worker] if each.name.tokens >= config.name.tokens]
+            self._results.give_up(
+                later, "failed", f"not run, after it ended its worker on {config.name}", target
+            )
 
     def _run(self, worker: Worker, job: Job[R], timeout: float | None = None) -> R | Failure | Refusal | None:
         """None if the worker is gone. A fault outside the targets' code fails the worker's whole layer."""
@@ -269,3 +365,8 @@ class Benchmark:
     def _retire(self, worker: Worker) -> None:
         self._alive.discard(worker)
         worker.stop()
+
+
+def _kill(workers: Iterable[Worker]) -> None:
+    for worker in workers:
+        worker.kill()

@@ -30,7 +30,9 @@ from moehunt.harness.cli.common.running import exit_code
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.jobs import InternalError, TargetInfo, check_device_name
 from moehunt.harness.provenance import provenance
+from moehunt.harness.targets import registry
 from moehunt.harness.targets.resolve import split_name
+from moehunt.harness.workers.environment import missing_modules
 from moehunt.reports.folder import claim_folder, write_run, write_unfinished
 from moehunt.reports.records.run import Run, load_run
 from moehunt.reports.render import text
@@ -47,6 +49,7 @@ def bench(
     *,
     against: Path | None,
     out: Path | None,
+    all_peers: bool = False,
 ) -> int:
     """Times each target on each config, and returns the exit code. However it ends, the results are kept.
 
@@ -56,11 +59,13 @@ def bench(
         settings: how to run.
         against: an earlier run's folder, to find slowdowns.
         out: the run's folder. By default a new one.
+        all_peers: add those of `registry.PEERS` that are installed.
     """
     check_device_name(settings.device)
     for target in targets:
         split_name(target)
-    results, started = Results(list(dict.fromkeys(targets)), configs), monotonic()
+    installed, missing = _peers(settings.python) if all_peers else ([], [])
+    results, started = Results(list(dict.fromkeys([*targets, *installed])), configs), monotonic()
     earlier = None if against is None else load_run(against.parent if against.name == "run.json" else against)
     _check_comparable(earlier, against, results, any_op=settings.infer_ops)
     timeout = None if settings.timeout == _TIMEOUT_SECONDS else settings.timeout
@@ -68,6 +73,7 @@ def bench(
         target=" ".join(results.targets), device=settings.device, timeout=timeout, python=settings.python
     ).new_run("bench")
     run.environment = provenance(targets[0], on_gpu=False)
+    run.notes += [f"{name} was not timed: {registry.shipped()[name].install_command}" for name in missing]
 
     def on_progress(line: str) -> None:
         print(f"{monotonic() - started:6.1f} s  {line}\n", end="", file=sys.stderr, flush=True)
@@ -81,8 +87,12 @@ def bench(
             )
         write_unfinished(run, folder)  # now with the device
 
+    def on_results() -> None:
+        run.timings, run.seconds = results.timings, monotonic() - started
+        write_unfinished(run, folder)  # for a run that gets killed
+
     with claim_folder(run, out) as folder, tempfile.TemporaryDirectory(prefix="moehunt-") as scratch:
-        benchmark = Benchmark(results, settings, Path(scratch), on_progress, on_start)
+        benchmark = Benchmark(results, settings, Path(scratch), on_progress, on_start, on_results)
         try:
             benchmark.run()
         except KeyboardInterrupt:
@@ -101,6 +111,20 @@ def bench(
         if benchmark.faults:
             raise InternalError(benchmark.faults[0])
     return exit_code(run)
+
+
+def _peers(python: Path | None) -> tuple[list[str], list[str]]:
+    """Those that are installed where the targets run, and the others."""
+    adapters = {name: registry.shipped()[name] for name in registry.PEERS}
+    packages = {each for adapter in adapters.values() for each in (*adapter.packages, *adapter.also_needs)}
+    if python:
+        absent = missing_modules(python, [each.module for each in packages])
+    else:
+        absent = [each.module for each in packages if not each.is_installed()]
+    installed = [
+        name for name in adapters if adapters[name].installed(lambda each: each.module not in absent)
+    ]
+    return installed, [name for name in adapters if name not in installed]
 
 
 def _check_comparable(earlier: Run | None, path: Path | None, results: Results, *, any_op: bool) -> None:
@@ -142,6 +166,9 @@ def _finish(run: Run, benchmark: Benchmark, earlier: Run | None, folder: Path) -
 
 
 _TIMEOUT_SECONDS = 600.0  # a first call may compile for minutes
+AllPeers = Annotated[
+    bool, Option("--all-peers", help=f"Also time those that are installed of {', '.join(registry.PEERS)}.")
+]
 
 
 @app.command("bench")
@@ -153,6 +180,7 @@ def command(
             "The others are compared with the first. [default: triton]"
         ),
     ] = None,
+    all_peers: AllPeers = False,
     shape: Shapes = None,
     model: Annotated[str | None, Option(help=f"In place of --shape and --format: {MODEL}")] = None,
     tp: Tp = 1,
@@ -173,6 +201,7 @@ def command(
     against: Annotated[
         Path | None, Option(metavar="RUN", help="An earlier run's folder. A confirmed slowdown is exit 1.")
     ] = None,
+    sustained: Annotated[bool, Option(help="Also time the calls with no pause between them.")] = True,
     profile: Annotated[bool, Option(help="Also take each GPU kernel's time.")] = True,
     workers: Annotated[
         int | None,
@@ -202,9 +231,15 @@ def command(
     )
     seconds = parse_duration("--timeout", timeout) or _TIMEOUT_SECONDS
     settings = Settings(
-        device=device, workers=workers, timeout=seconds, profile=profile, python=python, infer_ops=not op
+        device=device,
+        workers=workers,
+        timeout=seconds,
+        profile=profile,
+        sustained=sustained,
+        python=python,
+        infer_ops=not op,
     )
     chosen = benchmarks.of_ops(
         benchmarks.with_backward(chosen) if backward else chosen, listed(op) or ["layer"]
     )
-    return bench(targets or ["triton"], chosen, settings, against=against, out=out)
+    return bench(targets or ["triton"], chosen, settings, against=against, out=out, all_peers=all_peers)

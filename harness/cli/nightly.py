@@ -20,6 +20,7 @@ from moehunt.cases.benchmarks import BenchConfig
 from moehunt.cases.errors import InvalidInput, unknown
 from moehunt.harness.bench.benchmark import Settings
 from moehunt.harness.cli import bench, faults, hunt, replay, report
+from moehunt.harness.cli.bench import AllPeers
 from moehunt.harness.cli.common import arguments
 from moehunt.harness.config.options import RunOptions, parse_duration
 from moehunt.harness.faults.planting import catalog
@@ -55,6 +56,7 @@ class Plan:
     gpu_configs: Sequence[BenchConfig]
     cpu_configs: Sequence[BenchConfig]
     peers: Sequence[str]
+    all_peers: bool = False
     repeats: int  # the most, for a config that looks slower
 
 
@@ -146,10 +148,13 @@ class _Night:
                 workers=options.workers,
                 timeout=options.timeout or _BENCH_TIMEOUT,
                 profile=not repeat,
+                sustained=not repeat,
                 python=options.python,
             )
             # The peers are repeated too, since the GPU's clocks depend on what else it runs.
-            return bench.bench(targets, configs, settings, against=None, out=options.out)
+            return bench.bench(
+                targets, configs, settings, against=None, out=options.out, all_peers=plan.all_peers
+            )
 
         history, watched, targets = self._history(), configs, [self._options.target, *plan.peers]
         for repeat in range(1 + plan.repeats):
@@ -217,6 +222,7 @@ def command(
     ] = None,
     bench: Annotated[bool, Option(help="Time the target.")] = True,
     peer: Annotated[list[str] | None, Option(help="Also time this target, for comparison.")] = None,
+    all_peers: AllPeers = False,
     shape: BenchOption = None,
     format: BenchOption = None,
     tokens: BenchOption = None,
@@ -265,6 +271,7 @@ def command(
         gpu_configs=on_gpu if bench else (),
         cpu_configs=on_cpu if bench else (),
         peers=peers,
+        all_peers=all_peers,
         repeats=repeats,
     )
     seconds = parse_duration("--timeout", timeout)

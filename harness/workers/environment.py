@@ -8,6 +8,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.machinery import PathFinder
@@ -61,7 +62,7 @@ def own_packages() -> dict[str, Path]:
 def find_environment(python: Path) -> Environment:
     """The environment that `--python` names, by its folder or its interpreter."""
     interpreter = _interpreter(python)
-    version, abi, prefix, missing = _probe(python, interpreter)
+    version, abi, prefix, missing = _probe(python, interpreter, ["torch", *_LIBRARIES])
     release = ".".join(map(str, version))
     if tuple(version) < _MIN_PYTHON:
         raise InvalidInput(f"--python {python} is Python {release}; name an environment with 3.11 or newer")
@@ -81,6 +82,11 @@ def find_environment(python: Path) -> Environment:
             f"pip install {shlex.join([*options, *lacking])}"
         )
     return Environment(python, interpreter, prefix, dict.fromkeys(missing, str(folder)))
+
+
+def missing_modules(python: Path, modules: Collection[str]) -> list[str]:
+    """Those of these top-level modules that the environment named by `--python` lacks."""
+    return _probe(python, _interpreter(python), modules)[3]
 
 
 def server_variables(setup: WorkerSetup, origin: Revision | None, *, foreign: bool) -> dict[str, str]:
@@ -137,9 +143,11 @@ def _interpreter(python: Path) -> Path:
     return Path(found).absolute()
 
 
-def _probe(python: Path, interpreter: Path) -> tuple[list[int], str, str, list[str]]:
-    """Its version, ABI and prefix, and the libraries that it lacks."""
-    command = [str(interpreter), "-c", _PROBE, "torch", *_LIBRARIES]
+def _probe(
+    python: Path, interpreter: Path, modules: Collection[str]
+) -> tuple[list[int], str, str, list[str]]:
+    """Its version, ABI and prefix, and those of `modules` that it lacks."""
+    command = [str(interpreter), "-c", _PROBE, *modules]
     stderr = ""
     try:
         done = subprocess.run(command, input=b"", capture_output=True, timeout=_PROBE_SECONDS, check=False)

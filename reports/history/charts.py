@@ -21,7 +21,10 @@ from moehunt.reports.history.steps import RECENT_NIGHTS, Floats, Step, StepDetec
 from moehunt.reports.render.tables import SpeedTable, layer_name
 from moehunt.reports.render.text import counted
 
-_COLORS = ("#2f81e8", "#d9730d", "#1a9c80", "#a561d6", "#d9508f", "#96962a", "#2ba3c4", "#b0714f")
+_COLORS = (
+    *("#2f81e8", "#d9730d", "#1a9c80", "#a561d6", "#d9508f"),
+    *("#96962a", "#2ba3c4", "#b0714f", "#d63b3b", "#d4a800"),
+)
 _DTYPE_COLORS = dict(zip(("bf16", "fp16", "fp32"), _COLORS, strict=False))
 _GREY, _GRID, _RED, _GREEN = "#868e98", "rgba(134,142,152,0.28)", "#e0483c", "#2e9e58"
 _MAX_MARKERS = 60  # a longer line is drawn without
@@ -236,7 +239,7 @@ def _color(index: int) -> str:
 
 def _target_color(series: Series, target: str) -> str:
     """The same in every chart."""
-    targets = [series.history.target, *series.peer_times]
+    targets = [series.history.target, *series.other_times]
     return _color(targets.index(target)) if target in targets else _GREY
 
 

@@ -12,6 +12,7 @@ from moehunt.reports.history.nights import History
 from moehunt.reports.history.steps import ERROR, MAX_MEASUREMENTS, TIME, Floats, StepDetector, row_medians
 from moehunt.reports.records.timings import Timing
 from moehunt.reports.render.tables import FormatAccuracy, accuracy_by_format
+from moehunt.reports.speed import is_peer
 
 _MIN_CASES = 8  # the mean of fewer says more about the seed than about the target
 
@@ -33,7 +34,12 @@ class Series:
 
     @cached_property
     def peer_times(self) -> dict[str, Floats]:
-        """By peer, [config, night]: the median of its times."""
+        """Those of `other_times` that are of peers."""
+        return {name: times for name, times in self.other_times.items() if is_peer(name, self.history.target)}
+
+    @cached_property
+    def other_times(self) -> dict[str, Floats]:
+        """For each target that was timed beside this one, [config, night]: the median of its times."""
         peers = [each for each in self._timings if each != self.history.target]
         samples = {peer: self._time_samples(peer) for peer in peers}
         return {

@@ -33,6 +33,8 @@ class Timing(Struct, kw_only=True):
     slower: bool = False  # than in that run, by more than noise and by enough to matter
     op: str = "layer"  # or the stage, as its config names it
     backward: bool = False  # a call is a forward and a backward pass
+    sustained: float | None = None  # with no pause between the calls; the median is of a rested GPU
+    tactic: str = ""  # the configurations of its kernels, if the benchmark has tuned it
 
     @property
     def cell(self) -> CellName:

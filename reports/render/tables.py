@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from moehunt.cases.benchmarks import CellName
 from moehunt.reports.records.run import PathResult
 from moehunt.reports.records.timings import Timing
-from moehunt.reports.speed import leads
+from moehunt.reports.speed import FormatLead, fastest_peers, format_leads, leads, under_load
 
 
 class SpeedTable(NamedTuple):
     """The timings of one layer: the benchmark configs that differ only in their token count."""
 
     name: str
-    targets: list[str]  # the first is the one under test, and the others are its peers
+    targets: list[str]  # the first is the one under test, and the others did not refuse this layer
     rows: dict[int, dict[str, Timing]]  # by ascending token count, then by target
 
     def median(self, tokens: int, target: str) -> float | None:
@@ -38,6 +38,19 @@ class SpeedTable(NamedTuple):
         """The fastest peer's time over the target's."""
         return next(iter(leads(self.rows[tokens].values(), self.targets[0]).values()), None)
 
+    def fastest_peer(self, tokens: int) -> str | None:
+        best = fastest_peers(self.rows[tokens].values(), self.targets[0])
+        return next((each.target for each in best.values()), None)
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [each for row in self.rows.values() for each in row.values()]
+
+    @property
+    def under_load(self) -> "SpeedTable | None":
+        """The same table with the times under sustained load, if it has any."""
+        return next(iter(speed_tables(under_load(self.timings))), None)
+
     @property
     def mean_lead(self) -> float | None:
         known = list(filter(None, map(self.lead, self.rows)))
@@ -48,12 +61,10 @@ class SpeedTable(NamedTuple):
         """The token counts at which a peer is faster."""
         return [tokens for tokens in self.rows if round(self.lead(tokens) or 1, 2) < 1]
 
-    @property
-    def reasons_not_timed(self) -> list[str]:
-        timings = (each for row in self.rows.values() for each in row.values())
-        return list(
-            dict.fromkeys(f"{each.target} {each.outcome}: {each.reason}" for each in timings if each.reason)
-        )
+    def reasons(self, *, shown: bool) -> list[str]:
+        """Why some timings are missing: of the `targets`, or of the peers that refused the whole layer."""
+        timings = (each for each in self.timings if each.reason and (each.target in self.targets) == shown)
+        return list(dict.fromkeys(f"{each.target} {each.outcome}: {each.reason}" for each in timings))
 
 
 def speed_tables(timings: Sequence[Timing]) -> list[SpeedTable]:
@@ -67,8 +78,14 @@ def speed_tables(timings: Sequence[Timing]) -> list[SpeedTable]:
         for (tokens, target), same in measured.items():
             times = [each.median for each in same if each.outcome == "timed"]
             rows[tokens][target] = replace(same[0], median=statistics.median(times or [0]))
-        tables.append(SpeedTable(name, targets, rows))
+        ran = {target for (_, target), same in measured.items() if same[0].outcome != "refused"}
+        tables.append(SpeedTable(name, [targets[0], *(each for each in targets[1:] if each in ran)], rows))
     return tables
+
+
+def lead_rows(tables: Sequence[SpeedTable]) -> list[FormatLead]:
+    timings = [each for table in tables for each in table.timings]
+    return list(format_leads(timings, tables[0].targets[0])) if tables else []
 
 
 def layer_name(config: CellName) -> str:

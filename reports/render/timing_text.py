@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from statistics import geometric_mean
 
 from moehunt.reports.records.timings import Timing
-from moehunt.reports.speed import MIN_SLOWDOWN, change, leads
+from moehunt.reports.speed import MIN_SLOWDOWN, change, format_leads
 
 # By `Case.routing`: the footnote for a target that does not take logits, and so does other work.
 _FOOTNOTES = {
@@ -57,6 +56,7 @@ def _table(timed: Sequence[Timing], first: str) -> Iterator[str]:
         ),
         "change": lambda each: "" if each.before is None else f"{change(each):+.1%}",
         "x roofline": lambda each: f"{each.median / each.floor:.2f}" if each.floor else "",
+        "sustained us": lambda each: _time(each.sustained) if each.sustained else "",
         "eager us": lambda each: f"{each.eager:.0f}" if each.eager else "",
         "peak MiB": lambda each: "" if each.peak_bytes is None else f"{each.peak_bytes / 2**20:.2f}",
         "budget": lambda each: f"{each.share:.0%}",
@@ -93,12 +93,10 @@ def _changes(timed: Sequence[Timing]) -> Iterator[str]:
 
 
 def _leads(timings: Sequence[Timing]) -> Iterator[str]:
-    ratios = leads(timings, timings[0].target) if timings else {}
-    for op, format in dict.fromkeys((cell.work, cell.format) for cell in ratios):
-        own = {cell: ratio for cell, ratio in ratios.items() if (cell.work, cell.format) == (op, format)}
-        worst = min(own, key=own.__getitem__)
-        name = format if op == "layer" else f"{op} in {format}"
+    target = timings[0].target if timings else ""
+    for each in format_leads(timings, target):
+        sustained = f"; under sustained load {each.sustained:.2f}" if each.sustained else ""
         yield (
-            f"{name}: best other target / {timings[0].target}: geometric mean "
-            f"{geometric_mean(own.values()):.2f} of {len(own)}, worst {own[worst]:.2f} on {worst}"
+            f"{each.name}: fastest peer / {target}: geometric mean {each.mean:.2f} of {each.configs}, "
+            f"worst {each.worst:.2f} on {each.worst_config} ({each.worst_peer}){sustained}"
         )

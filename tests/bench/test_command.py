@@ -11,6 +11,7 @@ import pytest
 from support import DEVICE, Ran
 
 from moehunt.harness.cli import main
+from moehunt.harness.targets import registry
 from moehunt.reports.records.run import load_run, save_run
 
 ROOT = Path(__file__).parents[2]
@@ -117,6 +118,14 @@ def test_a_target_that_crashes_as_it_is_imported_spoils_no_other(bench, tmp_path
     ran = bench("broken.py:layer", "k.py:slow", "--tokens", "1")
     assert outcomes(ran.run) == {("broken.py:layer", 1): "failed", ("k.py:slow", 1): "timed"}
     assert (ran.code, "fails to import: the process was killed by SIGSEGV" in ran.err) == (2, True), ran
+
+
+def test_all_peers_adds_those_that_are_installed_and_names_the_others(bench, monkeypatch):
+    monkeypatch.setattr(registry, "PEERS", ("torch", "vllm-humming"))
+    monkeypatch.setitem(sys.modules, "humming", None)  # to Python, it is now absent
+    ran = bench("k.py:slow", "--all-peers", "--tokens", "1")
+    assert (ran.code, outcomes(ran.run)) == (0, {("k.py:slow", 1): "timed", ("torch", 1): "timed"}), ran
+    assert "vllm-humming was not timed: pip install humming-kernels vllm" in ran.out
 
 
 def test_a_hang_is_cut_short(bench):

@@ -72,8 +72,20 @@ def test_the_table_is_aligned_and_ends_with_each_formats_lead():
     assert {line.rindex("%") for line in lines[1:7]} == {lines[0].index("budget") + 5}
     assert lines[-2:] == [
         f"best FAILED {large}: wrong",
-        f"bf16: best other target / mine: geometric mean 2.00 of 2, worst 0.50 on {large}",
+        f"bf16: fastest peer / mine: geometric mean 2.00 of 2, worst 0.50 on {large} (theirs)",
     ]
+
+
+def test_the_lead_under_load_is_over_the_peer_that_is_fastest_there_and_never_over_our_own_function():
+    times = {"triton": (10, 12), "triton-function": (9, 9), "cool": (20, 21), "hot": (15, 24)}
+    timings = [timing(name, rested, sustained=loaded) for name, (rested, loaded) in times.items()]
+    lines = timing_lines(timings)
+    assert lines[1].index("12.00") + 5 == lines[0].index("sustained us") + 12
+    assert lines[-1].endswith(
+        "mean 1.50 of 1, worst 1.50 on mixtral:bf16:1:even (hot); under sustained load 1.75"
+    )
+    timings[2].sustained = None
+    assert "sustained" not in timing_lines(timings)[-1]
 
 
 def test_the_floor_is_the_larger_of_reading_and_multiplying():
@@ -132,46 +144,103 @@ def test_only_a_few_workers_use_the_reference_at_once(tmp_path, monkeypatch):
     assert [each.reason for each in results.timings] == ["enough"] * layers
 
 
-def test_on_a_gpu_sampling_follows_a_cool_down_and_profiling_comes_last(tmp_path, monkeypatch):
-    signatures, steps = [each.signature for each in load_functions("torch", "cpu")], []
+class FakeGpuWorker:
+    """Answers as a GPU would. `steps` gets the name of each job, and `answer` may overrule."""
 
-    class FakeGpuWorker:
-        is_running = True
+    is_running, memory = True, 2**40
 
-        def run(self, job, timeout):
-            steps.append(type(job).__name__.removesuffix("Job"))
-            match job:
-                case VerifyJob(target="breaks"):
-                    return Failure(
-                        check="exception", kind="exception", stage=jobs.CAPTURE, summary="no graph"
-                    )
-                case jobs.FinishJob():
-                    return timing(job.target, 0, str(job.config.name))
-            return {
-                ImportJob: signatures,
-                DescribeJob: TargetInfo((), "cuda", {}, 2**40, False),
-                jobs.SampleJob: 7.0,
-                jobs.RooflineJob: Roofline(1, {}),
-                jobs.ProfileJob: {"gemm": 6.0},
-            }.get(type(job))
+    def __init__(self, steps, answer):
+        self._steps, self._answer = steps, answer
 
-        def stop(self):
-            self.is_running = False
+    def run(self, job, timeout):
+        self._steps.append(type(job).__name__.removesuffix("Job"))
+        if (answer := self._answer(job)) is not None:
+            return answer
+        match job:
+            case jobs.ImportJob():
+                return [each.signature for each in load_functions("torch", "cpu")]
+            case jobs.FinishJob():
+                return timing(job.target, 0, str(job.config.name))
+        return {
+            DescribeJob: TargetInfo((), "cuda", {}, self.memory, False),
+            jobs.SampleJob: 7.0,
+            jobs.SustainJob: 8.0,
+            jobs.RooflineJob: Roofline(1, {}),
+            jobs.ProfileJob: {"gemm": 6.0},
+        }.get(type(job))
 
-        kill = close = stop
+    def stop(self):
+        self.is_running = False
 
-    monkeypatch.setattr(benchmark, "Worker", lambda *_, **__: FakeGpuWorker())
-    monkeypatch.setattr(benchmark.time, "sleep", steps.append)
-    results = Results(["good", "breaks"], cells(["4x2x32x32"], tokens=[2048, 1024]))
-    settings = benchmark.Settings(device="cuda", workers=1, timeout=60, profile=True)
-    benchmark.Benchmark(results, settings, tmp_path, print, print).run()
-    prepare, measure = ["FirstCall", "Verify", "Release"], ["Sample", "Finish", "Release"]
+    kill = close = stop
+
+
+@pytest.fixture
+def on_fake_gpu(tmp_path, monkeypatch):
+    def run(targets, configs, answer=lambda job: None, workers=1):
+        steps, results = [], Results(targets, configs)
+        monkeypatch.setattr(benchmark, "Worker", lambda *_, **__: FakeGpuWorker(steps, answer))
+        monkeypatch.setattr(benchmark.time, "sleep", steps.append)
+        settings = benchmark.Settings(device="cuda", workers=workers, timeout=60, profile=True)
+        benchmark.Benchmark(results, settings, tmp_path, print, print).run()
+        return steps, results.timings
+
+    return run
+
+
+def test_on_a_gpu_sampling_follows_a_cool_down_and_load_and_profiling_come_last(on_fake_gpu):
+    def answer(job):
+        if isinstance(job, VerifyJob) and job.target == "breaks":
+            return Failure(check="exception", kind="exception", stage=jobs.CAPTURE, summary="no graph")
+        return None
+
+    steps, timings = on_fake_gpu(["good", "breaks"], cells(["4x2x32x32"], tokens=[2048, 1024]), answer)
+    judge, measure = ["Verify", "Release"], ["Sample", "Finish", "Release"]
     assert [step for step, _ in groupby(steps)] == [
-        *("Import", "Describe", "FirstCall", "Verify"),  # a failed capture ends the worker
-        *("Import", *prepare, *prepare, 1.0, *measure, 0.25, *measure),
-        *("Roofline", "StartProfiler", "Profile"),
+        *("Import", "Describe", "FirstCall", "Release", "Verify"),  # a failed capture ends the worker
+        *("Import", "FirstCall", "Release", *judge, *judge, 1.0, *measure, 0.25, *measure),
+        *("Roofline", *["Sustain", "CheckAgain"] * 2, "StartProfiler", "Profile"),
     ]
-    assert [(each.outcome, each.median, each.kernels) for each in results.timings] == [
-        ("timed", 7.0, {"gemm": 6.0}),
-        ("failed", 0, {}),
+    assert [(each.outcome, each.median, each.sustained, each.kernels) for each in timings] == [
+        ("timed", 7.0, 8.0, {"gemm": 6.0}),
+        ("failed", 0, None, {}),
     ] * 2
+
+
+def test_a_target_that_goes_wrong_under_load_loses_its_rested_time_too(on_fake_gpu):
+    def answer(job):
+        if isinstance(job, jobs.CheckAgainJob) and job.target == "races":
+            return Failure(check="repeat", kind="nondeterminism", summary="other bits")
+        return None
+
+    _, timings = on_fake_gpu(["races", "good"], cells(["4x2x32x32"], tokens=[1]), answer)
+    assert [(each.reason, each.median, each.sustained) for each in timings] == [
+        ("other bits", 0, None),
+        ("", 7.0, 8.0),
+    ]
+
+
+def test_tuning_has_the_gpu_alone(on_fake_gpu):
+    def answer(job):
+        return job.config.case.experts == 4 if isinstance(job, jobs.FirstCallJob) else None
+
+    steps, _ = on_fake_gpu(["peer"], cells(["4x2x32x32", "8x2x32x32"], tokens=[1, 2]), answer, workers=2)
+    assert [each for each in steps if each in ("Tune", "Verify")] == [
+        *["Verify"] * 2,
+        *["Tune"] * 2,
+        *["Verify"] * 2,
+    ]
+
+
+def test_layers_that_do_not_fit_together_share_the_waves_evenly_and_import_once(on_fake_gpu, monkeypatch):
+    monkeypatch.setattr(FakeGpuWorker, "memory", 4 * 2**30)  # for three workers
+    monkeypatch.setattr(benchmark, "default_workers", lambda: 4)
+    monkeypatch.setattr(benchmark, "resident_bytes", lambda layer: 2**30)
+    steps, _ = on_fake_gpu(
+        ["mine"], cells([f"{4 + each}x2x32x32" for each in range(4)], tokens=[1]), workers=None
+    )
+    waves = [
+        (step, len(list(same)))
+        for step, same in groupby(s for s in steps if s in ("Import", "Verify", "Finish"))
+    ]
+    assert waves == [("Import", 4), *[("Verify", 2), ("Finish", 2)] * 2]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import DEVICE, TARGETS
 
-from moehunt.cases.benchmarks import parse_cell
+from moehunt.cases.benchmarks import BenchConfig, parse_cell
 from moehunt.cases.stage_benchmarks import STAGES
 from moehunt.harness.execute.loop import Context, load_functions, use_device
 from moehunt.harness.execute.timing.handlers import TimingHandlers
@@ -162,6 +162,26 @@ def test_each_output_of_a_stage_must_repeat_but_in_any_valid_order(tmp_path):
     assert time_of(f"{tmp_path}/reorders.py:router", cell) > 0
     with pytest.raises(Failed, match="other bits"):
         time_of(f"{tmp_path}/drifts.py:router", cell)
+
+
+WEIGHTS_ONLY = """
+from moehunt.harness.adapters.torch.grouped_mm import grouped_mm
+def layer(hidden_states, w1, w2, w1_scale, w2_scale, per_act_token, router_logits, top_k, renormalize):
+    weights = ((w.float() * scale).to(hidden_states.dtype) for w, scale in ((w1, w1_scale), (w2, w2_scale)))
+    return grouped_mm(hidden_states, *weights, router_logits, top_k, renormalize)
+layer.supports = {{"conventions": {}}}
+"""
+
+
+@on_cpu
+def test_a_convention_is_timed_only_if_it_is_declared(tmp_path):
+    cell = parse_cell("4x2x32x32:fp8-channel:24:even")
+    cell = BenchConfig(cell.name, cell.case.replace(dtype="fp32"))  # so that the budget is narrow
+    (tmp_path / "declares.py").write_text(WEIGHTS_ONLY.format(["unquantized_inputs"]))
+    (tmp_path / "conceals.py").write_text(WEIGHTS_ONLY.format([]))
+    assert time_of(f"{tmp_path}/declares.py:layer", cell) > 0
+    with pytest.raises(Failed, match="outside its error budget"):
+        time_of(f"{tmp_path}/conceals.py:layer", cell)
 
 
 BACKWARD = parse_cell("4x2x32x32:bf16:24:even:backward")

@@ -1,5 +1,7 @@
 """What a run's own page says."""
 
+import re
+
 import pytest
 from histories.invented import CASE, CONFIG, finding, timing, write
 from markupsafe import Markup
@@ -27,6 +29,23 @@ def test_it_shows_the_timings(tmp_path):
     ]
     page = page_text(tmp_path, "bench", timings=timings)
     assert all(words in page for words in ("100.0", "61.5", "1.50x", "torch refused: no bf16"))
+
+
+def test_it_gives_each_formats_lead_over_the_fastest_peer_rested_and_under_load(tmp_path):
+    int4 = CONFIG._replace(format="int4")
+    timings = [
+        timing(100, target="triton", sustained=110),
+        timing(50, target="triton-function", sustained=55),
+        timing(150, target="vllm", sustained=154),
+        timing(100, int4, "triton"),
+        timing(80, int4, "vllm-humming"),
+    ]
+    page = page_text(tmp_path, "bench", timings=timings)
+    assert re.search(
+        r"bf16 ?1 ?1.50x ?1.40x ?1.50x ?vllm on .*int4 ?1 ?0.80x ?- ?▼ 0.80x ?vllm-humming on", page
+    )
+    assert re.search(r"Under sustained load lead 1.40x.*110.0 ?1.40x ?55.0 ?154.0", page)
+    assert page.count("vllm-humming") == 2  # and no column in the bf16 layer
 
 
 def test_a_slowdown_comes_with_its_config_and_its_amount(tmp_path):

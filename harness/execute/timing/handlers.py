@@ -66,19 +66,23 @@ class TimingHandlers:
         threads = {} if self._on_gpu else {"threads": str(torch.get_num_threads())}
         return replace(info, environment=info.environment | threads)
 
-    def first_call(self, job: jobs.FirstCallJob) -> None:
+    def first_call(self, job: jobs.FirstCallJob) -> bool:
         config = job.config
         workload = self._workloads.setdefault(config.name.op, workload_of(config, self._device, job.scratch))
         preparation = self._preparing.setdefault(config, Preparation(workload, config))
         preparation.first_call(self._targets[job.target])
+        return preparation.compile_tactics(self._targets[job.target])
+
+    def tune(self, job: jobs.TuneJob) -> None:
+        self._preparing[job.config].tune(self._targets[job.target])
 
     def verify(self, job: jobs.VerifyJob) -> None:
         self._verified[job.target, job.config] = self._preparing[job.config].verify(self._targets[job.target])
 
     def release(self, job: jobs.ReleaseJob) -> None:
-        """Frees the float64 references, and once the layer is prepared the generated weights too."""
-        while self._preparing:
-            self._preparing.popitem()[1].release()
+        """Frees a config's float64 references, or once the layer is prepared the generated weights."""
+        if job.judged in self._preparing:
+            self._preparing.pop(job.judged).release()
         if job.layer_is_prepared:
             self._workloads.clear()
             gc.collect()
@@ -104,7 +108,14 @@ class TimingHandlers:
             eager=eager,
             peak_bytes=verified.peak_bytes,
             weight_bytes=verified.weight_bytes,
+            tactic="; ".join(map(str, verified.tactic or ())),
         )
+
+    def sustain(self, job: jobs.SustainJob) -> float:
+        return self._verified[job.target, job.config].sustained()
+
+    def check_again(self, job: jobs.CheckAgainJob) -> None:
+        self._verified[job.target, job.config].check()
 
     def roofline(self, job: jobs.RooflineJob) -> jobs.Roofline:
         from moehunt.harness.execute.timing.roofline import measure_roofline  # it needs Triton

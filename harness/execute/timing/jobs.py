@@ -92,9 +92,15 @@ class TargetJob(_BenchJob[R]):
 
 
 @dataclass(frozen=True)
-class FirstCallJob(TargetJob[None]):
+class FirstCallJob(TargetJob[bool]):
+    """Answers whether the target is to be tuned."""
+
     handler = f"{_HANDLERS}.first_call"
     scratch: Path  # for checkpoints, since a worker that is killed cannot remove them
+
+
+class TuneJob(TargetJob[None]):
+    handler = f"{_HANDLERS}.tune"
 
 
 class VerifyJob(TargetJob[None]):
@@ -104,6 +110,7 @@ class VerifyJob(TargetJob[None]):
 @dataclass(frozen=True)
 class ReleaseJob(_BenchJob[None]):
     handler = f"{_HANDLERS}.release"
+    judged: BenchConfig | None = None
     layer_is_prepared: bool = False
 
 
@@ -117,6 +124,14 @@ class FinishJob(TargetJob[Timing]):
 
 class RooflineJob(_BenchJob[Roofline]):
     handler = f"{_HANDLERS}.roofline"
+
+
+class SustainJob(TargetJob[float]):
+    handler = f"{_HANDLERS}.sustain"
+
+
+class CheckAgainJob(TargetJob[None]):
+    handler = f"{_HANDLERS}.check_again"
 
 
 class StartProfilerJob(_BenchJob[None]):

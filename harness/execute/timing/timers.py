@@ -22,6 +22,10 @@ _HEAD_START_CYCLES = 400_000  # some 200 us, in which the host queues the first 
 # A GPU under full load lowers its clock within 50 ms, by as much as its recent work dictates. So before each
 # sample it spins idle for about twice as long as the last one took: at 2 GHz, this many cycles a microsecond.
 _COOL_DOWN_CYCLES = 4000
+_SETTLING_MICROSECONDS = 50_000  # under sustained load, so long passes untimed, and as long is then timed
+_TRIAL_CALLS, _TRIAL_SAMPLES = 4, 3
+_LONG_TRIAL = 2000  # microseconds; in a shorter one, the upload of a new graph would show
+_HOPELESS = 1.08  # times the best trial: several times the noise of one sample
 _MANY_TOKENS = 1024
 _PROFILED_CALLS = 3
 
@@ -42,7 +46,7 @@ class GraphTimer:
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._repeats = list(calls), 1  # the calls keep their inputs alive
-        self._cool_down = _HEAD_START_CYCLES
+        self._cool_down, self._each_pass = _HEAD_START_CYCLES, float(_SAMPLE_MICROSECONDS)
         stream = _capture_stream(torch.cuda.current_device())
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):  # libraries keep a workspace for each stream
@@ -59,19 +63,40 @@ class GraphTimer:
         torch.cuda.synchronize()
 
     def sample(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(self._cool_down)
-        if self._repeats > 1:
-            self._graph.replay()
-        start.record()
-        for _ in range(self._repeats):
-            self._graph.replay()
-        end.record()
-        end.synchronize()
-        each_pass = float(start.elapsed_time(end)) * 1000 / self._repeats
-        self._repeats = _repeats_for(each_pass)
-        self._cool_down = int(each_pass * self._repeats * _COOL_DOWN_CYCLES)
-        return each_pass / len(self._calls)
+        self._each_pass = _replay(self._graph, untimed=int(self._repeats > 1), timed=self._repeats)
+        self._repeats = _repeats_for(self._each_pass)
+        self._cool_down = int(self._each_pass * self._repeats * _COOL_DOWN_CYCLES)
+        return self._each_pass / len(self._calls)
+
+    def sustained(self) -> float:
+        """With no pause, once the clock has fallen to what the power limit allows. Call `sample` first."""
+        passes = math.ceil(_SETTLING_MICROSECONDS / max(self._each_pass, 10))
+        return _replay(self._graph, untimed=passes, timed=passes) / len(self._calls)
+
+
+class TrialTimer:
+    """A quick `GraphTimer`, to rank variants of the same calls. Each must have run before."""
+
+    def __init__(self) -> None:
+        self._pool, self._least = torch.cuda.graph_pool_handle(), math.inf
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool lasts as long as its graphs
+
+    def time(self, calls: Calls) -> float:
+        calls = calls[: _TRIAL_CALLS if len(calls) > _TRIAL_CALLS else 1]  # large batches flush the cache
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+            graph.capture_begin(self._pool)  # `torch.cuda.graph` would empty the allocator's cache each time
+            for call in calls:
+                call()
+            graph.capture_end()
+        times: list[float] = []
+        expected = 0 if self._least == math.inf else self._least
+        while len(times) < _TRIAL_SAMPLES and not (times and min(times) > _HOPELESS * self._least):
+            torch.cuda._sleep(_HEAD_START_CYCLES + int(expected * _COOL_DOWN_CYCLES))
+            times.append(_replay(graph, untimed=int(expected < _LONG_TRIAL and not times), timed=1))
+        self._least = min(self._least, *times)
+        return min(times) / len(calls)
 
 
 class EagerTimer:
@@ -125,6 +150,19 @@ Timer = GraphTimer | EagerTimer | QueuedTimer
 
 def timer_for(calls: Calls, device: str, *, backward: bool = False) -> Timer:
     return EagerTimer(calls) if device == "cpu" else QueuedTimer(calls[-1]) if backward else GraphTimer(calls)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, *, untimed: int, timed: int) -> float:
+    """Microseconds for each of the timed replays."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(untimed):
+        graph.replay()
+    start.record()
+    for _ in range(timed):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000 / timed
 
 
 def _tensors(results: list[Any]) -> list[Tensor]:
