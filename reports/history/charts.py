@@ -82,7 +82,8 @@ class Chart:
             | self._y_axis(),
             **self._step_marks(),
         )
-        return str(go.Figure([self._trace(line) for line in self.lines], layout).to_json())
+        traces = [self._trace(line) for line in reversed(self.lines)]  # the first is drawn on top
+        return str(go.Figure(traces, layout).to_json())
 
     def _trace(self, line: Line) -> go.Scatter:
         values = [float(f"{value:.4g}") if math.isfinite(value) else None for value in line.values.tolist()]
