@@ -136,11 +136,12 @@ def test_python_goes_to_every_part_but_the_faults(project, monkeypatch):
 
         return run
 
-    def bench(targets, configs, settings, *, against, out):
+    def bench(targets, configs, settings, *, against, out, all_peers):
+        assert all_peers
         recording("bench")(RunOptions(target=TARGET, python=settings.python, out=out))
 
     monkeypatch.setattr("moehunt.harness.cli.bench.bench", bench)
     for command in ("hunt", "replay", "faults"):
         monkeypatch.setattr(f"moehunt.harness.cli.{command}.{command}", recording(command))
-    ran = moehunt(project, "nightly", TARGET, "--python", "theirs", "--faults")
+    ran = moehunt(project, "nightly", TARGET, "--python", "theirs", "--faults", "--all-peers")
     assert pythons == dict.fromkeys(("hunt", "replay", "bench"), Path("theirs")) | {"faults": None}, ran
