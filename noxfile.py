@@ -16,7 +16,7 @@ import nox
 ROOT = Path(__file__).parent
 SOURCE = ("cases", "harness", "kernels", "reference", "reports")
 LOGS = Path(".moehunt", "logs")
-PROCESSES_PER_CORE = 1.75  # a step's processes often wait: for the GPU, for a compiler, for its last case
+PROCESSES_PER_CORE = 2  # a step's processes often wait: for the GPU, for a compiler, for its last case
 WORKER_GIB, RANKS_GIB = 1.0, 22  # of GPU memory: a worker between cases, and a hunt on ranks at its peak
 
 nox.options.sessions = ["tests", "lint"]
@@ -176,12 +176,12 @@ def gpu(session: nox.Session) -> None:
     adapters, few = _adapter_hunts(hunting(200)), max(2, _cores() // 4)
     builtin = "tests/harness/test_builtin.py"
     kernels = ["tests/kernels", "--ignore", "tests/kernels/test_compile_ahead.py"]
-    steps = [  # the longest first
+    steps = [  # the two longest first, then those that meet other projects' code
         _hunt("forward", hunting(1000), max(1, _cores() * 2 // 3), 12),
         adapters.pop("triton-ranks"),
+        *adapters.values(),
         _hunt("backward", ["--backward", *hunting(300)], few, 14),
         _pytest("kernel-tests", kernels, few, 20),
-        *adapters.values(),
         _pytest("tile-tests", ["-m", "gpu", "tests/tune", "tests/bench"], 2, 16),
         _pytest("full-size-layer", [builtin, "-m", "gpu"], 1, 36),
         replace(
