@@ -186,6 +186,7 @@ class FunctionCoverage:
         result, signature = self._results[index], self._signatures[index]
         result.tried += _has_output(case)
         result.passed += _has_output(case) and verdict.outcome == "passed"
+        result.not_run += _has_output(case) and verdict.refusal.startswith(NOT_RUN)
         if verdict.is_judged and _has_output(case):
             values = _arguments(self._defaults[index] | flatten(case), case)
             same = {name: str(values[name]) for name in signature.parameters if name in values}

@@ -91,6 +91,7 @@ class FunctionResult(Struct, kw_only=True, omit_defaults=True):
     name: str
     tried: int = 0  # cases with tokens, whatever their verdict
     passed: int = 0  # of those
+    not_run: int = 0  # of those
     largest: dict[str, int] = field(default_factory=dict)  # each size's maximum over the judged cases
     constant: dict[str, str] = field(default_factory=dict)  # parameters with one value in all judged cases
     ignored: tuple[str, ...] = ()  # parameters that moehunt does not know
@@ -100,6 +101,11 @@ class FunctionResult(Struct, kw_only=True, omit_defaults=True):
     pinned_elsewhere: tuple[str, ...] | None = None  # empty: the contract lacks the function
     unchecked_pins: dict[str, PinGap] = field(default_factory=dict)  # by code path
     must_pass: bool = False  # the run says that it judges this function, so it is red unless a case passed
+
+    @property
+    def cannot_run(self) -> bool:
+        """Whether this machine lacks something that the function needs, so that no case of it was judged."""
+        return bool(self.not_run) and not self.largest
 
 
 class FaultResult(Struct, kw_only=True):
@@ -232,7 +238,7 @@ class Run(Struct, kw_only=True):
         never_passed = [
             each.name
             for each in self.functions
-            if (each.must_pass or each.tried >= _FAIR_TRIAL) and not each.passed
+            if not each.passed and (each.must_pass or (each.tried >= _FAIR_TRIAL and not each.cannot_run))
         ]
         return f"no case with tokens passed for {', '.join(never_passed)}" if never_passed else None
 

@@ -255,7 +255,9 @@ def _search_lines(run: Run, function: FunctionResult) -> Iterator[str]:
         if gaps[gap]:
             shard = ", which is one shard" if gap == "not_reached" and run.shard else ""
             yield f"pinned rounding not checked on {counted(gaps[gap], 'code path')}: {reason}{shard}"
-    if not function.passed and any(each.passed for each in run.functions):
+    if function.cannot_run and any(each.passed for each in run.functions):
+        yield "not run: this machine lacks what it needs, so nothing of it was checked"
+    elif not function.passed and any(each.passed for each in run.functions):
         tried = counted(function.tried, "case")
         yield (
             f"passed none of its {tried} with tokens"

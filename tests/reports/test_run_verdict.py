@@ -30,6 +30,7 @@ CASE = SMALL.replace(routing="given")
 EMPTY, DAMAGED = CASE.replace(tokens=0), CASE.replace(damage="cut_file")
 PASSED, INCONCLUSIVE = Verdict("passed"), Verdict("inconclusive")
 FAILED, REFUSED = Verdict("failed", finding().failure), Verdict("refused", refusal="not built")
+NOT_RUN = Verdict("refused", refusal="not run: a compiler is missing")
 KNOWN = [finding(known="accepted")]
 PIN = PinnedPath(CASE, {"activation": "bf16"})
 
@@ -91,6 +92,13 @@ def recheck(outcome):
             "passed for rich",
             1,
         ),
+        ([(CASE, NOT_RUN)] * 20, {}, "no case could be judged", 1),
+        (
+            [(CASE, PASSED), (Task(1, CASE), FAILED), *[(Task(1, CASE), NOT_RUN)] * 20],
+            {"functions": (plain, rich), "findings": KNOWN},
+            "passed for rich",
+            1,
+        ),
         ([(EMPTY, PASSED), (CASE, REFUSED)], {"command": "replay"}, "passed no case with tokens", 1),
         ([(CASE, PASSED)], {"command": "replay", "rechecks": [recheck("refused")]}, "F-1 could not be", 1),
         ([], {"command": "faults", "faults": [FaultResult(name="race", bug="")]}, "no fault could be", 1),
@@ -116,6 +124,11 @@ def test_a_run_that_proved_nothing_is_red(results, fields, reason, code):
             [(CASE, PASSED), *[(Task(1, CASE), REFUSED)] * 2],
             {"functions": (plain, rich)},
             "rich: passed none of its 2 cases",
+        ),
+        (
+            [(CASE, PASSED), *[(Task(1, CASE), NOT_RUN), (Task(1, CASE), REFUSED)] * 20],
+            {"functions": (plain, rich)},
+            "rich: not run: this machine lacks",
         ),
     ],
 )
