@@ -24,6 +24,7 @@ CONVENTIONS = {
     "shared_input_scale": "the experts share the largest of their static input scales",
     "weights_in_fp8": "the 4-bit weights and their group scales are rounded to FP8",
     "power_of_two_scales": "the inputs' scales are rounded up to powers of two",
+    "power_of_two_weight_scales": "FP8 blocks are quantized again under scales that are powers of two",
     "unquantized_inputs": "the inputs are left unquantized",
 }
 _SWITCHES = (

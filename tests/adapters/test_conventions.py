@@ -22,6 +22,7 @@ FOLLOWED = {
     "shared_input_scale": STATIC,
     "merged_weight_scales+shared_input_scale": STATIC,
     "power_of_two_scales": BLOCKS,
+    "power_of_two_scales+power_of_two_weight_scales": BLOCKS,
     "unquantized_inputs": STATIC,
 }
 
@@ -47,6 +48,8 @@ def engine(follows, declares=(), activation=F.silu):
                 weight = e4m3(
                     weight.half(), max(part(expert, each, "weight_scale") for each in ("gate", "up"))
                 )
+            if "power_of_two_weight_scales" in follows:
+                weight = e4m3(weight, (weight.abs().max() / 448).log2().ceil().exp2())
             if "power_of_two_scales" in follows:
                 x = e4m3(x, (x.abs().amax(1, keepdim=True) / 448).log2().ceil().exp2())
             elif "unquantized_inputs" not in follows:

@@ -40,6 +40,7 @@ _INTERPRETED = (".triton_moe", "_emulation_moe")  # the modules whose experts ru
 _COMPILED_LINEAR = re.compile(r"(Marlin|Machete|Humming)\w*LinearKernel")  # for the shared expert
 _ON_HOPPER = {
     "power_of_two_scales": {},  # wherever DeepGEMM is on
+    "power_of_two_weight_scales": {},  # wherever it runs the GEMM
     "unquantized_inputs": {"input_quant": ["nvfp4", "mxfp4", "mxfp8"]},  # it has no tensor cores for these
     "weights_in_fp8": {},
 }

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import combinations, product
 
 import torch
+from torch.nn.functional import max_pool2d
 
 from moehunt.cases.case import Case
 from moehunt.cases.scheme import Scheme
@@ -52,6 +53,18 @@ def _in_fp8(each: Projection, ranks: int) -> Projection:
     stored = replace(each, parts=parts | {"weight": codes, "weight_scale": 8 * of_row[..., 0]})
     span = {"group_rows": 1, "group_columns": each.columns // ranks}
     return edits.with_scheme(stored, storage="fp8", bits=8, granularity="block", **span)
+
+
+def _under_powers_of_two(each: Projection) -> Projection:
+    """As vLLM prepares block FP8 for DeepGEMM. Each scale comes anew from its block's largest weight."""
+    if (each.scheme.storage, each.scheme.granularity) != ("fp8", "block"):
+        return each
+    weight = Decoder(each.parts["weight"].device)(each).weight.float()
+    rows, columns = span = each.scheme.scale_span(each.rows, each.columns)
+    amax = max_pool2d(weight.abs()[None], span, ceil_mode=True)[0].clamp(min=1e-4)  # its quantizer's floor
+    scales = (amax / 448).log2().ceil().exp2()
+    of_weight = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: each.rows, : each.columns]
+    return replace(each, parts={**each.parts, "weight": _e4m3(weight / of_weight), "weight_scale": scales})
 
 
 def _is_w4a8(scheme: Scheme) -> bool:
@@ -113,6 +126,10 @@ def _ways(name: str, case: Case, problem: Problem) -> list[Edit]:
         ),
         "weights_in_fp8": (_is_w4a8(scheme), partial(_weights_in_fp8, case.tp_size)),
         "power_of_two_scales": (scheme.inputs == "fp8_group" and not scheme.ue8m0, _with_schemes(ue8m0=True)),
+        "power_of_two_weight_scales": (
+            (scheme.storage, scheme.granularity) == ("fp8", "block") and case.scale_dtype != "e8m0",
+            lambda problem: edits.with_projections(problem, PROJECTIONS, _under_powers_of_two),
+        ),
         "unquantized_inputs": (scheme.inputs is not None, _with_schemes(inputs=None)),
     }
     applies, edit = table[name]
@@ -121,7 +138,12 @@ def _ways(name: str, case: Case, problem: Problem) -> list[Edit]:
     def routed_only(problem: Problem) -> Problem:
         return edits.with_layer(edit(problem), shared=problem.layer.shared)
 
-    return ([edit, routed_only] if shared else [edit]) if applies else []
+    def shared_only(problem: Problem) -> Problem:
+        return edits.with_layer(problem, shared=edit(problem).layer.shared)
+
+    # DeepGEMM may serve the linear layers beside any backend of the experts.
+    apart = [routed_only, shared_only] if name == "power_of_two_weight_scales" else [routed_only]
+    return ([edit, *apart] if shared else [edit]) if applies else []
 
 
 def following(case: Case, problem: Problem, names: Collection[str]) -> Iterator[tuple[str, Problem]]:
