@@ -36,7 +36,9 @@ class Expectation:
         self.router: RouterBudget | None = None
         if problem.topk_ids is None:
             logits, layer = router_logits(problem, self.budget), problem.layer
-            self.router = RouterBudget(logits, layer.spec.routing, layer.selection_bias, self.precision)
+            self.router = RouterBudget(
+                logits, layer.spec.routing, layer.selection_bias, self.precision, conventions.score_error
+            )
             ids = table_ids(problem) if ids is None else ids
             self.ids: Tensor = self.router.ids() if ids is None else ids
         else:

@@ -24,6 +24,7 @@ class Conventions:
     int8_divisor: float = 127.5  # compressed-tensors'; vLLM divides by 127
     quantize_before_weighting: bool = False  # with the weight on the input: w * q(x), not q(w * x)
     input_quant: Mapping[str, InputQuant | None] = field(default_factory=dict)  # by stage; overrides scheme
+    score_error: float = 0  # see `RouterBudget`; like `input_quant`, it is for mistakes alone
 
 
 USUAL = Conventions()

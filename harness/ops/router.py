@@ -21,7 +21,7 @@ from moehunt.harness.judge.op import DROPPED, AcceptedRows, Comparison, Mistake,
 from moehunt.harness.judge.outputs import Outputs, OutputSpec
 from moehunt.harness.targets.target import Arguments
 from moehunt.reference.arithmetic.estimate import Estimate
-from moehunt.reference.arithmetic.floats import FLOATS, FUNCTION_ERROR
+from moehunt.reference.arithmetic.floats import FLOATS, FP32, FUNCTION_ERROR
 from moehunt.reference.stages import routing
 from moehunt.reference.stages.routing_budget import RouterBudget
 from moehunt.reference.stages.routing_ties import Ties
@@ -222,11 +222,9 @@ class RouterOp(Op):
             narrow = self._with(replace(router, bias=router.bias.to(TORCH_DTYPES[dtype])))
             summary = "the selection bias is added in the logits' dtype"
             yield Mistake("selection_cast:ranks", summary, "cast", "routing", narrow)
-        if router.spec.score in _CANCELLING:
-            code, formula, error = _CANCELLING[router.spec.score]
-            summary = f"small scores lose their precision, as with {formula}"
-            imprecise = self._with(replace(router, score_error=error))
-            yield Mistake(code, summary, "precision", "routing", imprecise, widens=True)
+        yield from imprecise_scores(
+            router.spec, router.bias, lambda error: self._with(replace(router, score_error=error))
+        )
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """Names weights that have only the bits of a narrower dtype, and would be right in that dtype."""
@@ -290,6 +288,17 @@ def _stage_mistakes(router: Router) -> Iterator[tuple[str, str, str, Router]]:
         ids = routing.choose(logits, router.spec, router.bias, stored)
         changed = replace(router, chosen=(ids, routing.weigh(logits, ids, router.spec, stored)))
         yield f"cast:{step}:{dtype}", f"the {step} are cast to {dtype}", "cast", changed
+
+
+def imprecise_scores(spec: Routing, bias: Tensor | None, as_op: Callable[[float], Op]) -> Iterator[Mistake]:
+    """The mistakes of formulas that cancel. `as_op` makes the op whose scores have this absolute error."""
+    formulas = [_CANCELLING[spec.score]] if spec.score in _CANCELLING else []
+    if formulas and bias is not None:  # the sum is rounded to fp32, on top of the other formula's error
+        error = formulas[0][2] + FP32.unit * float(bias.abs().max())
+        formulas.append(("bias_subtracted_again", "(score + bias) - bias", error))
+    for code, formula, error in formulas:
+        summary = f"small scores lose their precision, as with {formula}"
+        yield Mistake(code, summary, "precision", "routing", as_op(error), widens=True)
 
 
 def routing_mistakes(router: Router) -> Iterator[tuple[str, str, str, Router]]:

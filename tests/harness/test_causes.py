@@ -1,5 +1,7 @@
 """A failure that comes from a stride or from a masked load says which."""
 
+from functools import wraps
+
 import pytest
 import torch
 import triton
@@ -84,3 +86,27 @@ def test_a_kernel_may_count_on_zeros_and_is_still_judged():
     assert Judge(combining(zero_masked_loads=True))(GIVEN).outcome == "passed"
     assert Judge(combining(zero_masked_loads=True, factor=2))(GIVEN).failure.check == "budget"
     assert Judge(combining(factor=2))(GIVEN).failure.code == "finite"  # zeros would not make it right
+
+
+@pytest.mark.parametrize(
+    ("code", "score"),
+    [
+        ("sigmoid_by_tanh", lambda logits, bias: (logits / 2).tanh() / 2 + 0.5),
+        ("bias_subtracted_again", lambda logits, bias: logits.sigmoid() + bias - bias),
+    ],
+)
+def test_small_scores_that_lose_their_precision_are_named_in_a_layer(code, score):
+    def layer(
+        hidden_states, w1, w2, router_logits, top_k, scoring_func, renormalize, e_score_correction_bias
+    ):
+        weights = score(router_logits, e_score_correction_bias)  # every expert is chosen
+        gate, up = torch.einsum("th,eih->tei", hidden_states, w1).chunk(2, 2)
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return torch.einsum("tei,ehi,te->th", torch.nn.functional.silu(gate) * up, w2, weights)
+
+    case = SMALL.replace(top_k=4, scoring_func="sigmoid", renormalize=True, e_score_correction_bias="large")
+    judge = Judge(layer)
+    assert judge(case.replace(logit_values="negative"), suspect=code).failure.code == code
+    # It is no name for an error of a few percent in large scores.
+    wrong = Judge(wraps(layer)(lambda *arguments, **named: layer(*arguments, **named) * 1.02))
+    assert wrong(case, suspect=code).failure.code == "budget"

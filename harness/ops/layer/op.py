@@ -30,6 +30,7 @@ from moehunt.harness.ops.layer.error_map import error_map
 from moehunt.harness.ops.layer.mistakes import layer_mistakes
 from moehunt.harness.ops.layer.rounding_policy import judge_rounding, narrow_cast, policy_violation, stage_of
 from moehunt.harness.ops.layer.rounding_search import RoundingSearch, shows_rounding
+from moehunt.harness.ops.router import imprecise_scores
 from moehunt.harness.targets.signature import CONVENTIONS
 from moehunt.harness.targets.target import Arguments, Checkpoint
 from moehunt.reference.arithmetic.emulation import Emulation
@@ -188,6 +189,12 @@ class LayerOp(Op):
         for name, changed in deviations.following(self.case, self.problem, undeclared):
             summary = ", and ".join(CONVENTIONS[each] for each in name.split("+"))
             yield Mistake(f"convention:{name}", summary, "convention", "quantizing", variant(changed, USUAL))
+        if ignoring is None and self.problem.topk_ids is None:
+            yield from imprecise_scores(
+                self.problem.layer.spec.routing,
+                self.problem.layer.selection_bias,
+                lambda error: variant(self.problem, Conventions(score_error=error)),
+            )
 
     def explain(self, failure: Failure, outputs: Sequence[Outputs]) -> Failure:
         """Names a cast to a narrower format than the layer's, and maps where the output is wrong."""
