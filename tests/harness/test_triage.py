@@ -23,14 +23,16 @@ from moehunt.harness.hunt.engine import Engine, Limits
 from moehunt.harness.hunt.replay import worst_verdict
 from moehunt.harness.hunt.tasks import Task, adapted, supporting_functions
 from moehunt.harness.hunt.triage import conditions
-from moehunt.harness.hunt.triage.attempts import symptom_of
-from moehunt.harness.jobs import TargetInfo, Verdict
+from moehunt.harness.hunt.triage.attempts import Attempt, Clock, symptom_of
+from moehunt.harness.hunt.triage.known import KnownBugs
+from moehunt.harness.jobs import CheckJob, TargetInfo, Verdict
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.harness.targets.target import make_target
 from moehunt.harness.workers.pool import Result
 from moehunt.reports.folder import finding_path, write_run
-from moehunt.reports.records.extent import Condition, FailureRate
+from moehunt.reports.records.extent import Condition, Extent, FailureRate
 from moehunt.reports.records.findings import CaseFile, Failure, Finding, load_case, save_finding
+from moehunt.reports.records.known import KnownFinding
 from moehunt.reports.records.migration import mistake_code_of_v1
 from moehunt.reports.records.run import Run, load_run
 
@@ -216,6 +218,41 @@ def test_a_known_findings_case_may_fail_as_a_later_known_finding_does(hunts):
     hunts.known = elsewhere + hunts.known
     run = hunts.run(here)
     assert (run.new_findings, [each.outcome for each in run.rechecks]) == ([], ["failed_otherwise", "failed"])
+
+
+def is_excused(monkeypatch, target, own, conditions, case):
+    """Whether a shipped entry for the failure on `own`, with these `conditions`, excuses that on `case`."""
+    monkeypatch.setattr("moehunt.harness.hunt.triage.known.is_shipped", lambda known: True)
+    pool = LocalPool(target)
+    clock, spaces = Clock(pool), [pool.info.signatures[0].space()]
+    first, second = (Attempt(CheckJob(each, 0, explain=each is own)) for each in (own, case))
+    failure, other = (each.failure for each in clock.run([first, second], fresh=False, budgeted=False))
+    known = KnownFinding(
+        id="F-1", reason="x", case=own, failure=failure, extent=Extent(conditions=conditions)
+    )
+    bugs = KnownBugs(clock, spaces, ["layer"])
+    bugs.add(known, first, failure)
+    return bugs.excusing(second, other) is not None
+
+
+@pytest.mark.parametrize(("effect", "excused"), [("zeros", True), ("30%", False)])
+def test_a_shipped_nan_excuses_garbage_but_no_nearly_right_value(monkeypatch, effect, excused):
+    target, own = layer_with(("top-3", "NaN"), ("long", effect)), PLAIN.replace(dtype="fp16", top_k=3)
+    needs = (Condition("dtype", "fp16", (), ("fp32",)),)
+    assert is_excused(monkeypatch, target, own, needs, PLAIN.replace(dtype="fp16", tokens=50)) == excused
+
+
+def test_a_shipped_wrong_value_is_not_excused_where_it_is_recorded_to_pass(monkeypatch):
+    target, own = layer_with(("fp16", "zeros"), ("long", "zeros")), PLAIN.replace(dtype="fp16")
+    needs = (Condition("dtype", "fp16", (), ("fp32",)),)
+    assert not is_excused(monkeypatch, target, own, needs, PLAIN.replace(tokens=50))
+
+
+@pytest.mark.parametrize(("faults", "excused"), [((), True), ([("long", "zeros")], False)])
+def test_a_shipped_mistake_excuses_no_other_wrong_value(monkeypatch, faults, excused):
+    monkeypatch.setitem(ACTIVATIONS, "gelu", ACTIVATIONS["silu"])
+    own, needs = PLAIN.replace(activation="gelu"), (Condition("activation", "gelu", (), ("silu",)),)
+    assert is_excused(monkeypatch, layer_with(*faults), own, needs, own.replace(tokens=50)) == excused
 
 
 def test_a_hang_has_the_evidence_of_its_smallest_case(hunts, monkeypatch):
@@ -436,8 +473,9 @@ def test_a_graph_is_captured_before_any_long_batch_has_grown_a_workspace(hunts, 
 
 
 def test_a_set_of_names_in_a_message_is_no_part_of_the_symptom():
-    one, other = (
-        Failure(check="exception", kind="exception", site="here", summary=f"ValueError: it has {names}")
-        for names in ("{'gate', 'up'}", "{'up', 'gate', 'do")
+    one, cut, missing, unused = (
+        symptom_of(Failure(check="exception", kind="exception", site="here", summary=f"ValueError: {names}"))
+        for names in ("{'gate', 'up'}", "{'up', 'gate', 'do", "{'up'} is missing", "{'up'} is unused")
     )
-    assert symptom_of(one) == symptom_of(other)
+    assert one == cut
+    assert missing != unused

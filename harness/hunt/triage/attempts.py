@@ -27,8 +27,9 @@ INEXACT = ("budget", "rms", "mean")
 _VALUE_CHECKS = ("finite", "repeat", *INEXACT)
 # The parts of an error message that vary from case to case: numbers, shapes, dotted names and dtypes.
 # A control character may be escaped or replaced, so its word goes too.
-_VARYING = re.compile(  # a set of names has another order in each process
-    r"\{'.*|\[[^]]*\]|\([\d, ]*\)|\S*(?:\d|\ufffd|\w[./]\w|::)\S*|\b(?:float|half|double|long|int|none)\b"
+_VARYING = re.compile(  # a set of names has another order in each process, and may be cut short
+    r"\{'[^}]*\}?|\[[^]]*\]|\([\d, ]*\)"
+    r"|\S*(?:\d|\ufffd|\w[./]\w|::)\S*|\b(?:float|half|double|long|int|none)\b"
 )
 _SEED_STEP = 7919  # away from the first few seeds, on which shrinking has picked the case
 GROSS_ERROR = 0.1  # a relative error that no rounding explains

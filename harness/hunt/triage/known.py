@@ -37,6 +37,7 @@ _SEEDS = 4
 # From case to case, a wrong factor keeps its size; other errors were seen to vary by less than this.
 _SAME_CASE, _SAME_FACTOR, _SAME_NOISE = 1.25, 2, 16
 _MARGINAL = 8  # times the budget: an error that other values of the same case may hide
+_LOST = 0.5  # a relative error; on an H200, layers that ran without their weights were off by 0.6 or more
 _EPSILON = {"fp32": 2**-23, "fp16": 2**-10, "bf16": 2**-7}
 _READABLE_WIDTH = 32  # in narrower layers, cancellation leaves rows inconclusive
 
@@ -298,14 +299,16 @@ class KnownBugs:
         if mistake and (found := runner.diagnosis(attempt, mistake)) and found.code == mistake:
             return True
         if not can_cause(known.failure.with_evidence_of(bug.failure), failure, case):
-            # A shipped entry must hold on any device: garbage is NaN on one, and a wrong number on another.
-            return _is_loose(known) and (bug.failure.check not in INEXACT or has_magnitudes(case))
-        if mistake and failure.check != "finite" and not _is_loose(known):
+            return _is_loose(known) and _may_look_like(bug, failure, case)
+        if mistake and failure.check != "finite":
+            if _is_loose(known) and known.failure.kind == "precision":
+                return False  # its mistake matches inconclusive rows too, so the diagnosis was final
             widths = {name: max(getattr(case, name), _READABLE_WIDTH) for name in ("hidden", "intermediate")}
             plain = runner.varied(attempt, widths | {name: DEFAULTS[name] for name in DISTRIBUTIONS}, ())
             if plain and (found := runner.diagnosis(plain, mistake)):
                 return found.code == mistake
-            if is_shipped(known):  # an entry for a stage excuses only what its mistake reproduces
+            # An entry for a stage excuses only what its mistake reproduces.
+            if is_shipped(known) and not _is_loose(known):
                 return False
         return failure.check != "budget" or not _is_worse(bug, attempt, failure)
 
@@ -318,6 +321,18 @@ def has_grown(before: float, now: float) -> bool:
 def _is_loose(known: KnownFinding) -> bool:
     """A shipped entry for a layer, whose many other roundings change its look from device to device."""
     return is_shipped(known) and known.case.op == "layer"
+
+
+def _may_look_like(bug: KnownBug, failure: Failure, case: Case) -> bool:
+    """Whether a bug that failed one check of the values may fail another on other inputs or devices."""
+    if bug.failure.check in INEXACT:
+        return has_magnitudes(case)
+    return bug.failure.check != "finite" or _is_garbage(failure)
+
+
+def _is_garbage(failure: Failure) -> bool:
+    """Unwritten memory gives NaN, 0 or any other number, but not one near the right value."""
+    return failure.check not in INEXACT or (failure.relative_error or 0) >= _LOST
 
 
 def _retries(known: KnownFinding) -> int:
@@ -353,7 +368,8 @@ def _differs_by_device(known: KnownFinding, failure: Failure) -> bool:
     excuses, so it must have some.
     """
     is_bounded = bool(is_shipped(known) and known.extent and known.extent.conditions)
-    return is_bounded and known.failure.check == "finite" and symptom_of(failure) == VALUES
+    is_nan = known.failure.check == "finite"
+    return is_bounded and is_nan and symptom_of(failure) == VALUES and _is_garbage(failure)
 
 
 def _passes(condition: Condition, case: Case) -> bool:
@@ -383,7 +399,8 @@ def _are_hidden(bug: KnownBug, unmet: Sequence[Condition], attempt: Attempt, fai
     is_marginal = failure.check in INEXACT and (failure.error_ratio or inf) <= _MARGINAL
     is_marginal &= _EPSILON[case.dtype] / 4 <= error < GROSS_ERROR
     is_marginal &= not any(each.name in SIZES for each in unmet)
-    is_lucky = _is_loose(bug.known) or (bug.extent is not None and bug.extent.by_chance)
+    is_unbounded = _is_loose(bug.known) and bug.known.extent is None  # its conditions are today's guess
+    is_lucky = is_unbounded or (bug.extent is not None and bug.extent.by_chance)
     if not (is_marginal or is_lucky or all(each.name in DISTRIBUTIONS or each.is_option for each in unmet)):
         return False
     for each in () if _is_loose(bug.known) else unmet:
@@ -392,7 +409,7 @@ def _are_hidden(bug: KnownBug, unmet: Sequence[Condition], attempt: Attempt, fai
             return False
     others = list(_without_bug(bug, attempt))
     if not others:
-        return is_marginal or all(each.name in DISTRIBUTIONS for each in unmet) or _is_loose(bug.known)
+        return is_marginal or all(each.name in DISTRIBUTIONS for each in unmet) or is_unbounded
     return not all(map(runner.failure_of, others))
 
 
