@@ -23,7 +23,9 @@ which this writes for a bug report:
 moehunt replay F-ffaf --target transformers --script
 ```
 """
-METHOD = """No published model was run. Who can reach a finding is read from 49 published configs, and from
+METHOD = """A finding that two adapters of one package show is counted once.
+
+No published model was run. Who can reach a finding is read from 49 published configs, and from
 the source of transformers 5.27.1, vLLM 0.36.0, and SGLang 0.5.17 and 1.0.1.
 
 Unless a section says otherwise, the findings come from `moehunt hunt TARGET --examples 2000`, with `--seed 1`
@@ -89,15 +91,25 @@ def row(known):
     ]
 
 
+def first_id(known):
+    """Two adapters of one package show a defect under one id, or the reason of one names the other's."""
+    named = re.search(r"It is (F-\w+) of the \S+ target", known.reason)
+    return named[1] if named else known.id
+
+
 def summary(findings):
     def cell(reach):
-        ids = {
-            target: [each.id for each in known if each.defect.reach == reach]
+        reached = {
+            target: some
             for target, known in findings.items()
+            if (some := [each for each in known if each.defect.reach == reach])
         }
-        listed = (f"[{target}](#{target}) {', '.join(some)}" for target, some in ids.items() if some)
-        # Two adapters of one package show a defect under one id.
-        defects = {(target.partition("-")[0], each) for target, some in ids.items() for each in some}
+        listed = (
+            f"[{target}](#{target}) {', '.join(each.id for each in some)}" for target, some in reached.items()
+        )
+        defects = {
+            (target.partition("-")[0], first_id(each)) for target, some in reached.items() for each in some
+        }
         return [str(len(defects)), "; ".join(listed)]
 
     return table(["Who can reach it", "Findings", ""], [[words, *cell(key)] for key, words in REACH.items()])
