@@ -153,3 +153,46 @@ def test_the_summary_says_what_a_convention_costs():
 def test_a_wrong_declaration_is_a_usage_error(declared, words):
     with pytest.raises(InvalidInput, match=words):
         engine([], declared)
+
+
+def by_token(x):
+    return x.abs().amax(1, keepdim=True) / 448
+
+
+@pytest.mark.parametrize(
+    ("code", "options", "scales"),
+    [
+        (
+            "input_quant:shared:fp8_tensor:fp8_token",
+            {"weight_scales": "tensor", "input_quant": "fp8_tensor"},
+            {"experts.0": lambda x: by_token(x).max(), "shared_experts": by_token},
+        ),
+        (
+            "ignored:scale_fmt",
+            {"format": "fp8_deepseek", "weight_scales": "block", "group_size": 32, "scale_fmt": "ue8m0"},
+            {"experts.0": by_token, "shared_experts": lambda x: by_token(x).log2().ceil().exp2()},
+        ),
+    ],
+)
+def test_a_mistake_in_only_the_shared_or_the_routed_experts_is_named(code, options, scales):
+    def load(checkpoint, layer, device):
+        stored = load_file(checkpoint / "model.safetensors", device)
+
+        def project(x, expert, role):
+            name = f"model.layers.{layer}.mlp.{expert}.{role}_proj.weight"
+            scale = stored.get(f"{name}_scale", stored.get(f"{name}_scale_inv"))
+            return e4m3(x, scales[expert](x)) @ (stored[name].float() * scale.float()).T
+
+        return lambda x: sum(
+            project(F.silu(project(x, each, "gate")) * project(x, each, "up"), each, "down")
+            for each in scales
+        )
+
+    fields = {
+        "family": "deepseek_v2",
+        "experts": 1,
+        "top_k": 1,
+        "shared_experts": 1,
+        "input_quant": "fp8_group",
+    }
+    assert Judge(load)(FP8.replace(**fields | options)).failure.code == code

@@ -136,12 +136,15 @@ def _expert_mistakes(case: Case, problem: Problem) -> Iterator[_Variant]:
 
 
 def _quantization_mistakes(case: Case, problem: Problem) -> Iterator[_Variant]:
+    # To the engines the shared expert is a linear layer, so it may have other mistakes than the routed ones.
+    shared = None if case.left_unquantized == "shared" else problem.layer.shared
     if problem.layer.experts[0].up.scheme.ue8m0:
         changed = edits.with_projections(
             problem, PROJECTIONS, lambda each: edits.with_scheme(each, ue8m0=False)
         )
         summary = "the inputs' scales are not rounded up to powers of two, as scale_fmt=ue8m0 asks"
-        yield _Variant("ignored:scale_fmt", summary, DROPPED, "quantizing", changed)
+        for each in (changed, edits.with_layer(changed, shared=shared)) if shared else (changed,):
+            yield _Variant("ignored:scale_fmt", summary, DROPPED, "quantizing", each)
     right = case.input_quant
     others: tuple[InputQuant | None, ...] = (
         ("fp8_tensor", "fp8_token", None) if "fp8" in str(right) else (None,)
@@ -156,6 +159,13 @@ def _quantization_mistakes(case: Case, problem: Problem) -> Iterator[_Variant]:
             )
             conventions = Conventions(input_quant=dict.fromkeys(stages, other))
             yield _Variant(code, summary, DROPPED, "quantizing", problem, conventions)
+    if shared and right == "fp8_tensor":
+        changed = edits.with_projections(
+            problem, PROJECTIONS, lambda each: edits.with_scheme(each, inputs="fp8_token")
+        )
+        changed = edits.with_layer(problem, shared=changed.layer.shared)
+        summary = "the shared expert's inputs are quantized as fp8_token, not fp8_tensor"
+        yield _Variant("input_quant:shared:fp8_tensor:fp8_token", summary, DROPPED, "quantizing", changed)
     if "static" in str(right):
         changed = edits.with_parts(
             problem, PROJECTIONS, lambda parts: {**parts, "input_scale": torch.ones(())}
