@@ -19,6 +19,7 @@ from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import ModelRegistry
+from vllm.utils.torch_utils import current_stream
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from moehunt.harness.adapters import engine_checkpoint as files
@@ -44,6 +45,24 @@ def import_usual_modules() -> None:
     for architecture in (*CORE.values(), "Cohere2MoeForCausalLM"):  # custom routers import the last
         with suppress(ImportError, NotImplementedError):
             import_model_class(architecture)
+
+
+@contextmanager
+def _loading_stream(device: str, ranks: int) -> Iterator[None]:
+    """The stream on which a server loads, whatever this process has run before.
+
+    vLLM leaves the default stream for one of its own when it first asks for it. With several ranks that is as
+    it sets up NCCL, and with one only after loading.
+    """
+    own = None if device == "cpu" else current_stream()
+    if own is None or ranks > 1:
+        yield
+        return
+    default = torch.cuda.default_stream()
+    default.wait_stream(own)
+    with torch.cuda.stream(default):
+        yield
+    own.wait_stream(default)
 
 
 class _Loader(DefaultModelLoader):  # type: ignore[misc]
@@ -99,7 +118,7 @@ class Stage:
             with declared_refusals("vllm", any_check=True):
                 self.config = self._configured(folder)
             self._loader = _Loader(self, weights, check)
-            with self._current():
+            with self._current(), _loading_stream(device, self._ranks.world_size):
                 self.model = self._loader.load_model(self.config, self.config.model_config)
 
     def load_again(self, weights: Weights) -> None:
