@@ -13,6 +13,7 @@ from moehunt.cases.tensors.generate import generate
 from moehunt.harness.hunt.baseline import SHIPPED
 from moehunt.harness.jobs import RoundingQuery
 from moehunt.reports.records.contracts import load_contract
+from moehunt.reports.records.run import NOT_RUN
 
 LAYER = SMALL.replace(family="qwen3_moe", routing="router", dtype="fp16", format="fp8", weight_bits=8)
 
@@ -83,7 +84,9 @@ def test_the_missing_runner_in_flashinfer(monkeypatch):
     from moehunt.harness.adapters.flashinfer.experts import cute
 
     judge, case = Judge(cute), SMALL.replace(dtype="bf16", routing="given", hidden=128, intermediate=128)
-    assert judge(case).outcome == "passed"
+    if (verdict := judge(case)).refusal.startswith(NOT_RUN):
+        pytest.skip(verdict.refusal)
+    assert verdict.outcome == "passed"
     lookup = "from .moe_utils import _get_moe_utils_module as load; return load().FusedMoeRunner("
     planted = replanted(module._get_runner, "return CuteDslFusedMoESm90Runner(", lookup)
     monkeypatch.setattr(module, "_get_runner", planted)

@@ -1,11 +1,15 @@
 """The `flashinfer` target: its CuTe kernels for Hopper, and `cutlass_fused_moe`."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from flashinfer import fused_moe
 from flashinfer.fused_moe.cute_dsl import sm90_contiguous_gather_grouped_gemm_act_fusion as gemm1
 from flashinfer.fused_moe.cute_dsl import sm90_fused_moe
+from flashinfer.jit.fused_moe import gen_cutlass_fused_moe_sm90_module
+from flashinfer.jit.moe_utils import gen_moe_utils_module
 from flashinfer.tllm_enums import ActivationType
 from torch import Tensor
 
@@ -29,6 +33,20 @@ _LIMITS: dict[str, Any] = {
 
 _interleaved = once_per_weight(gemm1.interleave_up_gate_sm90)
 _up_first = once_per_weight(lambda w1: w1.roll(w1.shape[1] // 2, 1))
+
+
+@cache
+def _spec(generate: Callable[[], Any]) -> Any:
+    return generate()
+
+
+def _check_runnable(hidden_states: Tensor, generate: Callable[[], Any]) -> None:
+    """FlashInfer would build a missing module in the call, for so long that it would count as a hang."""
+    if not hidden_states.is_cuda or torch.cuda.get_device_capability()[0] != 9:
+        raise not_run("these kernels need a Hopper GPU")
+    if not (spec := _spec(generate)).is_compiled:
+        build = f"from {generate.__module__} import {generate.__name__} as spec; spec().build()"
+        raise not_run(f"{spec.name} is not built: install flashinfer-jit-cache, or run python -c '{build}'")
 
 
 def _range(w2: Tensor, expert_map: Tensor | None) -> tuple[int, int]:
@@ -55,8 +73,7 @@ def _cute(name: str, *, atomics: bool) -> Any:
         swiglu_beta: float | None,
         expert_map: Tensor | None,
     ) -> Tensor:
-        if not hidden_states.is_cuda or torch.cuda.get_device_capability()[0] != 9:
-            raise not_run("these kernels need a Hopper GPU")
+        _check_runnable(hidden_states, gen_moe_utils_module)
         is_gated = activation != "relu2"
         require(not is_gated or w2.shape[2] % 32 == 0, "gate and up are interleaved in runs of 32 rows")
         first, experts = _range(w2, expert_map)
@@ -95,13 +112,15 @@ def _cutlass(name: str, *, atomics: bool) -> Any:
         w2_bias: Tensor | None,
         expert_map: Tensor | None,
     ) -> Tensor:
-        if not hidden_states.is_cuda:
-            raise not_run("cutlass_fused_moe needs a GPU")
+        _check_runnable(hidden_states, gen_cutlass_fused_moe_sm90_module)
         (first, experts), local = _range(w2, expert_map), len(w2)
         require(experts % local == 0, "the ranks must hold equally many experts")
         constants = _swiglu(activation, limit=swiglu_limit, alpha=swiglu_alpha, beta=swiglu_beta)
         if activation != "relu2":
             w1, w1_bias = _up_first(w1), None if w1_bias is None else _up_first(w1_bias)
+        if w1_bias is not None or w2_bias is not None:  # it takes both or neither
+            w1_bias = w1.new_zeros(w1.shape[:2]) if w1_bias is None else w1_bias
+            w2_bias = w2.new_zeros(w2.shape[:2]) if w2_bias is None else w2_bias
         output = torch.empty_like(hidden_states)
         fused_moe.cutlass_fused_moe(
             hidden_states,
