@@ -59,6 +59,22 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "liger": "F-3d92 comes from [a hunt with `--backward`](training.md#measured).",
 }
 BELOW = {
+    "vllm-layer": """F-c4a8 is a race, so its script may pass. This makes it certain. On an H200,
+over 99% of the bytes were wrong.
+
+```python
+import torch
+from vllm import _custom_ops as ops
+
+scales = torch.rand(4096, device="cuda").to(torch.float8_e4m3fn)
+right, late = ops.cutlass_pack_scale_fp8(scales), torch.zeros_like(scales)
+torch.cuda.synchronize()
+with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda._sleep(10**9)  # the stream is busy
+    packed = ops.cutlass_pack_scale_fp8(late.copy_(scales))
+torch.cuda.synchronize()
+print((packed.view(torch.uint8) != right.view(torch.uint8)).float().mean())  # should be 0
+```""",
     "transformers": """Since 5.6.0, Qwen3's routing weights are also rounded to bf16, which is within the
 budget. The router in `modeling_qwen3_moe.py` casts them to the dtype of `router_logits`. In 5.5.4 that name
 was reused for the fp32 softmax, so the cast did nothing; 5.6.0 calls the softmax `router_probs`.""",
