@@ -2,6 +2,7 @@
 
 import linecache
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -58,16 +59,20 @@ def blamed_on_masked_load(failure: Failure, fails: Callable[[], bool]) -> Failur
     with poisoning(lambda site: seen.setdefault(site, False)):
         if fails():
             return failure
-    for site in seen:
-        with poisoning(site.__eq__):
-            if fails():
-                source, place = linecache.getline(*site).strip(), f"{Path(site.file).name}:{site.line}"
-                summary = f"the load at {place} has no `other`, and its masked lanes are used"
-                advice = (
-                    f'{site.file}:{site.line}: {source}\npass other=0, or declare "zero_masked_loads": True'
-                )
-                return _with_cause(failure, f"masked_load:{source}", "memory", summary, advice)
-    return failure
+
+    def fails_with(poisoned: Callable[[Site], bool]) -> bool:
+        with poisoning(poisoned):
+            return fails()
+
+    alone = (site for site in seen if fails_with(site.__eq__))
+    # In a product of integers, either factor's zeros hide the other's poison.
+    needed = (site for site in seen if not fails_with(site.__ne__))
+    if (site := next(chain(alone, needed), None)) is None:
+        return failure
+    source, place = linecache.getline(*site).strip(), f"{Path(site.file).name}:{site.line}"
+    summary = f"the load at {place} has no `other`, and its masked lanes are used"
+    advice = f'{site.file}:{site.line}: {source}\npass other=0, or declare "zero_masked_loads": True'
+    return _with_cause(failure, f"masked_load:{source}", "memory", summary, advice)
 
 
 def _with_cause(failure: Failure, code: str, kind: str, summary: str, advice: str) -> Failure:

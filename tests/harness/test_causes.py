@@ -81,6 +81,25 @@ def test_poison_in_an_address_names_its_load():
     )
 
 
+@triton.jit
+def _add_square(zeros, out):
+    k = tl.arange(0, 4)
+    left = tl.load(zeros + k, mask=k < 3)  # one factor
+    right = tl.load(zeros + k, mask=k < 3)
+    tl.store(out, tl.load(out) + tl.sum(left.to(tl.float32) * right.to(tl.float32)))
+
+
+@on_the_interpreter
+def test_poison_that_needs_two_loads_names_one():
+    @wraps(MINIMAL)
+    def layer(*arguments, **named):
+        out = MINIMAL(*arguments, **named)
+        _add_square[(1,)](torch.zeros(3, dtype=torch.int8), out)
+        return out
+
+    assert f"test_causes.py:{line_of('# one factor')} has" in Judge(layer)(GIVEN).failure.summary
+
+
 @on_the_interpreter
 def test_a_kernel_may_count_on_zeros_and_is_still_judged():
     assert Judge(combining(zero_masked_loads=True))(GIVEN).outcome == "passed"
