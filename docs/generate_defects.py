@@ -49,8 +49,9 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "sglang": """1.0.1 ran on Triton 3.6's interpreter with torch 2.11, in bf16 and fp16, up to 17 tokens,
 8 experts and widths of 96, and in fp32 only briefly. 0.5.17 ran on an H200, for 174 cases in bf16 with
 8 experts, up to top-3, and widths of 128 and 192.""",
-    "vllm-layer": _LAYERS,
-    "sglang-layer": _LAYERS,
+    "vllm-layer": f"""{_LAYERS} The script of F-88bf ran only for [its router](#vllm-stages), and for
+F-c4a8 and F-c4a9 only the one below.""",
+    "sglang-layer": f"{_LAYERS} The script of F-6e24 has not been run.",
     "megatron-ranks": f"{_RANKS} The two findings have one cause.",
     "transformers-ranks": _RANKS,
     "vllm-stages": "These come from [hunts on an H200](adapters.md#the-stages-on-a-gpu).",
@@ -59,8 +60,8 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "liger": "F-3d92 comes from [a hunt with `--backward`](training.md#measured).",
 }
 BELOW = {
-    "vllm-layer": """F-c4a8 is a race, so its script may pass. This makes it certain. On an H200,
-over 99% of the bytes were wrong.
+    "vllm-layer": """F-c4a8 is a race, so its case may pass. This script keeps the stream busy.
+On an H200, over 99% of the bytes were wrong.
 
 ```python
 import torch
