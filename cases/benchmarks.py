@@ -36,6 +36,8 @@ FORMATS: dict[str, Values] = {
     "int4-fp16": _INT4 | {"dtype": "fp16"},
     "int4-zp": _INT4 | {"zero_points": True},
     "int4-act-order": _INT4 | {"act_order": True, "joint_order": True},
+    "gptq": _INT4 | {"format": "gptq"},
+    "awq": _INT4 | {"format": "awq", "zero_points": True},
     "mxfp4": _FOUR_BITS | {"format": "mxfp4", "group_size": 32},
 }
 

@@ -65,6 +65,13 @@ def from_e8m0(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_factored(stored: tl.tensor) -> tl.tensor:
+    """coarse * (1 + fine): see weights/factored_scales.py."""
+    coarse = (stored >> 4 << 20).to(tl.float32, bitcast=True)
+    return coarse + coarse * (stored >> 16 << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def decoded(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     if ENCODING == "int8":
         values = from_int8(stored)
@@ -76,6 +83,8 @@ def decoded(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
         values = from_e2m1(stored)
     elif ENCODING == "e8m0":
         values = from_e8m0(stored)
+    elif ENCODING == "factored":
+        values = from_factored(stored)
     else:
         tl.static_assert(ENCODING == "float", "unknown encoding")
         values = stored.to(tl.float32)
@@ -95,5 +104,7 @@ def dequantized(
     if zeros is not None:
         values -= zeros.to(tl.float32)
     if scales is not None:
+        if SCALES == "factored":
+            values -= _small_integer(scales & 15, 8)
         values *= decoded(scales, SCALES)
     return values

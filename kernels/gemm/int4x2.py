@@ -10,6 +10,12 @@ import triton.language as tl
 
 from moehunt.kernels.gemm.decode import decoded, in_column_order
 
+# From two "factored" words: their coarse and fine parts, and their zero points as negative subnormals.
+_FACTORS = tl.constexpr(
+    "prmt.b32 $0, $3, $4, 0x5410; prmt.b32 $1, $3, $4, 0x7632;"
+    " lop3.b32 $2, $0, 0x000F000F, 0x80008000, 0xEA; and.b32 $0, $0, 0xFFF0FFF0;"
+)
+
 
 @triton.constexpr_function
 def _suffix(dtype: tl.dtype) -> str:
@@ -34,7 +40,7 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 @triton.jit
 def _constant_like(like: tl.tensor, value: tl.constexpr) -> tl.tensor:
     """Built in fp32 and then cast, because Triton keeps only six decimals of a bf16 constant."""
-    return tl.full(like.shape, value, tl.float32).to(like.dtype)
+    return tl.broadcast(tl.cast(value, tl.float32).to(like.dtype), like)[0]
 
 
 @triton.constexpr_function
@@ -60,20 +66,22 @@ def _extraction(codes: str, dtype: tl.dtype) -> str:
 
 
 @triton.jit
-def _subnormals(words: tl.tensor, CODES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _subnormals(words: tl.tensor, CODES: tl.constexpr, DTYPE: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
     a, b, c, d = tl.inline_asm_elementwise(
         _extraction(CODES, DTYPE), "=&r,=&r,=&r,=&r,r", [words], (DTYPE.value,) * 4, True, 2
     )
-    return in_column_order(a, b, c, d)
+    return ORDER(a, b, c, d)
 
 
 @triton.jit
-def _nibble_factors(like: tl.tensor, power: tl.constexpr) -> tl.tensor:
+def _nibble_factors(
+    words: tl.tensor, power: tl.constexpr, DTYPE: tl.constexpr, ORDER: tl.constexpr
+) -> tl.tensor:
     """`power` for the integers in a byte's low nibble, and a sixteenth of it for those in the high one."""
     # Joined from constants: with a `tl.arange` in it, Triton would send the weights through shared memory.
-    low = tl.full((like.shape[0], like.shape[1] // 4), power, like.dtype)
-    high = tl.full((like.shape[0], like.shape[1] // 4), power / 16, like.dtype)
-    return in_column_order(low, high, low, high)
+    like = words.to(DTYPE, bitcast=True)
+    low, high = _constant_like(like, power), _constant_like(like, power / 16)
+    return ORDER(low, high, low, high)
 
 
 @triton.jit
@@ -84,10 +92,11 @@ def dequantize_int4x2(
     CODES: tl.constexpr,
     SCALES: tl.constexpr,
     DTYPE: tl.constexpr,
+    ORDER: tl.constexpr = in_column_order,
 ) -> tl.tensor:
     """gain * scales * (codes - zeros), for scales within `blocked_layout.INT4X2_SCALE_RANGE`."""
     tl.static_assert(CODES == "int4" or CODES == "e2m1", "unknown 4-bit encoding")
-    bits = _subnormals(words, CODES, DTYPE)
+    bits = _subnormals(words, CODES, DTYPE, ORDER)
     if CODES == "e2m1":  # bits = code * 2^-126 in bf16, and code * 2^-14 in fp16
         if SCALES == "e8m0" and tl.bfloat16 == DTYPE:
             shifted_scales = (scales.to(tl.int16) * 128 + 100 * 128).to(DTYPE, bitcast=True)
@@ -96,10 +105,17 @@ def dequantize_int4x2(
                 DTYPE
             )
         values = _mul(bits, shifted_scales)
+    elif SCALES == "factored":  # see weights/factored_scales.py
+        coarse, fine, minus_zero = tl.inline_asm_elementwise(
+            _FACTORS, "=&r,=&r,=&r,r,r", [scales], (tl.bfloat16,) * 3, True, 2
+        )
+        offset = _mul(minus_zero, _mul(coarse, _constant_like(bits, 2.0**100)))
+        exact = _fma(bits, _mul(coarse, _nibble_factors(words, 2.0**100, DTYPE, ORDER)), offset)
+        values = _fma(exact, fine, exact)
     elif zeros is None and tl.bfloat16 == DTYPE:  # bits = (code + 8) * 2^-133
         values = _fma(
             bits,
-            _mul(scales, _nibble_factors(bits, 2.0**100)),
+            _mul(scales, _nibble_factors(words, 2.0**100, DTYPE, ORDER)),
             _mul(scales, _constant_like(bits, -(2.0**-30))),
         )
     else:  # subtract first, in multiples of `unit`, because zero point * scale would round
@@ -107,7 +123,8 @@ def dequantize_int4x2(
         offset = _constant_like(bits, -8 * unit)
         if zeros is not None:
             offset = _fma(zeros, _constant_like(bits, -unit), offset)
-        difference = _fma(bits, _nibble_factors(bits, 2.0**127 if tl.bfloat16 == DTYPE else 2.0**15), offset)
+        factors = _nibble_factors(words, 2.0**127 if tl.bfloat16 == DTYPE else 2.0**15, DTYPE, ORDER)
+        difference = _fma(bits, factors, offset)
         values = _mul(difference, _mul(scales, _constant_like(bits, 1 / unit)))
     return values
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from moehunt.kernels.weights.factored_scales import factored
 from moehunt.kernels.weights.formats.packing import fields
 from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, Encoding, WeightStack
 
@@ -22,7 +23,7 @@ INT4X2_SCALE_RANGE: dict[tuple[Encoding, torch.dtype], tuple[float, float]] = {
     ("e2m1", torch.bfloat16): (2.0**-40, 2.0**20),
     ("e2m1", torch.float16): (0.0, 2.0),
 }
-SCALES_PER_WORD: dict[Encoding, int] = {"float": 2, "e4m3": 4, "e8m0": 4}
+SCALES_PER_WORD: dict[Encoding, int] = {"float": 2, "e4m3": 4, "e8m0": 4, "factored": 1}
 _BYTE_FLOATS: dict[Encoding, torch.dtype] = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
 
 
@@ -52,6 +53,7 @@ def prepare_for_int4x2(stack: WeightStack, dtype: torch.dtype) -> WeightStack:
     """The stack prepared for gemm/int4x2.py if that is exact for its scales, and else unchanged.
 
     Scales and zero points become `dtype` or bytes, packed into int32 words: Triton pipelines no smaller load.
+    In a bf16 layer, fp16 scales become the words of factored_scales.py.
     """
     fmt, scales, zeros = stack.format, stack.group_scales, stack.zeros
     group_fits = fmt.group_k >= 16 and fmt.group_k.bit_count() == 1 and fmt.group_n == 1
@@ -60,15 +62,22 @@ def prepare_for_int4x2(stack: WeightStack, dtype: torch.dtype) -> WeightStack:
     if (fmt.codes, dtype) not in INT4X2_SCALE_RANGE:
         return stack
     if fmt.scales == "float":
-        narrow = scales.to(dtype)
-        if not torch.equal(narrow.float(), scales):
-            return stack
-        largest, scales = narrow.abs().max(), narrow
+        largest = scales.abs().max()
     else:
         magnitudes = scales & 0x7F if fmt.scales == "e4m3" else scales
         largest = magnitudes.max().cpu().view(_BYTE_FLOATS[fmt.scales])
     minimum, maximum = INT4X2_SCALE_RANGE[fmt.codes, dtype]
     if not minimum <= float(largest.float()) <= maximum:
         return stack
-    zeros = None if zeros is None else _in_words(zeros.to(dtype))
-    return replace(stack, group_scales=_in_words(scales), zeros=zeros, use_int4x2=True)
+    if fmt.scales != "float" or _is_exact_in(dtype, scales):
+        scales = scales.to(dtype) if fmt.scales == "float" else scales
+        zeros = None if zeros is None else _in_words(zeros.to(dtype))
+        return replace(stack, group_scales=_in_words(scales), zeros=zeros, use_int4x2=True)
+    if fmt.codes == "int4" and _is_exact_in(torch.float16, scales):
+        words, fmt = _in_words(factored(scales.float(), zeros)), replace(fmt, scales="factored")
+        return replace(stack, format=fmt, group_scales=words, zeros=None, use_int4x2=True)
+    return stack
+
+
+def _is_exact_in(dtype: torch.dtype, scales: Tensor) -> bool:
+    return torch.equal(scales.to(dtype).float(), scales)

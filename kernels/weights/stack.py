@@ -10,7 +10,8 @@ from moehunt.cases.scheme import InputQuant
 # float  fp32, fp16 or bf16, the layer's dtype       int8  two's complement
 # int4   code + 8 in a nibble                        e2m1  its nibbles
 # e4m3   its bytes                                   e8m0  a byte b that means 2^(b - 127)
-Encoding = Literal["float", "int8", "int4", "e4m3", "e2m1", "e8m0"]
+# factored  an int32 with a group's fp16 scale and its zero point: see factored_scales.py
+Encoding = Literal["float", "int8", "int4", "e4m3", "e2m1", "e8m0", "factored"]
 CODES_PER_ELEMENT: dict[Encoding, int] = {"float": 1, "int8": 1, "int4": 4, "e4m3": 1, "e2m1": 4, "e8m0": 1}
 
 

@@ -52,8 +52,8 @@ Tp = Annotated[int, Option(min=1, help="The tensor-parallel size. One rank is ti
 Formats = Annotated[
     list[str] | None,
     Option(
-        help="bf16, fp16, fp8-block, fp8-channel, int4, int4-fp16, int4-zp, int4-act-order or mxfp4. "
-        "[default: bf16]"
+        help="bf16, fp16, fp8-block, fp8-channel, int4, int4-fp16, int4-zp, int4-act-order, gptq, awq "
+        "or mxfp4. [default: bf16]"
     ),
 ]
 Tokens = Annotated[list[str] | None, Option(help="Token counts. [default: 1,16,128,1024,8192]")]
