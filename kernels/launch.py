@@ -13,6 +13,7 @@ from torch import Tensor
 
 from moehunt.cases.errors import InvalidInput
 from moehunt.kernels.api.dispatch import device_kind
+from moehunt.kernels.plans.recording import recordable
 from moehunt.kernels.tiles import GpuInfo
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -20,14 +21,14 @@ VECTOR = 16
 TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit` without specializing on `int` arguments that are 1 or a multiple of 16."""
+def kernel(function: Callable[..., None], jit: Callable[..., Any] = triton.jit) -> Any:
+    """`jit` without specializing on `int` arguments that are 1 or a multiple of 16. Plans can replay it."""
     integers = [name for name, annotation in function.__annotations__.items() if annotation is int]
-    jitted = triton.jit(function, do_not_specialize=integers)
+    jitted = jit(function, do_not_specialize=integers)
     # Triton's disk-cache key depends on which callees it has hashed before. Computing it at import, and not
     # at the first launch, gives every process the same key.
     getattr(jitted, "cache_key", None)
-    return jitted
+    return recordable(jitted)
 
 
 def alignment(*sizes: int) -> int:

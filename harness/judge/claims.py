@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -231,7 +231,11 @@ def _triton_constants() -> Iterator[dict[str, set[str]]]:
 
         return launch
 
-    with mock.patch.object(jit.KernelInterface, "__getitem__", recording):
+    with mock.patch.object(jit.KernelInterface, "__getitem__", recording), ExitStack() as stack:
+        if knobs := sys.modules.get(
+            "triton.knobs"
+        ):  # a hook keeps the built-in layer from replaying launches
+            stack.enter_context(mock.patch.object(knobs.runtime, "launch_enter_hook", lambda _: None))
         yield seen
 
 

@@ -19,6 +19,8 @@ _LARGEST_GUARDED_BYTES = 2**26  # a larger buffer is poisoned, but not kept aliv
 _ALLOCATORS = ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty"))
 _M_PERTURB = -6  # glibc fills what it allocates with the complement of this option's low byte
 _empty = torch.empty
+# A target that records its ops with a dispatch mode, to replay them, must not take the poisoning for its own.
+_unobserved = torch._C._DisableTorchDispatch
 _active: list[int] = []
 
 
@@ -28,7 +30,9 @@ class Guarded:
     def __init__(self, like: Tensor, byte: int, row_padding: int = 0) -> None:
         shape = (*like.shape[:-1], like.shape[-1] + row_padding) if row_padding else tuple(like.shape)
         size = torch.Size(shape).numel() * like.element_size()
-        self._buffer = _empty(size + 2 * _GUARD_BYTES, dtype=torch.uint8, device=like.device).fill_(byte)
+        self._buffer = _empty(size + 2 * _GUARD_BYTES, dtype=torch.uint8, device=like.device)
+        with _unobserved():
+            self._buffer.fill_(byte)
         self._byte = byte
         inner = self._buffer[_GUARD_BYTES : _GUARD_BYTES + size]
         self._guards = [self._buffer[:_GUARD_BYTES], self._buffer[_GUARD_BYTES + size :]]
@@ -56,11 +60,15 @@ def poisoned_allocations(byte: int) -> Iterator[list[Guarded]]:
         @wraps(allocate)
         def allocator(*args: Any, **options: Any) -> Tensor:
             tensor = allocate(*args, **options)
-            if torch.compiler.is_compiling() or not _is_ordinary(tensor) or "out" in options:
+            if torch.compiler.is_compiling() or "out" in options:
                 return tensor
-            if tensor.nbytes > _LARGEST_GUARDED_BYTES or not tensor.is_contiguous():
-                _empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(byte)
-                return tensor
+            with _unobserved():
+                if not _is_ordinary(tensor):
+                    return tensor
+                if tensor.nbytes > _LARGEST_GUARDED_BYTES or not tensor.is_contiguous():
+                    whole = _empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+                    whole.fill_(byte)
+                    return tensor
             made.append(Guarded(tensor, byte))
             return made[-1].tensor.detach()
 

@@ -15,7 +15,7 @@ from moehunt.kernels import all_to_all
 from moehunt.kernels.activation import check_activation
 from moehunt.kernels.api import checks, dispatch
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
-from moehunt.kernels.api.custom_ops import call, register, register_composite
+from moehunt.kernels.api.custom_ops import call, register_composite, register_planned, replaying
 from moehunt.kernels.api.no_backward import needing_gradients, without_backward
 from moehunt.kernels.api.tensor_arguments import STORAGES, ProjectionArguments, routed_experts, shared_expert
 from moehunt.kernels.layer import Layer, run_layer
@@ -151,7 +151,7 @@ def _fake_fused_moe(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape, dtype=next(each for each in others if isinstance(each, torch.dtype)))
 
 
-register("fused_moe", _fused_moe, _fake_fused_moe)
+register_planned("fused_moe", _fused_moe, _fake_fused_moe)
 register_composite("fused_moe_train", _fused_moe)
 
 
@@ -267,11 +267,7 @@ def fused_moe(
         if routing_function is not None:
             topk_weights, topk_ids = routing_function(router_logits, top_k)
             router_logits = None
-    parameters = w1, w2, w1_bias, w2_bias, shared_w1, shared_w2, shared_gate, w1_scale, w2_scale
-    sources = needing_gradients(hidden_states, router_logits, topk_weights, *parameters)
-    train = len(sources) > 0 and w1.dtype in FLOATS and w2.dtype in FLOATS
-    out: Tensor = call(
-        torch.ops.moehunt.fused_moe_train.default if train else torch.ops.moehunt.fused_moe.default,
+    arguments = (
         hidden_states,
         w1,
         w2,
@@ -306,8 +302,15 @@ def fused_moe(
         block_shape,
         tile,
         hidden_states.dtype if out_dtype is None else out_dtype,
-        train,
-        all_to_all.name_of(process_group),
-        differentiable=train,
     )
-    return out if train else without_backward(out, sources, _QUANTIZED)
+    group_name = all_to_all.name_of(process_group)
+
+    def through_op() -> Tensor:
+        parameters = w1, w2, w1_bias, w2_bias, shared_w1, shared_w2, shared_gate, w1_scale, w2_scale
+        sources = needing_gradients(hidden_states, router_logits, topk_weights, *parameters)
+        train = len(sources) > 0 and w1.dtype in FLOATS and w2.dtype in FLOATS
+        op = torch.ops.moehunt.fused_moe_train.default if train else torch.ops.moehunt.fused_moe.default
+        out = call(op, *arguments, train, group_name, differentiable=train)
+        return out if train else without_backward(out, sources, _QUANTIZED)
+
+    return through_op() if group_name else replaying("function", arguments, through_op)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import cast
 
 import msgspec
@@ -13,7 +14,7 @@ from moehunt.cases.spec import Routing, Score
 from moehunt.kernels import all_to_all, launch
 from moehunt.kernels.api import checks
 from moehunt.kernels.api.checks import FLOATS, RoutingFunction, check_tensor
-from moehunt.kernels.api.custom_ops import call, register
+from moehunt.kernels.api.custom_ops import call, register, register_planned, replaying
 from moehunt.kernels.api.no_backward import needing_gradients, without_backward
 from moehunt.kernels.layer import Layer, run_layer
 from moehunt.kernels.routing.logits import logits
@@ -77,8 +78,8 @@ def _weigh(router_logits: Tensor, ids: Tensor, score: str, renormalize: bool, ti
 
 
 register("weigh", _weigh, lambda _, ids, *others: ids.new_empty(ids.shape, dtype=torch.float32))
-register("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[5]))
-register(
+register_planned("loaded_moe", _loaded_moe, lambda x, *others: x.new_empty(x.shape, dtype=others[5]))
+register_planned(
     "router_logits",
     _router_logits,
     lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32),
@@ -147,7 +148,35 @@ class FusedMoE(torch.nn.Module):
             A new tensor [tokens, hidden]. For a shard without a process group, its term of the sum over all
             ranks.
         """
-        x, (experts, hidden) = hidden_states, self.router_weight.shape
+        arguments = (
+            hidden_states,
+            router_logits,
+            topk_weights,
+            topk_ids,
+            routing_function,
+            out_dtype,
+            input_ids,
+        )
+        if torch.compiler.is_compiling() or routing_function is not None or self._group_name:
+            return self._through_ops(*arguments)
+        return replaying(self._settings, (arguments, self._buffers), partial(self._through_ops, *arguments))
+
+    @cached_property
+    def _settings(self) -> str:
+        """All but the buffers. Layers for which it is equal share their plans."""
+        return repr((self._layout, self._dtype, self._dtypes, self._norm_eps))
+
+    def _through_ops(
+        self,
+        x: Tensor,
+        router_logits: Tensor | None,
+        topk_weights: Tensor | None,
+        topk_ids: Tensor | None,
+        routing_function: RoutingFunction | None,
+        out_dtype: torch.dtype | None,
+        input_ids: Tensor | None,
+    ) -> Tensor:
+        experts, hidden = self.router_weight.shape
         if any(getattr(self, name).dtype != dtype for name, dtype in self._dtypes.items()):
             raise InvalidInput("this FusedMoE was cast to another dtype: load it with that dtype instead")
         check_tensor("hidden_states", x, ("tokens", hidden), (self._dtype,), self.router_weight.device)

@@ -46,6 +46,7 @@ class _Table(Struct, forbid_unknown_fields=True):
 
 TileOverride = Callable[[Key, int], TilePair | None]
 _overrides: list[TileOverride] = []
+_generation = 0
 
 
 def user_table_path() -> Path:
@@ -66,9 +67,16 @@ def entries_in(path: Path) -> list[Entry]:
 
 def add_to_table(path: Path, entries: Iterable[Entry]) -> None:
     """Add entries to the file, replacing those with the same key and token count."""
+    global _generation
     merged = {(each.key, each.tokens): each for each in [*entries_in(path), *entries]}
     store(path, FORMAT, _Table([merged[each] for each in sorted(merged)]), expanded_levels=2)
     _tables.cache_clear()
+    _generation += 1
+
+
+def generation() -> int | None:
+    """While this number stays, so do the answers of `tuned`. None under `override_tiles`."""
+    return None if _overrides else _generation
 
 
 @functools.cache
