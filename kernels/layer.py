@@ -11,7 +11,8 @@ from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
 from moehunt.kernels.activation import activate
 from moehunt.kernels.combine import combine
-from moehunt.kernels.gemm.launcher import e4m3_group_k, mainloop_of, project
+from moehunt.kernels.gemm.launcher import project
+from moehunt.kernels.gemm.selection import e4m3_group_k, mainloop_of, specializable
 from moehunt.kernels.launch import Rows
 from moehunt.kernels.quantize.e4m3 import Fp8Quantization
 from moehunt.kernels.routing.logits import logits
@@ -52,7 +53,9 @@ def _tiling(gpu: GpuInfo, x: Tensor, top_k: int, layer: Layer) -> Tiling:
     count = experts.count if layer.expert_map is None else len(layer.expert_map)
     sizes = {"experts": count, "top_k": top_k, "hidden": hidden, "intermediate": experts.down[0].columns}
     pair = None if layer.tile else tuned(Key(gpu=gpu.model, loop=loop, **sizes), tokens)
-    return Tiling(gpu, layer.tile, tokens, tokens * top_k / count, loop, pair)
+    plain_gate = experts.gate is None and layer.activation.gated and not layer.routing.weight_on_input
+    stages = specializable(x, experts.up if plain_gate else [], experts.down, loop, gpu)
+    return Tiling(gpu, layer.tile, tokens, tokens * top_k / count, loop, pair, stages)
 
 
 def _gate_up(

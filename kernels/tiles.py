@@ -1,7 +1,7 @@
 """Tile sizes and launch parameters, and their defaults. It imports neither torch nor Triton."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -24,6 +24,15 @@ _OPERAND_BYTES: dict[Mainloop, tuple[float, float]] = {
     "8bit_block": (1, 1),
     "4bit": (2, 0.75),
 }
+# In one K step of the warp-specialized GEMM: a row of x, a row of weights, and at most the scales of each.
+_SPECIALIZED_ROW_BYTES: dict[Mainloop, tuple[int, int, int, int]] = {
+    "16bit": (128, 128, 0, 0),
+    "8bit": (128, 128, 4, 0),
+    "8bit_block": (128, 128, 4, 0),
+    "4bit": (256, 64, 0, 8),
+}
+SPECIALIZED_LOOPS = frozenset(_SPECIALIZED_ROW_BYTES)
+_MBARRIER_BYTES = 1000  # with the other small buffers, and their alignment
 
 
 class GpuInfo(NamedTuple):
@@ -40,6 +49,44 @@ class GpuInfo(NamedTuple):
     def pdl_options(self) -> dict[str, bool]:
         """Launch options that enable programmatic dependent launch, for a kernel that calls `pdl_wait`."""
         return {"launch_pdl": True} if self.hopper else {}
+
+
+class Specialized(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The launch configuration of the warp-specialized GEMM. Tile tables store it, as they do `Tile`."""
+
+    BLOCK_N: ClassVar[int] = 256  # gate and up together
+    STORE_BYTES: ClassVar[int] = 128  # of each row, in one TMA store
+
+    block_m: Literal[16, 32, 48, 64, 80, 128, 160] = 128
+    stages: Annotated[int, Meta(ge=2, le=8)] = 4
+    group_size_m: Annotated[int, Meta(ge=1, le=64)] = 8
+    dynamic: bool = True  # a program takes its next tile from a counter, and not in turn
+
+    @staticmethod
+    def block_k(loop: Mainloop) -> int:
+        return 64 if loop == "16bit" else 128
+
+    def swaps_ab(self, loop: Mainloop) -> bool:
+        """Whether the weights are wgmma's first operand. The rows of x are then its N, which can vary."""
+        return loop == "4bit" or self.block_m != 128
+
+    def row_step(self, loop: Mainloop) -> int:
+        """A tile's rows are rounded up to a multiple of this."""
+        return 64 if not self.swaps_ab(loop) else 32 if self.block_m >= 128 else 16
+
+    def store_buffers(self, gpu: GpuInfo, loop: Mainloop) -> int:
+        """How many boxes of results each math warpgroup can hold in shared memory, beside the stages."""
+        x_bytes, w_bytes, x_scale_bytes, w_scale_bytes = _SPECIALIZED_ROW_BYTES[loop]
+        stage = self.block_m * (x_bytes + x_scale_bytes) + self.BLOCK_N * (w_bytes + w_scale_bytes)
+        spare = gpu.shared_memory - _MBARRIER_BYTES - self.stages * stage
+        return spare // (2 * self.row_step(loop) * self.STORE_BYTES)
+
+    def for_gpu(self, gpu: GpuInfo, loop: Mainloop) -> "Specialized":
+        """This tile with a BLOCK_M that the mainloop has, and with only as many stages as fit."""
+        tile = replace(self, block_m=128) if loop == "8bit_block" else self
+        while tile.store_buffers(gpu, loop) < 1:
+            tile = replace(tile, stages=tile.stages - 1)
+        return tile
 
 
 class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -60,6 +107,7 @@ class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     persistent: Annotated[int, Meta(ge=0, le=8)] = 0  # programs per SM; 0: one program per tile
     # Layout blocks of weights to prefetch into L2 while the previous GEMM finishes.
     l2_prefetch: Annotated[int, Meta(ge=0, le=64)] = field(default=0, name="ahead")
+    specialized: Specialized | None = None  # replaces all of the above where that kernel can run
 
     def stage_bytes(self, loop: Mainloop) -> int:
         """An upper estimate of the shared memory used by the pipeline stages."""
@@ -78,9 +126,10 @@ class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
 
     def for_gpu(self, gpu: GpuInfo, loop: Mainloop, result_bytes: int = 0) -> "Tile":
         """This tile without the features that the GPU lacks, and with only as many stages as fit."""
+        specialized = self.specialized if gpu.hopper and loop in SPECIALIZED_LOOPS else None
+        tile = replace(self, specialized=specialized and specialized.for_gpu(gpu, loop))
         if gpu.kind == "cpu":
-            return replace(self, tma="")
-        tile = self
+            return replace(tile, tma="")
         if not gpu.hopper:
             widest = 128 if loop == "8bit_block" else tile.block_n
             tile = replace(tile, block_n=min(tile.block_n, widest), tma="", tail=False, persistent=0)
@@ -155,6 +204,13 @@ _DEFAULT_TILES: dict[str, dict[Mainloop, TilePair]] = {
         "scalar": _SCALAR,
     },
 }
+_DEFAULT_SPECIALIZED: dict[tuple[str, Mainloop], tuple[Specialized, Specialized]] = {
+    ("medium", "4bit"): (Specialized(64), Specialized(64)),
+    ("wide", "16bit"): (Specialized(160), Specialized(128)),
+    ("wide", "8bit"): (Specialized(128), Specialized(128)),
+    ("wide", "8bit_block"): (Specialized(128), Specialized(128)),
+    ("wide", "4bit"): (Specialized(128), Specialized(128)),
+}
 TILE_NAMES: tuple[str, ...] = ("thin", "medium", "wide")
 
 _INTERPRETED_ELEMENTS = 2**17  # beyond this, NumPy's time per element outweighs the time per operation
@@ -178,7 +234,9 @@ def default_tiles(loop: Mainloop, tokens: int, rows_per_expert: float, name: str
     """The default tiles of the given name, or of the size that suits `rows_per_expert`."""
     if name is None:
         name = "thin" if rows_per_expert <= 12 else "medium" if rows_per_expert <= 48 else "wide"
-    return _DEFAULT_TILES["single" if tokens == 1 and name == "thin" else name][loop]
+    pair = _DEFAULT_TILES["single" if tokens == 1 and name == "thin" else name][loop]
+    up, down = _DEFAULT_SPECIALIZED.get((name, loop), (None, None))
+    return TilePair(replace(pair.up, specialized=up), replace(pair.down, specialized=down))
 
 
 @dataclass(frozen=True)
@@ -191,6 +249,7 @@ class Tiling:
     rows_per_expert: float = 0
     loop: Mainloop = "16bit"  # the mainloop of the first stack of expert weights
     tuned: TilePair | None = None  # applies to that mainloop only
+    specializable: frozenset[Stage] = frozenset()  # the GEMMs that the warp-specialized kernel can run
 
     @property
     def _sized_for_interpreter(self) -> bool:
@@ -211,15 +270,22 @@ class Tiling:
         """The BLOCK_M values that need a tile schedule. With one token, a single schedule serves all."""
         if self._sized_for_interpreter:
             return {next_power_of_2(int(3 * self.rows_per_expert), 16, 128)}
-        block_ms = {tile.block_m for tile in self._pair(self.loop)}
+        tiles = self._pair(self.loop)
+        block_ms = {(self.specialized(stage) or getattr(tiles, stage)).block_m for stage in ("up", "down")}
         return {max(block_ms)} if self.tokens == 1 else set(block_ms)
+
+    def specialized(self, stage: Stage) -> Specialized | None:
+        tile: Tile = getattr(self._pair(self.loop), stage)
+        usable = tile.specialized if stage in self.specializable else None
+        return usable and usable.for_gpu(self.gpu, self.loop)
 
     def gemm(self, loop: Mainloop, stage: Stage, N: int, K: int, result_bytes: int) -> Tile:
         if self._sized_for_interpreter:
             return _sized(max(self.block_ms), next_power_of_2(N, 16, 512), next_power_of_2(K, 32, 256))
         tile: Tile = getattr(self._pair(loop), stage)
-        if tile.block_m > max(self.block_ms):
-            tile = replace(tile, block_m=max(self.block_ms), tail=False)
+        largest = max(rows & -rows for rows in self.block_ms)  # a tile must divide the entries of a schedule
+        if tile.block_m > largest:
+            tile = replace(tile, block_m=largest, tail=False)
         return tile.for_gpu(self.gpu, loop, result_bytes)
 
     def logits(self, loop: Mainloop, tokens: int, experts: int, hidden: int) -> Tile:
@@ -243,9 +309,15 @@ class Tiling:
             return next_power_of_2(slots, 2, min(256, _INTERPRETED_ELEMENTS // lanes))
         return 128 if self.gpu.kind == "cpu" else 32
 
+    def quantize(self, elements: int, group_k: int) -> tuple[int, int]:
+        """Warps, and the elements of each. In a large input, short rows stay within one warp."""
+        if elements >= 2**23 and 128 < group_k <= 2048:
+            return 1, 2048
+        return 4 if group_k <= 4096 else 8, 512
+
     def combine(self, tokens: int) -> tuple[int, int]:
         """Columns per program, and warps. With few tokens, only small blocks fill the GPU."""
-        return (128, 1) if tokens <= 16 else (1024, 4)
+        return (128, 1) if tokens <= 16 else (1024, 4 if tokens <= 512 else 2)
 
     def block(self, rows: int, columns: int, on_gpu: tuple[int, int]) -> tuple[int, int]:
         """The block shape (rows, columns) of an elementwise or reduction kernel."""

@@ -16,6 +16,8 @@ COPY = "patched_kernels"
 _TORCH_LAYER = "torch_layer.py"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
+# The faults are in the portable GEMM. On Hopper, the large cases that show some would run the other one.
+_PORTABLE_GEMM = ("gemm/selection.py", "if not gpu.hopper or x.dtype", "if True or x.dtype")
 # The target's file. It finds the copy by a relative path, since a Ray node unpacks both elsewhere.
 _TARGET = f"""import sys
 
@@ -80,7 +82,7 @@ def plant(fault: Fault, folder: Path) -> str:
         shutil.copy(_HERE / _TORCH_LAYER, copy)
     else:
         shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
-    for file, old, new in fault.edits:
+    for file, old, new in fault.edits if fault.is_in_torch else [*fault.edits, _PORTABLE_GEMM]:
         text = (copy / file).read_text(encoding="utf-8")
         if text.count(old) != 1:
             raise InternalError(f"the patch no longer applies: {file} has {old!r} {text.count(old)} times")

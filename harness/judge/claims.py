@@ -232,9 +232,8 @@ def _triton_constants() -> Iterator[dict[str, set[str]]]:
         return launch
 
     with mock.patch.object(jit.KernelInterface, "__getitem__", recording), ExitStack() as stack:
-        if knobs := sys.modules.get(
-            "triton.knobs"
-        ):  # a hook keeps the built-in layer from replaying launches
+        # A hook keeps the built-in layer from replaying launches.
+        if knobs := sys.modules.get("triton.knobs"):
             stack.enter_context(mock.patch.object(knobs.runtime, "launch_enter_hook", lambda _: None))
         yield seen
 

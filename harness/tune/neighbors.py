@@ -1,12 +1,12 @@
 """The search space: the tiles that differ from a given one by a single change, and which are worth trying."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
 from msgspec.structs import replace
 
-from moehunt.kernels.tiles import GpuInfo, Stage, Tile, TilePair
+from moehunt.kernels.tiles import SPECIALIZED_LOOPS, GpuInfo, Specialized, Stage, Tile, TilePair
 from moehunt.kernels.tuning.tile_table import Key
 
 _WGMMA_ROWS = 64  # of the first operand, for each four warps
@@ -14,6 +14,7 @@ _MAX_ACCUMULATORS = 4096  # of a warp: 128 registers in each thread
 _MAX_TOKENS_FOR_SPLIT_K = 16  # with more, the tiles fill the GPU without split-K
 _MAX_TOKENS_FOR_PREFETCH = 1024  # above this, a GEMM is not released early, so it cannot prefetch
 _MAX_TMA_ROWS = 256  # the largest box dimension of a TMA copy
+_SPECIALIZED_BLOCK_MS = get_args(get_type_hints(Specialized)["block_m"])
 RUN_TIME_FIELDS = {"group_size_m": 1, "l2_prefetch": 0}  # these need no compilation; with their defaults
 STAGES: tuple[Stage, Stage] = ("up", "down")
 
@@ -36,14 +37,20 @@ class Neighbor(NamedTuple):
 def neighbors(pair: TilePair, key: Key, tokens: int, gpu: GpuInfo) -> Iterator[Neighbor]:
     for stage in STAGES:
         tile = getattr(pair, stage)
-        for direction, changes in _changes(tile, stage, key, tokens):
+        portable = replace(tile, specialized=None)
+        for direction, changes in [
+            *_changes(portable, stage, key, tokens),
+            *_changes_of_kernel(tile.specialized, stage, key, tokens, gpu),
+        ]:
             try:
-                changed = msgspec.convert(msgspec.to_builtins(replace(tile, **changes)), Tile)
+                changed = msgspec.convert(msgspec.to_builtins(replace(portable, **changes)), Tile)
             except msgspec.ValidationError:  # outside the field's range
                 continue
             while changed.stages > 2 and "stages" not in changes and not _fits(changed, stage, key, gpu):
                 changed = replace(changed, stages=changed.stages - 1)
             run_time_field = next((each for each in RUN_TIME_FIELDS if each in changes), None)
+            if run_time_field and tile.specialized:  # it would change a tile that does not run
+                continue
             neighbor = Neighbor(stage, direction, changed, run_time_field)
             if changed != tile and is_worth_trying(neighbor.applied_to(pair), key, tokens, gpu):
                 yield neighbor
@@ -77,6 +84,35 @@ def _changes(tile: Tile, stage: Stage, key: Key, tokens: int) -> Iterator[tuple[
             yield f"persistent {count}", {"persistent": count, "tail": tile.tail and not count}
 
 
+def _changes_of_kernel(
+    tile: Specialized | None, stage: Stage, key: Key, tokens: int, gpu: GpuInfo
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """To the warp-specialized kernel, within it, and back."""
+    N, K = _sizes(stage, key)
+    whole_tiles = N % Specialized.BLOCK_N == 0 and K % Specialized.block_k(key.loop) == 0
+    if not (gpu.hopper and key.loop in SPECIALIZED_LOOPS and whole_tiles and tokens > 1):
+        return
+    rows, base = tokens * key.top_k / key.experts, tile or Specialized()
+    sizes = (each for each in _SPECIALIZED_BLOCK_MS if min(rows, 128) <= each <= max(16, 4 * rows))
+    others = {f"block_m {each}": replace(base, block_m=each) for each in sizes}
+    if tile is not None:
+        yield "portable", {"specialized": None}
+        others |= {
+            "more stages": replace(tile, stages=tile.stages + 1),
+            "less stages": replace(tile, stages=tile.stages - 1),
+            "more group_size_m": replace(tile, group_size_m=tile.group_size_m * 2),
+            "less group_size_m": replace(tile, group_size_m=tile.group_size_m // 2),
+            f"dynamic {not tile.dynamic}": replace(tile, dynamic=not tile.dynamic),
+        }
+    for direction, other in others.items():
+        yield f"specialized, {direction}", {"specialized": other.for_gpu(gpu, key.loop)}
+
+
+def _sizes(stage: Stage, key: Key) -> tuple[int, int]:
+    """N and K."""
+    return (2 * key.intermediate, key.hidden) if stage == "up" else (key.hidden, key.intermediate)
+
+
 def _fits(tile: Tile, stage: Stage, key: Key, gpu: GpuInfo) -> bool:
     resident = gpu.kind == "cpu" or tile.stage_bytes(key.loop) * tile.persistent <= gpu.shared_memory
     return resident and tile.fits(gpu, key.loop, result_bytes=1 if stage == "up" else 2)
@@ -85,11 +121,12 @@ def _fits(tile: Tile, stage: Stage, key: Key, gpu: GpuInfo) -> bool:
 def is_worth_trying(pair: TilePair, key: Key, tokens: int, gpu: GpuInfo) -> bool:
     """Whether the tiles fit the GPU, and the layer would run them unmodified."""
     gemms: tuple[tuple[Stage, Tile, int, int], ...] = (
-        ("up", pair.up, 2 * key.intermediate, key.hidden),
-        ("down", pair.down, key.hidden, key.intermediate),
+        ("up", pair.up, *_sizes("up", key)),
+        ("down", pair.down, *_sizes("down", key)),
     )
     return all(
         _fits(tile, stage, key, gpu)
+        and tile.specialized == tile.for_gpu(gpu, key.loop).specialized
         and _suits_mainloop(tile, key, gpu)
         and tile.block_k <= max(K, 128)
         and tile.block_m <= max(16, 6 * tokens * key.top_k // key.experts)

@@ -14,7 +14,7 @@ from moehunt.kernels.routing.metadata import read_entry
 
 
 @triton.jit
-def _locate(
+def locate(
     index: tl.tensor, tiles: tl.tensor, columns: tl.tensor, group_size_m: int
 ) -> tuple[tl.tensor, tl.tensor]:
     """The (M, N) tile of a program, in grouped order: `group_size_m` M tiles reuse the weights in L2."""
@@ -108,13 +108,13 @@ def gemm(
         pdl_wait(launch_dependents)
         tiles = tl.load(metadata.schedule)
         for index in tl.range(tl.program_id(0), tiles * columns, tl.num_programs(0), flatten=True):
-            tile, column = _locate(index, tiles, columns, group_size_m)
+            tile, column = locate(index, tiles, columns, group_size_m)
             matrix, first, count = read_entry(metadata.schedule, tile)
             _run_tile(
                 x, w, metadata, out, WorkTile(matrix, first, count, column * COLUMNS), steps, V.block_m, V
             )
     else:
-        tile, column = _locate(tl.program_id(0), tl.num_programs(0) // columns, columns, group_size_m)
+        tile, column = locate(tl.program_id(0), tl.num_programs(0) // columns, columns, group_size_m)
         if metadata is None:
             matrix, first, count = tile * 0, tile * V.block_m, M - tile * V.block_m
         else:

@@ -12,82 +12,28 @@ from moehunt.cases.spec import Activation
 from moehunt.kernels.activation import activate, activation_params
 from moehunt.kernels.gemm.arguments import Matrices, RoutingPointers, Variant
 from moehunt.kernels.gemm.kernel import gemm
+from moehunt.kernels.gemm.selection import (
+    code_dtype,
+    common_scale_width,
+    e4m3_group_k,
+    mainloop_of,
+    weight_scale_width,
+)
 from moehunt.kernels.launch import TRITON_DTYPES, VECTOR, Rows, alignment, or_empty
 from moehunt.kernels.quantize.act_order import reorder
-from moehunt.kernels.quantize.e4m3 import MAX_GROUP_K, empty_codes
-from moehunt.kernels.quantize.inputs import E4M3, INT8, RULES, input_group_k, quantize
+from moehunt.kernels.quantize.e4m3 import empty_codes
+from moehunt.kernels.quantize.inputs import input_group_k, quantize
 from moehunt.kernels.routing.metadata import RoutingMetadata
-from moehunt.kernels.tiles import GpuInfo, Mainloop, Stage, Tile, Tiling, cdiv
+from moehunt.kernels.tiles import Stage, Tile, Tiling, cdiv
 from moehunt.kernels.weights.blocked_layout import SCALES_PER_WORD
 from moehunt.kernels.weights.stack import CODES_PER_ELEMENT, WeightStack
 
-_MIN_SCALE_WIDTH_FOR_8BIT_DOT = 64  # below this, scaling the accumulator costs more than dequantizing
-_INT32_SAFE_K = 2**17
 _WORD_COLUMNS = 64  # the blocked layout interleaves 4-bit codes within this many columns
 _ACCUMULATORS_PER_WARP = 2048  # up to here, a step's dot result fits in registers beside the accumulator
 # By num_warps: the register counts at which one more program fits on an SM.
 _REGISTER_LIMITS = {4: (128, 168), 8: (128,)}
 _REGISTERS_FOR_ADDRESSES = 32
 _SILU = Activation()
-
-
-def _scale_width(group_k: int, columns: int) -> int:
-    """The largest power-of-two K step that never straddles two scale groups."""
-    return 2**30 if group_k == 0 or group_k >= columns else group_k & -group_k
-
-
-def weight_scale_width(stack: WeightStack) -> int:
-    return 1 if stack.group_index is not None else _scale_width(stack.format.group_k, stack.columns)
-
-
-def _common_scale_width(stack: WeightStack) -> int:
-    return min(weight_scale_width(stack), _scale_width(input_group_k(stack.format), stack.columns))
-
-
-def code_dtype(stack: WeightStack, gpu: GpuInfo) -> torch.dtype | None:
-    """The 8-bit dtype in which tensor cores can multiply inputs and weights directly, or None."""
-    fmt = stack.format
-    if (
-        fmt.inputs is None
-        or fmt.scales != "float"
-        or stack.zeros is not None
-        or stack.column_order is not None
-    ):
-        return None
-    grouped_inputs = 0 < input_group_k(fmt) < stack.columns
-    if _common_scale_width(stack) < _MIN_SCALE_WIDTH_FOR_8BIT_DOT or (
-        grouped_inputs and stack.group_scales is None
-    ):
-        return None
-    code_format = RULES[fmt.inputs].code_format
-    if fmt.codes == "e4m3" and code_format == E4M3 and gpu.has_e4m3:
-        return torch.float8_e4m3fn
-    if fmt.codes == "int8" and code_format == INT8 and stack.columns < _INT32_SAFE_K:
-        return torch.int8
-    return None
-
-
-def e4m3_group_k(stacks: list[WeightStack], gpu: GpuInfo) -> int | None:
-    """The input's quantization group size, if an earlier kernel can produce it with `to_e4m3`, or None."""
-    stack = stacks[0]
-    dynamic = (
-        len(stacks) == 1 and stack.format.inputs in ("fp8_token", "fp8_group") and not stack.format.ue8m0
-    )
-    group_k = min(input_group_k(stack.format) or stack.columns, stack.columns)
-    return group_k if dynamic and group_k <= MAX_GROUP_K and code_dtype(stack, gpu) is not None else None
-
-
-def mainloop_of(stack: WeightStack, dtype: torch.dtype, gpu: GpuInfo) -> Mainloop:
-    """The mainloop that these weights take, assuming an aligned input."""
-    if alignment(stack.rows, stack.columns) == 1:
-        return "scalar"
-    if code_dtype(stack, gpu) is not None:
-        return "8bit" if stack.group_scales is None else "8bit_block"
-    if dtype == torch.float32 or weight_scale_width(stack) < 16:
-        return "scalar"
-    if stack.format.codes == "float":
-        return "16bit"
-    return "4bit" if stack.use_int4x2 and gpu.hopper else "decoded"
 
 
 def is_aligned(rows: Rows, stack: WeightStack, halves: int) -> bool:
@@ -111,7 +57,7 @@ def fitted_tile(
     halves = 2 if gated else 1
     loop = mainloop_of(stack, rows.values.dtype, tiling.gpu) if is_aligned(rows, stack, halves) else "scalar"
     tile = tiling.gemm(loop, stage, stack.rows, stack.columns, result_dtype.itemsize // halves)
-    block_k = tile.block_k if rows.scales is None else min(tile.block_k, _common_scale_width(stack))
+    block_k = tile.block_k if rows.scales is None else min(tile.block_k, common_scale_width(stack))
     if CODES_PER_ELEMENT[stack.format.codes] > 1:
         block_k = max(block_k, _WORD_COLUMNS)
     steps, even = cdiv(stack.columns, block_k), stack.columns % block_k == 0
@@ -325,12 +271,24 @@ def project(
         values = torch.empty((split_k * M, columns), dtype=dtype, device=device)
         return Rows(values, metadata is not None, split_k=split_k)
 
+    def quantized(group_k: int) -> Rows:
+        codes, scales = empty_codes(M, width, group_k, device)
+        return Rows(codes, metadata is not None, scales)
+
     out = None
     for stack in stacks:
         rows = source
         if rows.scales is None:
             rows = quantize(rows, stack, metadata, code_dtype(stack, tiling.gpu) or dtype, tiling)
         rows = reorder(rows, stack, metadata, tiling)
+        if metadata is not None and (specialized := tiling.specialized(stage)):
+            # Imported only here, since Gluon cannot call functions that the interpreter has taken over.
+            from moehunt.kernels.gemm.specialized.launcher import launch_specialized
+
+            quantizes = group_k == specialized.BLOCK_N // 2 and not specialized.swaps_ab(tiling.loop)
+            out = quantized(specialized.BLOCK_N // 2) if quantizes else empty(1, width, dtype)
+            launch_specialized(rows, stack, metadata, out, activation, specialized, tiling, dtype)
+            return out
         tile = fitted_tile(
             rows,
             stack,
@@ -349,8 +307,7 @@ def project(
             gate, up = (_with_values(out, half) for half in out.values.chunk(2, dim=1))
             return activate(gate, up, activation, dtype, group_k, tiling)
         if len(stacks) == 1 and group_k == tile.block_n // 2 and width % group_k == 0:
-            codes, scales = empty_codes(M, width, group_k, device)
-            out = Rows(codes, metadata is not None, scales)
+            out = quantized(group_k)
         elif out is None:
             out = empty(1, width, out_dtype or dtype)
         launch_gemm(rows, stack, metadata, out, activation, weighted, tile, tiling, dtype)

@@ -72,9 +72,8 @@ class Recorder(TorchDispatchMode):
         self._device = inputs[0].device
         self._inputs = [(each.data_ptr(), each.data_ptr() + _size(each)) for each in inputs]
         self._buffer_of: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
-        self._used: dict[
-            int, tuple[int, int]
-        ] = {}  # of each allocated buffer, the addresses that kernels got
+        # Of each allocated buffer, the addresses that kernels got.
+        self._used: dict[int, tuple[int, int]] = {}
         self._launches: list[_Launch] = []
         self._buffer_count, self._launch_count = len(inputs), 0
         self._repeatable = all(each.device == self._device for each in inputs)

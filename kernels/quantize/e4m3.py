@@ -95,14 +95,14 @@ class Fp8Quantization(NamedTuple):
     def of(x: Tensor, group_k: int) -> "Fp8Quantization":
         return Fp8Quantization(x, *empty_codes(len(x), x.shape[1], group_k, x.device), group_k)
 
-    def blocks(self, tiling: Tiling, warps: int) -> tuple[int, dict[str, int]]:
+    def blocks(self, tiling: Tiling, warps: int, per_warp: int = 512) -> tuple[int, dict[str, int]]:
         """The number of programs, and the size arguments of `quantize_block`."""
         columns, x_stride, width = (
             self.x.shape[1],
             self.x.stride(0),
             next_power_of_2(self.group_k, minimum=16),
         )
-        groups = tiling.rows_per_program(self.scales.numel(), width, elements_on_gpu=512 * warps)
+        groups = tiling.rows_per_program(self.scales.numel(), width, elements_on_gpu=per_warp * warps)
         sizes = {
             "columns": columns,
             "group_k": self.group_k,
@@ -115,8 +115,8 @@ class Fp8Quantization(NamedTuple):
         }
 
     def run(self, tiling: Tiling) -> None:
-        warps = 4 if self.group_k <= 4096 else 8
-        blocks, sizes = self.blocks(tiling, warps)
+        warps, per_warp = tiling.quantize(self.x.numel(), self.group_k)
+        blocks, sizes = self.blocks(tiling, warps, per_warp)
         _quantize_e4m3[(blocks,)](
             self.x, self.codes, self.scales, len(self.x), **sizes, num_warps=warps, **tiling.gpu.pdl_options
         )

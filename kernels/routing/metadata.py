@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 _ENTRY = tl.constexpr(4)  # integers per entry of the schedule
+COUNTERS = {"up": 2, "down": 3}  # where in the header a GEMM counts the tiles that its programs have taken
 
 
 class CombineInputs(NamedTuple):
@@ -36,8 +37,8 @@ class RoutingMetadata:
     weights: Tensor  # fp32 [slots]
     row_of_slot: Tensor  # int32 [slots], or -1
     slot_of_row: Tensor  # int32 [slots]: valid for the rows in use
-    # One or two int32 tile schedules, by BLOCK_M: a header of (tiles, rows) in use, and then each tile's
-    # (expert, first row, rows).
+    # One or two int32 tile schedules, by BLOCK_M: a header of (tiles, rows) in use and two `COUNTERS`, and
+    # then each tile's (expert, first row, rows).
     schedules: dict[int, Tensor]
 
     @staticmethod
@@ -62,7 +63,7 @@ class RoutingMetadata:
 
     def entry_rows_for(self, block_m: int) -> int:
         """The key of the schedule that serves `block_m`. A larger entry is split into several tiles."""
-        return min(rows for rows in self.schedules if rows >= block_m)
+        return min(rows for rows in self.schedules if rows % block_m == 0)
 
     @property
     def slots(self) -> int:
@@ -73,6 +74,12 @@ class RoutingMetadata:
 def read_entry(schedule: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     entry = schedule + _ENTRY * (1 + tile)
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+
+@triton.jit
+def write_header(schedule: tl.tensor, tiles: tl.tensor, rows: tl.tensor) -> None:
+    at = tl.arange(0, _ENTRY)
+    tl.store(schedule + at, tl.where(at == 0, tiles, tl.where(at == 1, rows, 0)))
 
 
 @triton.jit

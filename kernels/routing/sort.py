@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moehunt.kernels.hopper import pdl_wait
 from moehunt.kernels.launch import kernel, or_empty
-from moehunt.kernels.routing.metadata import RoutingMetadata, write_entries
+from moehunt.kernels.routing.metadata import RoutingMetadata, write_entries, write_header
 from moehunt.kernels.tiles import Tiling, cdiv, next_power_of_2
 
 _FEW_CHUNKS = 32  # up to here, each program of `_scatter` computes the prefix sum itself
@@ -69,15 +69,24 @@ def _prefix_sum(
 def _write_schedule(
     schedule: tl.tensor, count: tl.tensor, first_row: tl.tensor, block_m: int, writers: int
 ) -> None:
-    """Split each expert's rows into tiles. Program p writes the p-th tile of every expert."""
+    """Split each expert's rows into tiles. Program p writes the p-th tile of every expert.
+
+    If `block_m` is no power of two, an expert's tiles are about equally long, so that none is nearly empty.
+    """
     tiles = (count + block_m - 1) // block_m
-    first_tile = tl.cumsum(tiles, 0) - tiles
+    first_tile, expert = tl.cumsum(tiles, 0) - tiles, tl.arange(0, count.shape[0])
     if tl.program_id(0) == writers - 1:
-        tl.store(schedule, tl.sum(tiles))
-        tl.store(schedule + 1, tl.sum(count))
+        write_header(schedule, tl.sum(tiles), tl.sum(count))
+    step = block_m & -block_m
     for nth in range(tl.program_id(0), tl.max(tiles), writers):
-        first, left = first_row + nth * block_m, tl.minimum(count - nth * block_m, block_m)
-        write_entries(schedule, first_tile + nth, tl.arange(0, count.shape[0]), first, left, nth < tiles)
+        size = tl.zeros_like(count) + block_m
+        first = nth * size
+        if step != block_m:
+            steps = (count + step - 1) // step
+            each, longer = steps // tl.maximum(tiles, 1), steps % tl.maximum(tiles, 1)
+            first, size = (nth * each + tl.minimum(nth, longer)) * step, (each + (nth < longer)) * step
+        rows = tl.minimum(count - first, size)
+        write_entries(schedule, first_tile + nth, expert, first_row + first, rows, nth < tiles)
 
 
 @kernel

@@ -18,7 +18,7 @@ from moehunt.kernels.activation import (
     swiglu,
     ungated_activation,
 )
-from moehunt.kernels.gemm.kernel import _locate
+from moehunt.kernels.gemm.kernel import locate
 from moehunt.kernels.launch import Rows, alignment, kernel, or_empty
 from moehunt.kernels.routing.metadata import read_entry
 from moehunt.kernels.tiles import Tiling, cdiv
@@ -254,11 +254,11 @@ def _row_gemm(
     tiles, columns = tl.load(schedule) * V.tiles_per_entry, (N + V.columns - 1) // V.columns
     if V.persistent:
         for index in tl.range(tl.program_id(0), tiles * columns, tl.num_programs(0), flatten=True):
-            tile, column = _locate(index, tiles, columns, group_size_m)
+            tile, column = locate(index, tiles, columns, group_size_m)
             expert, first, count = read_entry(schedule, tile)
             _run_tile(operands, e, expert, Span(first, count), column * V.columns, V.block_m, V)
     elif tl.program_id(0) < tiles * columns:
-        tile, column = _locate(tl.program_id(0), tiles, columns, group_size_m)
+        tile, column = locate(tl.program_id(0), tiles, columns, group_size_m)
         expert, first, count = read_entry(schedule, tile // V.tiles_per_entry)
         skipped = tile % V.tiles_per_entry * V.block_m
         span = Span(first + skipped, tl.minimum(count - skipped, V.block_m))

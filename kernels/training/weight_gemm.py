@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moehunt.kernels.gemm.kernel import _locate
+from moehunt.kernels.gemm.kernel import locate
 from moehunt.kernels.launch import alignment, kernel
 from moehunt.kernels.tiles import Tiling, cdiv
 from moehunt.kernels.training import tiles
@@ -71,7 +71,7 @@ def _weight_gemm(
         token = tl.load(tokens)
     tiles, columns = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     for index in tl.range(tl.program_id(0), tiles * columns, tl.num_programs(0), flatten=FLATTEN):
-        tile, column = _locate(index, tiles, columns, group_size_m)
+        tile, column = locate(index, tiles, columns, group_size_m)
         m, n = tile * BLOCK_M, column * BLOCK_N
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(steps):

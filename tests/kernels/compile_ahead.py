@@ -41,6 +41,12 @@ HOPPER_LAYERS = [
     ("wide", FP8_GROUPS, scheme("mxfp4", 4, size=32), None),
     ("thin", DENSE, FP8_GROUPS, None),
 ]
+# Those of the warp-specialized GEMM, with its three mainloops. The layers above have a bias, which it lacks.
+SPECIALIZED_LAYERS = [
+    ("wide", FP8_GROUPS, FP8_GROUPS, None),
+    ("wide", scheme("fp8", 8, "channel", inputs="fp8_token"), FP8_GROUPS, None),
+    ("medium", scheme("gptq", 4, size=128), FP8_GROUPS, None),
+]
 FROM_REGISTERS = re.compile(r"wgmma\.mma_async[^;]*\}, \{")
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma")
 
@@ -64,10 +70,14 @@ def main():
     triton.JITFunction.run = compile_only
     for name in GPUS:
         stand_in_for(name)
-        for tile, first, down, act_order in [*HOPPER_LAYERS, *LAYERS] if name == "sm_90" else LAYERS:
-            layer = RandomLayer(
-                first, experts=2, hidden=256, intermediate=256, schemes={"down": down}, act_order=act_order
-            )
+        for row in [*SPECIALIZED_LAYERS, *HOPPER_LAYERS, *LAYERS] if name == "sm_90" else LAYERS:
+            tile, first, down, act_order = row
+            options = {
+                "schemes": {"down": down},
+                "act_order": act_order,
+                "bias": row not in SPECIALIZED_LAYERS,
+            }
+            layer = RandomLayer(first, experts=2, hidden=256, intermediate=256, **options)
             module = from_stored(layer.stored, torch.device("cpu"), torch.bfloat16, Shard(), tile=tile)
             module(torch.zeros(3, 256, dtype=torch.bfloat16))
         weights, ids = torch.ones(3, 2), torch.zeros(3, 2, dtype=torch.int32)

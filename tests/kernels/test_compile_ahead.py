@@ -43,6 +43,8 @@ def test_every_kernel_compiles_for_every_gpu_and_fits_shared_memory():
     compiled = compile_for_all_gpus()
     for gpu in ("sm_80", "sm_90", "sm_100", "gfx942"):
         assert {each["kernel"] for each in compiled if each["gpu"] == gpu} >= EVERY_KERNEL
+    specialized = [each for each in compiled if each["kernel"] == "specialized_gemm"]
+    assert [(each["gpu"], each["tensor_cores"]) for each in specialized] == [("sm_90", True)] * 4
     # With warp shuffles, reordering a row would take quadratic time.
     assert [each for each in compiled if each["kernel"] == "_reorder" and each["shuffles"]] == []
     # A wgmma whose weights are in registers must end before the next step decodes into them.

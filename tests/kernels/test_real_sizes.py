@@ -43,7 +43,7 @@ def test_many_tokens_give_the_same_bits_every_time(name, tile):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "width"), [(4, 160, 2048), (140_000, 4, 16)], ids=["weights", "activations"]
+    ("tokens", "experts", "width"), [(4, 160, 2048), (140_000, 4, 128)], ids=["weights", "activations"]
 )
 def test_offsets_past_32_bits(tokens, experts, width):
     def normal(*shape):
@@ -52,7 +52,6 @@ def test_offsets_past_32_bits(tokens, experts, width):
     x, w1, w2 = normal(tokens, 8192), normal(experts, 2 * width, 8192), normal(experts, 8192, width)
     ids = torch.arange(experts - 2, experts, device=DEVICE).expand(tokens, 2)
     weights = torch.rand(tokens, 2, device=DEVICE)
-    out = fused_moe(x, w1, w2, topk_weights=weights, topk_ids=ids)
-    assert_close(
-        out[-4:], twin.mix(x[-4:], weights[-4:], ids[-4:], lambda e, rows: twin.mlp(rows, w1[e], w2[e]))
-    )
+    expected = twin.mix(x[-4:], weights[-4:], ids[-4:], lambda e, rows: twin.mlp(rows, w1[e], w2[e]))
+    for tile in ("medium", "wide"):  # on Hopper, the portable GEMM and the warp-specialized one
+        assert_close(fused_moe(x, w1, w2, topk_weights=weights, topk_ids=ids, tile=tile)[-4:], expected)

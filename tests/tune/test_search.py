@@ -13,11 +13,11 @@ from moehunt.harness.cli import tune as cli
 from moehunt.harness.execute.timing.timers import EagerTimer
 from moehunt.harness.tune import search
 from moehunt.harness.tune.handlers import load_layer
-from moehunt.harness.tune.neighbors import Neighbor
+from moehunt.harness.tune.neighbors import Neighbor, neighbors
 from moehunt.harness.tune.search import HillClimb, Verified
 from moehunt.harness.workers.pool import Pool
 from moehunt.kernels.gemm import launcher
-from moehunt.kernels.tiles import Tile
+from moehunt.kernels.tiles import GpuInfo, Specialized, Tile, TilePair, default_tiles
 from moehunt.kernels.tuning import tile_table
 
 FAST = Tile(16, 128, 128, stages=2)
@@ -104,6 +104,19 @@ def test_a_search_ends(launched):
     neighbors = climb.new_neighbors()
     assert len({(each.stage, each.tile) for each in neighbors}) > 5
     assert climb.new_neighbors() == []
+
+
+def test_on_hopper_the_search_reaches_the_warp_specialized_kernel_and_leaves_it():
+    def reached(pair, gpu, hidden=2048):
+        key = tile_table.Key(gpu="", loop="4bit", experts=8, top_k=2, hidden=hidden, intermediate=768)
+        return {each.tile.specialized for each in neighbors(pair, key, 1024, gpu) if each.stage == "down"}
+
+    hopper, ampere = GpuInfo("cuda", 232_448, hopper=True), GpuInfo("cuda", 166_912)
+    wide = default_tiles("4bit", 1024, 256)
+    portable = TilePair(*(tile.for_gpu(ampere, "4bit") for tile in wide))
+    assert reached(portable, hopper) == {None, Specialized(128), Specialized(160, stages=3)}
+    assert reached(portable, hopper, hidden=2880) == reached(portable, ampere) == {None}
+    assert reached(wide, hopper) > {None, Specialized(stages=3), Specialized(dynamic=False)}
 
 
 def test_workers_compile_and_search_and_the_table_gets_the_result(tmp_path, capsys, monkeypatch):

@@ -14,7 +14,8 @@ from moehunt.kernels import activation as activations
 from moehunt.kernels import combine as combining
 from moehunt.kernels.api.function import default_group_score
 from moehunt.kernels.api.tensor_arguments import ProjectionArguments, weight_stack
-from moehunt.kernels.gemm.launcher import code_dtype, mainloop_of, project
+from moehunt.kernels.gemm.launcher import project
+from moehunt.kernels.gemm.selection import code_dtype, mainloop_of
 from moehunt.kernels.launch import Rows, gpu_info
 from moehunt.kernels.quantize.e4m3 import Fp8Quantization
 from moehunt.kernels.routing.metadata import CombineInputs, RoutingMetadata

@@ -9,7 +9,7 @@ from moehunt.kernels.tiles import Tiling
 from moehunt.kernels.weights.stack import Format, WeightStack
 from moehunt.kernels.weights.stacking import stack_by_format
 
-from .twin import DEVICE
+from ..twin import DEVICE
 
 ROWS, COLUMNS = 128, 384
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
