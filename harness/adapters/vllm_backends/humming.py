@@ -26,7 +26,7 @@ class _Experts(HummingIndexedExperts):  # type: ignore[misc]
         first, second, scatter = super().prepare_humming_moe_kwargs(**keywords)
         if (rows := first["valid_shape_m"]) not in self._picked:
             self._picked[rows] = [
-                json.dumps([each for each in table if each[0] < rows <= each[1]])
+                json.dumps(next(config for low, high, config in table if low < rows <= high))
                 for table in (self.w13_tuning_config, self.w2_tuning_config)
             ]
         first["tuning_config"], second["tuning_config"] = self._picked[rows]
