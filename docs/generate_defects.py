@@ -36,7 +36,7 @@ The examples for `vllm` and `sglang` use a one-token layer that computes `silu(3
 stated. Values without an example are from the finding's own case.
 """
 _LAYERS = """These come from [hunts](adapters.md#vllm-layer-and-sglang-layer) on a CPU and on an H200. A cause
-that shows with several errors has a finding for each. The scripts ran in processes that had already imported
+that shows with several errors has a finding for each. Most scripts ran in processes that had already imported
 the engine."""
 _RANKS = "These come from [hunts on 2 to 8 ranks](expert-parallel.md#what-has-run), with torch 2.13."
 _BACKWARD = "These come from [hunts with `--backward`](training.md#measured)."
@@ -49,14 +49,13 @@ Moondream 3 and `bert_with_rope` call `fused_experts`, all with unquantized weig
     "sglang": """1.0.1 ran on Triton 3.6's interpreter with torch 2.11, in bf16 and fp16, up to 17 tokens,
 8 experts and widths of 96, and in fp32 only briefly. 0.5.17 ran on an H200, for 174 cases in bf16 with
 8 experts, up to top-3, and widths of 128 and 192.""",
-    "vllm-layer": f"""{_LAYERS} The script of F-88bf ran only for [its router](#vllm-stages), and for
-F-c4a8 and F-c4a9 only the one below.""",
-    "sglang-layer": f"{_LAYERS} The script of F-6e24 has not been run.",
+    "vllm-layer": _LAYERS,
+    "sglang-layer": _LAYERS,
     "megatron-ranks": f"{_RANKS} The two findings have one cause.",
     "transformers-ranks": _RANKS,
     "vllm-stages": "These come from [hunts on an H200](adapters.md#the-stages-on-a-gpu).",
     **dict.fromkeys(("sonicmoe", "torch-stages"), _BACKWARD),
-    "transformers-experts": f"{_BACKWARD} F-22dd has no script but that of F-5087.",
+    "transformers-experts": f"{_BACKWARD} F-22dd and F-b9b3 have no script but that of F-5087.",
     "liger": "F-3d92 comes from [a hunt with `--backward`](training.md#measured).",
 }
 BELOW = {

@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch._subclasses import FakeTensorMode
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING, model_type_to_module_name
 
 from moehunt.cases.checkpoints.families import ALIASES, CORE_FAMILIES, FAMILIES, REQUIRED, UNSUPPORTED
 from moehunt.cases.checkpoints.write import LAYER, write_checkpoint
 from moehunt.cases.search.space import Space
 from moehunt.cases.tensors.generate import generate
-from moehunt.harness.adapters.transformers import blocks as transformers_blocks
-from moehunt.harness.adapters.transformers import model_types
+from moehunt.harness.adapters.transformers import limits, model_types
 from moehunt.harness.adapters.transformers.blocks import load
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.hunt.baseline import SHIPPED
@@ -111,7 +111,7 @@ def test_every_moe_model_of_transformers_is_a_family_or_is_refused():
 
 
 def test_the_knob_reaches_transformers(monkeypatch):
-    monkeypatch.setattr(transformers_blocks, "_ALIGNMENT", 1)
+    monkeypatch.setattr(limits, "_ALIGNMENT", 1)
     verdict = judged(case_of("mixtral", experts_implementation="grouped_mm", hidden=5))
     assert "multiple of 16 bytes" in verdict.failure.summary
 
@@ -120,8 +120,19 @@ def test_grouped_mm_refuses_unaligned_widths():
     assert "16 bytes" in judged(case_of("mixtral", experts_implementation="grouped_mm", hidden=5)).refusal
 
 
+def test_grouped_mm_refuses_more_experts_than_torchs_gpu_kernel_takes():
+    def check(experts, device):
+        with FakeTensorMode():
+            limits.check_grouped_mm([torch.empty(experts, 8, 8, dtype=torch.bfloat16, device=device)])
+
+    check(1023, "cuda")
+    check(1024, "cpu")
+    with pytest.raises(NotImplementedError, match="at most 1023 experts"):
+        check(1024, "cuda")
+
+
 def test_batched_mm_refuses_to_fill_the_memory(monkeypatch):
-    monkeypatch.setattr(transformers_blocks, "_MOST_COPIED_GIB", 0)
+    monkeypatch.setattr(limits, "_MOST_COPIED_GIB", 0)
     assert "copies an expert" in judged(case_of("mixtral", experts_implementation="batched_mm")).refusal
 
 

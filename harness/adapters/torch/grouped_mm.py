@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from moehunt.harness.adapters.cublas import sum_split_k_in_fp32
 from moehunt.harness.adapters.declaring import require, supporting
+
+sum_split_k_in_fp32()
 
 _MOST_EXPERTS = {"max": 1023}  # on a GPU, one block of threads lays out the groups
 

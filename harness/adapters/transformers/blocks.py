@@ -14,13 +14,14 @@ from transformers import AutoConfig, PreTrainedConfig, conversion_mapping
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, model_type_to_module_name
 from transformers.utils import logging
 
+from moehunt.harness.adapters.cublas import sum_split_k_in_fp32
+from moehunt.harness.adapters.transformers.limits import check_batched_mm, check_grouped_mm
 from moehunt.harness.adapters.transformers.model_types import ALIASES, CORE, HOLDERS, OTHERS
 from moehunt.harness.adapters.transformers.quantized import SUPPORTS, dequantizing
 
 logging.disable_progress_bar()
+sum_split_k_in_fp32()
 
-_ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
-_MOST_COPIED_GIB = 2  # by batched_mm, which would ask for hundreds on a real layer's batch
 _FAMILIES = [name for name in (*CORE, *OTHERS) if name in CONFIG_MAPPING_NAMES]
 _PREFIXES = r"^(?:language_model\.model|model\.language_model|{})\.layers\."
 
@@ -146,18 +147,6 @@ def _read_config(checkpoint: Path, layer: int) -> Any:
     return config
 
 
-def _check_alignment(experts: nn.Module) -> None:
-    matrices = [each for each in experts.parameters() if each.dim() == 3]
-    if any(size * each.element_size() % _ALIGNMENT for each in matrices for size in each.shape[1:]):
-        raise NotImplementedError(f"grouped_mm needs widths that are multiples of {_ALIGNMENT} bytes")
-
-
-def _check_copies(experts: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    slots = arguments[1].numel()
-    if slots * sum(each[0].nbytes for each in experts.parameters()) > _MOST_COPIED_GIB * 2**30:
-        raise NotImplementedError(f"batched_mm copies an expert for each slot: over {_MOST_COPIED_GIB} GiB")
-
-
 def load(
     checkpoint: Path, layer: int, device: str, dtype: torch.dtype, experts_implementation: str = "eager"
 ) -> Callable[..., Tensor]:
@@ -187,9 +176,11 @@ def load(
     if is_grouped and experts.num_experts == 1 and config.model_type not in CORE:
         raise NotImplementedError("transformers takes the two best of each group, even of a single expert")
     if experts_implementation == "grouped_mm":
-        _check_alignment(experts)
+        check_grouped_mm(experts.parameters())
     if experts_implementation == "batched_mm":
-        experts.register_forward_pre_hook(_check_copies)
+        experts.register_forward_pre_hook(
+            lambda own, given: check_batched_mm(own.parameters(), given[1].numel())
+        )
     return partial(_forward, modules)
 
 

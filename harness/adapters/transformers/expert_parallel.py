@@ -12,8 +12,11 @@ from transformers import Qwen3MoeConfig
 from transformers.distributed.expert_parallel import EpDispatchExpertsParallel
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from moehunt.harness.adapters.declaring import supporting
-from moehunt.harness.adapters.transformers.limits import check_alignment, check_copies
+from moehunt.harness.adapters.cublas import sum_split_k_in_fp32
+from moehunt.harness.adapters.declaring import not_run, supporting
+from moehunt.harness.adapters.transformers.limits import check_batched_mm, check_grouped_mm
+
+sum_split_k_in_fp32()
 
 _EXPERTS = {"experts_implementation": ["eager", "batched_mm", "grouped_mm"]}
 
@@ -46,9 +49,9 @@ def _run(
     experts._parameters.update(gate_up_proj=w1, down_proj=w2)
     experts._is_expert_parallel = True
     if implementation == "grouped_mm":
-        check_alignment(experts)
+        check_grouped_mm((w1, w2))
     if implementation == "batched_mm":
-        check_copies(experts, ids.numel() * plan["ep_mesh"].size())
+        check_batched_mm((w1, w2), ids.numel() * plan["ep_mesh"].size())
     EpDispatchExpertsParallel().install_forward(experts, **plan)
     return cast(Tensor, experts(x, ids.long(), weights))
 
@@ -102,6 +105,14 @@ def shared_batch(
     ep_implementation: str,
 ) -> Tensor:
     """Tensor parallelism around the experts: every rank has all tokens, so they are gathered first."""
+    if (
+        ep_implementation == "all_to_all"
+        and hidden_states.is_cuda
+        and dist.get_backend(process_group) == "gloo"
+    ):
+        raise not_run(
+            "DTensor's all-gather of CUDA tensors crashes under gloo, so this needs a GPU for each rank"
+        )
     everyone, _ = _meshes(process_group, hidden_states.device.type)
     group = _own_group(process_group)
     counts = _exchange(topk_ids.new_full((1,), len(topk_ids)), [1] * group.size(), group, True).tolist()

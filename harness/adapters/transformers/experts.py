@@ -9,11 +9,13 @@ from torch.func import functional_call
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from moehunt.harness.adapters.declaring import require, supporting
+from moehunt.harness.adapters.cublas import sum_split_k_in_fp32
+from moehunt.harness.adapters.declaring import supporting
 from moehunt.harness.adapters.prepared import interleaved
+from moehunt.harness.adapters.transformers.limits import check_batched_mm, check_grouped_mm
 
-_ALIGNMENT = 16  # bytes; torch's grouped_mm asks it of every row stride
-_MOST_COPIED_GIB = 1  # by batched_mm, whose backward pass holds as much again
+sum_split_k_in_fp32()
+
 _ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh"}
 _SUPPORTS: dict[str, Any] = {
     "tokens": {"min": 1},
@@ -36,11 +38,9 @@ def _run(
     down, hidden = parameters["down_proj"], hidden_states.shape[1]
     experts, intermediate = len(down), down[0].numel() // hidden
     if implementation == "grouped_mm":
-        is_aligned = not any(each * down.element_size() % _ALIGNMENT for each in (hidden, intermediate))
-        require(is_aligned, f"grouped_mm needs widths that are multiples of {_ALIGNMENT} bytes")
+        check_grouped_mm(parameters.values())
     if implementation == "batched_mm":
-        fits = 3 * ids.numel() * down[0].nbytes <= _MOST_COPIED_GIB * 2**30
-        require(fits, f"batched_mm copies an expert for each slot: over {_MOST_COPIED_GIB} GiB")
+        check_batched_mm(parameters.values(), ids.numel(), backward=True)
     sizes = {"num_local_experts": experts, "hidden_size": hidden, "intermediate_size": intermediate}
     with torch.device("meta"):
         module = kind(SimpleNamespace(**sizes, **settings, _experts_implementation=implementation))
