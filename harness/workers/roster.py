@@ -45,6 +45,7 @@ class Roster:
         self._idle, self._usable = deque(workers), list(workers)
         self._started: dict[AnyWorker, tuple[int, TargetInfo]] = {}
         self._switches = 0
+        self._queue_for_first: deque[object] = deque()
         self._taken: Counter[tuple[str, str]] = Counter()  # bytes, by machine and device
         self._changed, self._closed = Condition(), False
         self._starters = ThreadPoolExecutor(max_workers=2**16)
@@ -86,10 +87,18 @@ class Roster:
     def taken(self, *, first: bool = False) -> Iterator[AnyWorker]:
         """A worker that runs the current target. One that raises `WorkerLost` is started again meanwhile.
 
-        Under a `limit`, `first` asks for the same worker every time.
+        Under a `limit`, `first` asks for the same worker every time, and callers get it in their order.
         """
         with self._changed:
-            self._changed.wait_for(lambda: self._on_offer(first) or not self._usable or self._closed)
+            queue = self._queue_for_first if first else deque()
+            queue.append(ticket := object())
+            try:
+                self._changed.wait_for(
+                    lambda: (queue[0] is ticket and self._on_offer(first)) or not self._usable or self._closed
+                )
+            finally:
+                queue.remove(ticket)
+                self._changed.notify_all()
             if self._closed or not self._idle:
                 reason = next(reversed(self.left_out), "the run is over")
                 raise InvalidInput(f"no worker is left ({reason}); fix that, and run the command again")

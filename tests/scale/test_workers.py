@@ -130,6 +130,25 @@ def test_on_a_gpu_only_one_worker_keeps_groups_of_more_than_two(monkeypatch, gpu
     assert sorted(sizes.values(), key=len) == [{2}] * (size - 1) + [{2, 3, 4, 8}]
 
 
+def test_a_caller_that_waits_for_the_first_worker_is_not_overtaken():
+    roster, order = Roster([FakeWorker(index=index) for index in (0, 1)]), []
+    roster.switch_to("triton", None)
+    roster.limit = 2
+
+    def take(name):
+        with roster.taken(first=True):
+            order.append(name)
+
+    waiting = threading.Thread(target=take, args=["earlier"])
+    with roster.taken(first=True):
+        waiting.start()
+        while not roster._changed._waiters:
+            time.sleep(0.001)
+    take("later")
+    waiting.join()
+    assert order == ["earlier", "later"]
+
+
 @pytest.mark.parametrize("stores", [True, False])
 def test_a_kernel_that_another_process_is_compiling_is_waited_for(tmp_path, monkeypatch, stores):
     """If that compiler raises, the waiting process is left to compile."""
