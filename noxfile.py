@@ -16,8 +16,16 @@ import nox
 ROOT = Path(__file__).parent
 SOURCE = ("cases", "harness", "kernels", "reference", "reports")
 LOGS = Path(".moehunt", "logs")
-PROCESSES_PER_CORE = 2  # a step's processes often wait: for the GPU, for a compiler, for its last case
+PROCESSES_PER_CORE = 1.5  # a step's processes often wait: for the GPU, for a compiler, for its last case
 WORKER_GIB, RANKS_GIB = 1.0, 22  # of GPU memory: a worker between cases, and a hunt on ranks at its peak
+TILE_TESTS_GIB = 45  # in each process, with the float64 references of 8,192 tokens
+ADAPTER_TIME = "3m"  # a case takes one adapter 0.1 s, and another over 5 s
+# Cases of which most reach the warp-specialized GEMM. Few of the others have its sizes.
+SPECIALIZED = (
+    "tile=wide dtype=bf16,fp16 hidden=256,512,1024 intermediate=128,256,512 latent=none tp_size=1 "
+    "format=unquantized,fp8,fp8_deepseek,packed_int,gptq,awq,mxfp4 group_size=none,32,128 block_rows=none "
+    "input_quant=none,fp8_static,fp8_token,fp8_group act_order=false w1_bias=false w2_bias=false damage=none"
+).split()
 
 nox.options.sessions = ["tests", "lint"]
 # Every session uses the environment that it finds: torch is too large to install once for each.
@@ -170,24 +178,27 @@ def gpu(session: nox.Session) -> None:
     if (gib := _free_gib()) is None:
         session.error("`nox -s gpu` needs a GPU; without one, run `nox -s tests`")
 
-    def hunting(examples: int) -> list[str]:
-        return ["--device", "cuda", *(session.posargs or ["--examples", str(examples)])]
+    def hunting(examples: int, *others: str) -> list[str]:
+        return ["--device", "cuda", *(session.posargs or ["--examples", str(examples), *others])]
 
-    adapters, few = _adapter_hunts(hunting(200)), max(2, _cores() // 4)
-    builtin = "tests/harness/test_builtin.py"
+    adapters, few = _adapter_hunts(hunting(200, "--time", ADAPTER_TIME)), max(2, _cores() // 4)
+    builtin, tilers = "tests/harness/test_builtin.py", 2 if gib > 3 * TILE_TESTS_GIB else 1
     kernels = ["tests/kernels", "--ignore", "tests/kernels/test_compile_ahead.py"]
-    steps = [  # the two longest first, then those that meet other projects' code
+    with_gpu_tests = ["tests/adapters/test_public_bugs.py", "tests/adapters/test_vllm.py"]
+    steps = [
+        # It keeps the GPU busy, which delays each wait of the others. At first they only import and compile.
+        _pytest("tile-tests", ["-m", "gpu", "tests/tune", "tests/bench"], tilers, tilers * TILE_TESTS_GIB),
         _hunt("forward", hunting(1000), max(1, _cores() * 2 // 3), 12),
         adapters.pop("triton-ranks"),
-        *adapters.values(),
-        _hunt("backward", ["--backward", *hunting(300)], few, 14),
         _pytest("kernel-tests", kernels, few, 20),
-        _pytest("tile-tests", ["-m", "gpu", "tests/tune", "tests/bench"], 2, 16),
-        _pytest("full-size-layer", [builtin, "-m", "gpu"], 1, 36),
+        _hunt("backward", ["--backward", *hunting(300)], few, 14),
+        _hunt("warp-specialized", [*(f"--only={each}" for each in SPECIALIZED), *hunting(200)], few, 6),
         replace(
             _pytest("dispatch-table", [builtin, "-m", "not gpu"], 1, _cores() * WORKER_GIB), processes=few
         ),
-        _pytest("adapter-tests", ["-m", "gpu", "tests/adapters"], 1, 4),
+        _pytest("full-size-layer", [builtin, "-m", "gpu"], 1, 36),
+        *adapters.values(),
+        _pytest("adapter-tests", ["-m", "gpu", *with_gpu_tests], 1, 4),
     ]
     _name_missing_adapters(session)
     _side_by_side(session, steps, gib)
