@@ -1,6 +1,5 @@
 """The `moehunt` command. A subcommand's module is imported only when it runs, so `--help` stays quick."""
 
-import signal
 import sys
 import tempfile
 import traceback
@@ -14,6 +13,7 @@ from typer.core import TyperCommand
 from typer.main import get_command
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.harness.cli.common.interrupts import interruptible
 
 _HELP = ["-h", "--help"]
 
@@ -116,14 +116,14 @@ def run(words: list[str]) -> Any:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so a CI job's timeout keeps the findings
     if isinstance(sys.stdout, TextIOWrapper) and (
         sys.stdout.errors == "strict" or sys.stdout.encoding == "ascii"
     ):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may have letters that the locale lacks
     words = sys.argv[1:] or ["--help"]
     try:
-        sys.exit(run(words))
+        with interruptible():
+            sys.exit(run(words))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except typer.TyperException as error:

@@ -1,9 +1,11 @@
 """`moehunt hunt` and `moehunt replay`, as a user runs them."""
 
+import gc
 import os
 import shlex
 import signal
 import subprocess
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,6 +13,7 @@ import pytest
 from support import COMMAND, SMALL, Judge, edited, function, moehunt, write_target
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.harness import cli
 from moehunt.harness.config.options import RunOptions
 from moehunt.harness.hunt import engine as engine_module
 from moehunt.harness.hunt import events, session
@@ -152,6 +155,21 @@ def test_an_interrupt_keeps_what_was_found(tmp_path, sent):
     run = load_run(tmp_path / "run")
     assert (process.returncode, run.stopped_by, len(run.findings)) == (1, "interrupt", 1)
     assert (tmp_path / "run" / "findings" / f"{run.findings[0].id}.json").exists()
+
+
+def test_an_interrupt_during_garbage_collection_is_not_lost(tmp_path, monkeypatch):
+    def interrupted(phase, _):
+        if phase == "stop":
+            gc.callbacks.remove(interrupted)
+            signal.raise_signal(signal.SIGINT)
+
+    def command(_):
+        gc.callbacks.append(interrupted)
+        gc.collect(0)
+        time.sleep(60)
+
+    monkeypatch.setattr(cli, "run", command)
+    assert moehunt(tmp_path, "hunt").code == 130
 
 
 def test_a_call_that_the_time_limit_cuts_off_is_neither_a_hang_nor_a_pass(tmp_path, monkeypatch):
