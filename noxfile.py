@@ -144,9 +144,8 @@ def _side_by_side(session: nox.Session, steps: list[Step], gib: float) -> None:
     running: dict[Future[tuple[int, float]], Step] = {}
     results: dict[str, tuple[int, float]] = {}
     try:
-        with ThreadPoolExecutor(
-            len(steps)
-        ) as threads:  # Ctrl-C reaches the steps too, and this waits for them
+        # Ctrl-C reaches the steps too, and leaving this block waits for them.
+        with ThreadPoolExecutor(len(steps)) as threads:
             while waiting or running:
                 for step in list(waiting):
                     together = [step, *running.values()]
