@@ -53,5 +53,7 @@ def test_offsets_past_32_bits(tokens, experts, width):
     ids = torch.arange(experts - 2, experts, device=DEVICE).expand(tokens, 2)
     weights = torch.rand(tokens, 2, device=DEVICE)
     expected = twin.mix(x[-4:], weights[-4:], ids[-4:], lambda e, rows: twin.mlp(rows, w1[e], w2[e]))
-    for tile in ("medium", "wide"):  # on Hopper, the portable GEMM and the warp-specialized one
+    # On Hopper, the default for few tokens reads weights by pointer, and "medium" by TMA.
+    # "wide" is the warp-specialized GEMM.
+    for tile in (None, "medium", "wide"):
         assert_close(fused_moe(x, w1, w2, topk_weights=weights, topk_ids=ids, tile=tile)[-4:], expected)
