@@ -26,6 +26,11 @@ SPECIALIZED = (
     "format=unquantized,fp8,fp8_deepseek,packed_int,gptq,awq,mxfp4 group_size=none,32,128 block_rows=none "
     "input_quant=none,fp8_static,fp8_token,fp8_group act_order=false w1_bias=false w2_bias=false damage=none"
 ).split()
+# Likewise for the GEMVs.
+SINGLE_TOKEN = (
+    "tokens=1 tile=none,thin dtype=bf16,fp16 hidden=16,80,256,1024 intermediate=16,48,128,384 tp_size=1 "
+    "format=unquantized,fp8,fp8_deepseek w1_bias=false w2_bias=false"
+).split()
 
 nox.options.sessions = ["tests", "lint"]
 # Every session uses the environment that it finds: torch is too large to install once for each.
@@ -192,6 +197,7 @@ def gpu(session: nox.Session) -> None:
         _pytest("kernel-tests", kernels, few, 20),
         _hunt("backward", ["--backward", *hunting(300)], few, 14),
         _hunt("warp-specialized", [*(f"--only={each}" for each in SPECIALIZED), *hunting(200)], few, 6),
+        _hunt("single-token", [*(f"--only={each}" for each in SINGLE_TOKEN), *hunting(200)], few, 2),
         replace(
             _pytest("dispatch-table", [builtin, "-m", "not gpu"], 1, _cores() * WORKER_GIB), processes=few
         ),

@@ -1,6 +1,9 @@
 """The last launch: the weighted sum of each token's expert outputs, plus the shared expert."""
 
+from typing import Any, NamedTuple
+
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -9,6 +12,44 @@ from moehunt.kernels.launch import TRITON_DTYPES, Rows, alignment, kernel, or_em
 from moehunt.kernels.routing.metadata import CombineInputs
 from moehunt.kernels.routing.scores import sigmoid
 from moehunt.kernels.tiles import Tiling, cdiv, next_power_of_2
+
+
+class SharedExpert(NamedTuple):
+    """What is added to the routed experts' sum: sigmoid(logits) * values, without the parts that are None."""
+
+    values: Tensor | None = None  # [tokens, width]
+    logits: Tensor | None = None  # fp32 [tokens, 1]
+
+    def arguments(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """For a kernel that calls `add_shared`."""
+        return {
+            "shared": or_empty(self.values, device, dtype),
+            "shared_logits": or_empty(self.logits, device),
+            "has_shared": int(self.values is not None),
+            "has_shared_gate": int(self.logits is not None),
+        }
+
+
+NO_SHARED_EXPERT = SharedExpert()
+
+
+@triton.jit
+def add_shared(
+    total: tl.tensor,
+    values: tl.tensor,
+    logits: tl.tensor,
+    inside: tl.tensor,
+    live: tl.tensor,
+    has_shared: int,
+    has_shared_gate: int,
+) -> tl.tensor:
+    """`values` and `logits` are pointers, and `inside` and `live` their masks."""
+    if has_shared:
+        extra = tl.load(values, mask=inside, other=0.0).to(tl.float32)
+        if has_shared_gate:
+            extra *= sigmoid(tl.load(logits, mask=live, other=0.0))
+        total += extra
+    return total
 
 
 @kernel
@@ -57,11 +98,8 @@ def _combine(
             )
         total += tl.sum(weight * result.to(DTYPE).to(tl.float32), 0, keep_dims=True)
     pdl_wait(launch_dependents)
-    if has_shared:
-        extra = tl.load(shared + token * width + column, mask=inside, other=0.0).to(tl.float32)
-        if has_shared_gate:
-            extra *= sigmoid(tl.load(shared_logits + token, mask=token < tokens, other=0.0))
-        total += extra
+    values, logits = shared + token * width + column, shared_logits + token
+    total = add_shared(total, values, logits, inside, token < tokens, has_shared, has_shared_gate)
     tl.store(out + token * width + column, total.to(out.dtype.element_ty), mask=inside)
 
 
@@ -73,8 +111,7 @@ def combine(
     tiling: Tiling,
     *,
     weighted: bool = False,
-    shared: Tensor | None = None,
-    shared_logits: Tensor | None = None,
+    shared: SharedExpert = NO_SHARED_EXPERT,
 ) -> Tensor:
     """Sum `y` over each token's slots. `x` gives the result's shape and the layer's dtype.
 
@@ -91,16 +128,13 @@ def combine(
         y.values,
         or_empty(None if metadata is None else metadata.row_of_slot, device, torch.int32),
         or_empty(None if metadata is None else metadata.weights, device),
-        or_empty(shared, device, x.dtype),
-        or_empty(shared_logits, device),
-        out,
+        out=out,
+        **shared.arguments(device, x.dtype),
         tokens=tokens,
         width=width,
         top_k=top_k,
         routed=int(metadata is not None),
         weighted=int(metadata is not None and weighted),
-        has_shared=int(shared is not None),
-        has_shared_gate=int(shared_logits is not None),
         launch_dependents=int(tiling.overlaps_launches),
         DTYPE=TRITON_DTYPES[x.dtype],
         SPLIT_K=y.split_k,

@@ -10,9 +10,10 @@ from torch import Tensor
 from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
 from moehunt.kernels.activation import activate
-from moehunt.kernels.combine import combine
+from moehunt.kernels.combine import SharedExpert, combine
 from moehunt.kernels.gemm.launcher import project
-from moehunt.kernels.gemm.selection import e4m3_group_k, mainloop_of, specializable
+from moehunt.kernels.gemm.selection import e4m3_group_k, gemv_stages, mainloop_of, specializable
+from moehunt.kernels.gemv import launcher as gemv
 from moehunt.kernels.launch import Rows
 from moehunt.kernels.quantize.e4m3 import Fp8Quantization
 from moehunt.kernels.routing.logits import logits
@@ -23,7 +24,7 @@ from moehunt.kernels.tiles import GpuInfo, Tiling
 from moehunt.kernels.tuning.tile_table import Key, tuned
 from moehunt.kernels.weights.stack import Experts, WeightStack
 
-_MAX_TOKENS_FOR_FUSED_QUANTIZATION = 256  # above this, a separate launch with fewer registers is faster
+_MAX_TOKENS_FOR_FUSED_QUANTIZATION = 1024  # above this, a separate launch with fewer registers is faster
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,11 @@ def _tiling(gpu: GpuInfo, x: Tensor, top_k: int, layer: Layer) -> Tiling:
     sizes = {"experts": count, "top_k": top_k, "hidden": hidden, "intermediate": experts.down[0].columns}
     pair = None if layer.tile else tuned(Key(gpu=gpu.model, loop=loop, **sizes), tokens)
     plain_gate = experts.gate is None and layer.activation.gated and not layer.routing.weight_on_input
-    stages = specializable(x, experts.up if plain_gate else [], experts.down, loop, gpu)
-    return Tiling(gpu, layer.tile, tokens, tokens * top_k / count, loop, pair, stages)
+    up = experts.up if plain_gate else []
+    specialized = specializable(x, up, experts.down, loop, gpu)
+    # The down GEMV ends the layer, so it cannot precede a latent projection.
+    gemvs = gemv_stages(x, top_k, up, experts.down if layer.latent_out is None else [], loop, gpu)
+    return Tiling(gpu, layer.tile, tokens, tokens * top_k / count, loop, pair, specialized, gemvs)
 
 
 def _gate_up(
@@ -67,6 +71,8 @@ def _gate_up(
     tiling: Tiling,
 ) -> Rows:
     """The first GEMM and the activation: act(gate x) * up x."""
+    if metadata is not None and tiling.gemv("up"):
+        return gemv.gate_up(x, experts, metadata, layer.activation, tiling, dtype)
     weighted = metadata is not None and layer.routing.weight_on_input
     first = partial(project, x, metadata=metadata, tiling=tiling, dtype=dtype, stage="up", weighted=weighted)
     if experts.gate is None:
@@ -99,24 +105,30 @@ def _route(x: Tensor, router_logits: Tensor, layer: Layer, tiling: Tiling) -> tu
     return metadata, rows
 
 
-def _experts(
+def _activations(
     x: Tensor,
     router_logits: Tensor | None,
     weights: Tensor | None,
     ids: Tensor | None,
     layer: Layer,
-    gpu: GpuInfo,
-) -> tuple[Rows, CombineInputs]:
-    """Run the routed experts. Returns their outputs in expert order, and what `combine` needs to sum them."""
-    tiling = _tiling(gpu, x, layer.routing.top_k if ids is None else ids.shape[1], layer)
+    tiling: Tiling,
+) -> tuple[Rows, RoutingMetadata]:
+    """Route x. Returns the down projection's input in expert order."""
     if router_logits is None:
         assert weights is not None and ids is not None
         metadata, rows = _sort_by_expert(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
     else:
         metadata, rows = _route(x, router_logits, layer, tiling)
-    rows = _gate_up(rows, x.dtype, layer.experts, metadata, layer, tiling)  # rebinding frees the FP8 input
-    y = project(rows, layer.experts.down, metadata, tiling, x.dtype, allow_split_k=True)
-    return y, CombineInputs(metadata.row_of_slot, metadata.weights)
+    return _gate_up(rows, x.dtype, layer.experts, metadata, layer, tiling), metadata
+
+
+def _shared_expert(x: Tensor, layer: Layer, dense: Tiling) -> SharedExpert:
+    if layer.shared is None:
+        return SharedExpert()
+    own = replace(layer, activation=layer.shared_activation) if layer.shared_activation else layer
+    h = _gate_up(Rows(x), x.dtype, layer.shared, None, own, dense)
+    values = project(h, layer.shared.down, None, dense, x.dtype).values
+    return SharedExpert(values, None if layer.shared_gate is None else logits(x, layer.shared_gate, dense))
 
 
 def _zero_experts(x: Tensor, weights: Tensor, ids: Tensor, layer: Layer) -> Tensor:
@@ -144,7 +156,7 @@ def run_layer(
         dense = Tiling(gpu, layer.tile, len(x), rows_per_expert=len(x))
         if layer.latent_in is not None:
             inner = project(Rows(x), layer.latent_in, None, dense, x.dtype).values
-        shared = shared_logits = None
+        zero = None
         if layer.first_zero_expert is not None:
             if router_logits is not None:  # the sort would drop the ids that are not local
                 z, unscaled = (
@@ -158,20 +170,21 @@ def run_layer(
                     routed.experts.view(len(x), -1),
                 )
             assert weights is not None and ids is not None and layer.shared is None
-            shared = _zero_experts(x, weights, ids, layer)
-        y, metadata = Rows(x[:0]), None
+            zero = SharedExpert(_zero_experts(x, weights, ids, layer))
+        y, slots = Rows(x[:0]), None
         if layer.experts.count > 0:
-            y, metadata = _experts(inner, router_logits, weights, ids, layer, gpu)
+            tiling = _tiling(gpu, inner, layer.routing.top_k if ids is None else ids.shape[1], layer)
+            h, metadata = _activations(inner, router_logits, weights, ids, layer, tiling)
+            if tiling.gemv("down"):
+                down, shared = layer.experts.down[0], zero or _shared_expert(x, layer, dense)
+                return gemv.down_and_combine(
+                    h, down, metadata, shared, tiling, x.dtype, out_dtype, weighted=weighted
+                )
+            y = project(h, layer.experts.down, metadata, tiling, x.dtype, allow_split_k=True)
+            slots = CombineInputs(metadata.row_of_slot, metadata.weights)
+            del h, metadata  # before the output is allocated
         if layer.latent_out is not None:
-            summed = combine(y, metadata, inner, x.dtype, dense, weighted=weighted)
-            y, metadata = project(Rows(summed), layer.latent_out, None, dense, x.dtype), None
-
-        if layer.shared is not None:
-            own = replace(layer, activation=layer.shared_activation) if layer.shared_activation else layer
-            h = _gate_up(Rows(x), x.dtype, layer.shared, None, own, dense)
-            shared = project(h, layer.shared.down, None, dense, x.dtype).values
-        if layer.shared_gate is not None:
-            shared_logits = logits(x, layer.shared_gate, dense)
-        return combine(
-            y, metadata, x, out_dtype, dense, weighted=weighted, shared=shared, shared_logits=shared_logits
-        )
+            summed = combine(y, slots, inner, x.dtype, dense, weighted=weighted)
+            y, slots = project(Rows(summed), layer.latent_out, None, dense, x.dtype), None
+        shared = zero or _shared_expert(x, layer, dense)
+        return combine(y, slots, x, out_dtype, dense, weighted=weighted, shared=shared)

@@ -32,6 +32,8 @@ _SPECIALIZED_ROW_BYTES: dict[Mainloop, tuple[int, int, int, int]] = {
     "4bit": (256, 64, 0, 8),
 }
 SPECIALIZED_LOOPS = frozenset(_SPECIALIZED_ROW_BYTES)
+_REGISTERS_PER_SM = 65536
+_REGISTER_LIMITS = (64, 72, 80, 96, 128, 168, 255)  # of a thread; above each, four warps fewer fit on an SM
 _MBARRIER_BYTES = 1000  # with the other small buffers, and their alignment
 
 
@@ -89,6 +91,47 @@ class Specialized(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
         return tile
 
 
+class Gemv(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The launch configuration of a single token's GEMV. Tile tables store it, as they do `Tile`."""
+
+    MAX_TOP_K: ClassVar[int] = 16
+
+    block_n: Literal[2, 4, 8, 16, 32]  # gate and up together
+    warps: Literal[1, 2, 4, 8, 16]
+    stages: Annotated[int, Meta(ge=1, le=8)] = 1  # K steps that are loaded together
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @staticmethod
+    def slots(stage: Stage, top_k: int) -> int:
+        """Those that share a program's threads. The down GEMV has all, so that it can sum them."""
+        return 1 if stage == "up" else next_power_of_2(top_k)
+
+    @staticmethod
+    def vector(loop: Mainloop) -> int:
+        """The elements of a weight row that a thread has in one K step: 16 bytes."""
+        return 8 if loop == "16bit" else 16
+
+    def needed_registers(self, loop: Mainloop) -> int:
+        """Of a thread, for the loads of all stages, the sums, addresses, and FP8 converted to fp16."""
+        return 4 * (self.block_n + 2) * self.stages + self.block_n + (28 if loop == "16bit" else 40)
+
+    def max_registers(self, loop: Mainloop) -> int:
+        """The most that fit as many warps on an SM as those needed would."""
+        enough = [each for each in _REGISTER_LIMITS if each >= self.needed_registers(loop)]
+        return min(*enough, _REGISTER_LIMITS[-1], _REGISTERS_PER_SM // self.threads)
+
+    def for_layer(self, loop: Mainloop, stage: Stage, K: int, top_k: int) -> "Gemv":
+        """This tile without the warps and stages that K would leave idle."""
+        vectors, slots = cdiv(K, self.vector(loop)), self.slots(stage, top_k)
+        fewest = cdiv(4 * slots, 32)  # a slot needs the four threads that share an mma's row
+        warps = next_power_of_2(cdiv(vectors * slots, 32), fewest, self.warps)
+        steps = cdiv(vectors * slots, 32 * warps)
+        return replace(self, warps=warps, stages=cdiv(steps, cdiv(steps, self.stages)))
+
+
 class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The launch configuration of one GEMM.
 
@@ -108,6 +151,7 @@ class Tile(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     # Layout blocks of weights to prefetch into L2 while the previous GEMM finishes.
     l2_prefetch: Annotated[int, Meta(ge=0, le=64)] = field(default=0, name="ahead")
     specialized: Specialized | None = None  # replaces all of the above where that kernel can run
+    gemv: Gemv | None = None  # likewise, for a single token
 
     def stage_bytes(self, loop: Mainloop) -> int:
         """An upper estimate of the shared memory used by the pipeline stages."""
@@ -211,6 +255,12 @@ _DEFAULT_SPECIALIZED: dict[tuple[str, Mainloop], tuple[Specialized, Specialized]
     ("wide", "8bit_block"): (Specialized(128), Specialized(128)),
     ("wide", "4bit"): (Specialized(128), Specialized(128)),
 }
+_DEFAULT_GEMVS: dict[Mainloop, tuple[Gemv, Gemv]] = {
+    "16bit": (Gemv(8, 8), Gemv(4, 4, 3)),
+    "8bit": (Gemv(8, 2, 2), Gemv(4, 4, 3)),
+    "8bit_block": (Gemv(8, 2, 2), Gemv(4, 4, 3)),
+}
+GEMV_LOOPS = frozenset(_DEFAULT_GEMVS)
 TILE_NAMES: tuple[str, ...] = ("thin", "medium", "wide")
 
 _INTERPRETED_ELEMENTS = 2**17  # beyond this, NumPy's time per element outweighs the time per operation
@@ -234,7 +284,10 @@ def default_tiles(loop: Mainloop, tokens: int, rows_per_expert: float, name: str
     """The default tiles of the given name, or of the size that suits `rows_per_expert`."""
     if name is None:
         name = "thin" if rows_per_expert <= 12 else "medium" if rows_per_expert <= 48 else "wide"
-    pair = _DEFAULT_TILES["single" if tokens == 1 and name == "thin" else name][loop]
+    if tokens == 1 and name == "thin":
+        pair, gemvs = _DEFAULT_TILES["single"][loop], _DEFAULT_GEMVS.get(loop, (None, None))
+        return TilePair(replace(pair.up, gemv=gemvs[0]), replace(pair.down, gemv=gemvs[1]))
+    pair = _DEFAULT_TILES[name][loop]
     up, down = _DEFAULT_SPECIALIZED.get((name, loop), (None, None))
     return TilePair(replace(pair.up, specialized=up), replace(pair.down, specialized=down))
 
@@ -250,6 +303,7 @@ class Tiling:
     loop: Mainloop = "16bit"  # the mainloop of the first stack of expert weights
     tuned: TilePair | None = None  # applies to that mainloop only
     specializable: frozenset[Stage] = frozenset()  # the GEMMs that the warp-specialized kernel can run
+    gemv_stages: frozenset[Stage] = frozenset()  # and those that a GEMV can
 
     @property
     def _sized_for_interpreter(self) -> bool:
@@ -278,6 +332,12 @@ class Tiling:
         tile: Tile = getattr(self._pair(self.loop), stage)
         usable = tile.specialized if stage in self.specializable else None
         return usable and usable.for_gpu(self.gpu, self.loop)
+
+    def gemv(self, stage: Stage) -> Gemv | None:
+        tile: Tile = getattr(self._pair(self.loop), stage)
+        if tile.gemv is None or stage not in self.gemv_stages:
+            return None
+        return replace(tile.gemv, block_n=256, warps=4) if self._sized_for_interpreter else tile.gemv
 
     def gemm(self, loop: Mainloop, stage: Stage, N: int, K: int, result_bytes: int) -> Tile:
         if self._sized_for_interpreter:

@@ -24,12 +24,13 @@ from moehunt.harness.tune.jobs import CompileJob, Progress, SearchJob
 from moehunt.harness.tune.neighbors import RUN_TIME_FIELDS, STAGES, Neighbor
 from moehunt.harness.workers.cores import usable_cores
 from moehunt.harness.workers.pool import Pool, Result
-from moehunt.kernels.tiles import TilePair
+from moehunt.kernels.tiles import Stage, TilePair
 from moehunt.kernels.tuning.tile_table import add_to_table, entries_in, user_table_path
 
 app = Typer(add_completion=False, rich_markup_mode=None)
 
 _PERIOD = 1024  # widths that differ by a multiple of this compile to the same GEMM, if both exceed it
+_GEMV_ROWS = 256  # more than one block of scales
 
 
 def tune(chosen: Sequence[BenchConfig], timer: Pool, compilers: Pool, table: Path, seconds: float) -> None:
@@ -79,7 +80,14 @@ def _compile_jobs(case: Case, progress: Progress) -> Iterator[CompileJob]:
         gemms = [(each.stage, each.tile)] if isinstance(each, Neighbor) else zip(STAGES, each, strict=True)
         for stage, tile in gemms:
             same_code = replace(tile, **RUN_TIME_FIELDS, persistent=min(tile.persistent, 1))
-            yield CompileJob(small, 0, progress.gpu, stage, same_code)
+            layer = _for_gemv(case, stage) if tile.gemv and case.tokens == 1 else small
+            yield CompileJob(layer, 0, progress.gpu, stage, same_code)
+
+
+def _for_gemv(case: Case, stage: Stage) -> Case:
+    """A small layer with the same K and slots, to which a GEMV's tile is fitted."""
+    rows = {"intermediate" if stage == "up" else "hidden": _GEMV_ROWS}
+    return case.replace(experts=case.top_k, **rows)
 
 
 def _summary(config: BenchConfig, progress: Progress) -> Iterator[str]:

@@ -16,8 +16,12 @@ COPY = "patched_kernels"
 _TORCH_LAYER = "torch_layer.py"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
-# The faults are in the portable GEMM. On Hopper, the large cases that show some would run the other one.
-_PORTABLE_GEMM = ("gemm/selection.py", "if not gpu.hopper or x.dtype", "if True or x.dtype")
+# The faults are in the portable GEMM and the combine. Some cases that show them would run other kernels.
+_PORTABLE_GEMM = (
+    "gemm/selection.py",
+    "if len(stacks) == 1\n        and mainloop_of",
+    "if False\n        and mainloop_of",
+)
 # The target's file. It finds the copy by a relative path, since a Ray node unpacks both elsewhere.
 _TARGET = f"""import sys
 

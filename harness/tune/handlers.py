@@ -76,7 +76,7 @@ class TuneHandlers:
         _, layer = self._layer(case.replace(tokens=0), "cpu")
 
         def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
-            if function.__name__ in ("gemm", "specialized_gemm"):
+            if function.__name__ in ("gemm", "specialized_gemm", "gate_up_gemv", "down_gemv"):
                 wanted = next(stages) == job.stage
             else:
                 wanted = job.stage is None or function.__name__ == "_activate"

@@ -1,12 +1,23 @@
 """The search space: the tiles that differ from a given one by a single change, and which are worth trying."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from moehunt.kernels.tiles import SPECIALIZED_LOOPS, GpuInfo, Specialized, Stage, Tile, TilePair
+from moehunt.kernels.tiles import (
+    SPECIALIZED_LOOPS,
+    Gemv,
+    GpuInfo,
+    Specialized,
+    Stage,
+    Tile,
+    TilePair,
+    default_tiles,
+)
 from moehunt.kernels.tuning.tile_table import Key
 
 _WGMMA_ROWS = 64  # of the first operand, for each four warps
@@ -35,13 +46,22 @@ class Neighbor(NamedTuple):
 
 
 def neighbors(pair: TilePair, key: Key, tokens: int, gpu: GpuInfo) -> Iterator[Neighbor]:
+    """Changes to the kernel that runs, and from it to the other one that could."""
     for stage in STAGES:
         tile = getattr(pair, stage)
-        portable = replace(tile, specialized=None)
-        for direction, changes in [
-            *_changes(portable, stage, key, tokens),
-            *_changes_of_kernel(tile.specialized, stage, key, tokens, gpu),
-        ]:
+        portable = replace(tile, specialized=None, gemv=None)
+        if tokens == 1:
+            other, moves = tile.gemv, [*_changes_of_gemv(tile.gemv, stage, key)]
+        else:
+            other, moves = (
+                tile.specialized,
+                [*_changes_of_specialized(tile.specialized, stage, key, tokens, gpu)],
+            )
+        if other and moves:
+            moves.append(("portable", {}))
+        else:
+            moves += _changes(portable, stage, key, tokens)
+        for direction, changes in moves:
             try:
                 changed = msgspec.convert(msgspec.to_builtins(replace(portable, **changes)), Tile)
             except msgspec.ValidationError:  # outside the field's range
@@ -49,8 +69,6 @@ def neighbors(pair: TilePair, key: Key, tokens: int, gpu: GpuInfo) -> Iterator[N
             while changed.stages > 2 and "stages" not in changes and not _fits(changed, stage, key, gpu):
                 changed = replace(changed, stages=changed.stages - 1)
             run_time_field = next((each for each in RUN_TIME_FIELDS if each in changes), None)
-            if run_time_field and tile.specialized:  # it would change a tile that does not run
-                continue
             neighbor = Neighbor(stage, direction, changed, run_time_field)
             if changed != tile and is_worth_trying(neighbor.applied_to(pair), key, tokens, gpu):
                 yield neighbor
@@ -84,19 +102,18 @@ def _changes(tile: Tile, stage: Stage, key: Key, tokens: int) -> Iterator[tuple[
             yield f"persistent {count}", {"persistent": count, "tail": tile.tail and not count}
 
 
-def _changes_of_kernel(
+def _changes_of_specialized(
     tile: Specialized | None, stage: Stage, key: Key, tokens: int, gpu: GpuInfo
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """To the warp-specialized kernel, within it, and back."""
+    """To the warp-specialized kernel, and within it."""
     N, K = _sizes(stage, key)
     whole_tiles = N % Specialized.BLOCK_N == 0 and K % Specialized.block_k(key.loop) == 0
-    if not (gpu.hopper and key.loop in SPECIALIZED_LOOPS and whole_tiles and tokens > 1):
+    if not (gpu.hopper and key.loop in SPECIALIZED_LOOPS and whole_tiles):
         return
     rows, base = tokens * key.top_k / key.experts, tile or Specialized()
     sizes = (each for each in _SPECIALIZED_BLOCK_MS if min(rows, 128) <= each <= max(16, 4 * rows))
     others = {f"block_m {each}": replace(base, block_m=each) for each in sizes}
     if tile is not None:
-        yield "portable", {"specialized": None}
         others |= {
             "more stages": replace(tile, stages=tile.stages + 1),
             "less stages": replace(tile, stages=tile.stages - 1),
@@ -106,6 +123,23 @@ def _changes_of_kernel(
         }
     for direction, other in others.items():
         yield f"specialized, {direction}", {"specialized": other.for_gpu(gpu, key.loop)}
+
+
+def _changes_of_gemv(tile: Gemv | None, stage: Stage, key: Key) -> Iterator[tuple[str, dict[str, Any]]]:
+    """To the GEMV, and within it. Its time jumps with the occupancy, so two fields may change at once."""
+    default = getattr(default_tiles(key.loop, 1, 1), stage).gemv
+    if default is None or key.top_k > Gemv.MAX_TOP_K:
+        return
+    fitted = partial(Gemv.for_layer, loop=key.loop, stage=stage, K=_sizes(stage, key)[1], top_k=key.top_k)
+    if tile is None:
+        yield "gemv", {"gemv": fitted(default)}
+        return
+    tile = fitted(tile)
+    nearby = product(*((each, each // 2 or 1, each * 2) for each in astuple(tile)))
+    for other in dict.fromkeys(fitted(Gemv(*each)) for each in nearby):
+        changed = sum(new != old for new, old in zip(astuple(other), astuple(tile), strict=True))
+        if changed in (1, 2) and other.needed_registers(key.loop) <= other.max_registers(key.loop):
+            yield repr(other), {"gemv": other}
 
 
 def _sizes(stage: Stage, key: Key) -> tuple[int, int]:

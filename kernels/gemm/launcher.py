@@ -243,6 +243,15 @@ def launch_gemm(
     )
 
 
+def gemm_input(
+    rows: Rows, stack: WeightStack, metadata: RoutingMetadata | None, dtype: torch.dtype, tiling: Tiling
+) -> Rows:
+    """`rows` as the stack multiplies them: quantized unless they already are, and in its order of columns."""
+    if rows.scales is None:
+        rows = quantize(rows, stack, metadata, code_dtype(stack, tiling.gpu) or dtype, tiling)
+    return reorder(rows, stack, metadata, tiling)
+
+
 def project(
     source: Rows,
     stacks: list[WeightStack],
@@ -277,10 +286,7 @@ def project(
 
     out = None
     for stack in stacks:
-        rows = source
-        if rows.scales is None:
-            rows = quantize(rows, stack, metadata, code_dtype(stack, tiling.gpu) or dtype, tiling)
-        rows = reorder(rows, stack, metadata, tiling)
+        rows = gemm_input(source, stack, metadata, dtype, tiling)
         if metadata is not None and (specialized := tiling.specialized(stage)):
             # Imported only here, since Gluon cannot call functions that the interpreter has taken over.
             from moehunt.kernels.gemm.specialized.launcher import launch_specialized

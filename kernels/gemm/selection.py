@@ -1,15 +1,18 @@
 """Which mainloop and which kernel a stack of weights can take."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from moehunt.kernels.launch import alignment
+from moehunt.kernels.launch import VECTOR, alignment
 from moehunt.kernels.quantize.e4m3 import MAX_GROUP_K
 from moehunt.kernels.quantize.inputs import E4M3, INT8, RULES, input_group_k
-from moehunt.kernels.tiles import GpuInfo, Mainloop, Specialized, Stage
+from moehunt.kernels.tiles import GEMV_LOOPS, Gemv, GpuInfo, Mainloop, Specialized, Stage
 from moehunt.kernels.weights.blocked_layout import SCALES_PER_WORD
 from moehunt.kernels.weights.stack import WeightStack
 
+HALVES: dict[Stage, int] = {"up": 2, "down": 1}  # of a gated layer's matrices
 _MIN_SCALE_WIDTH_FOR_8BIT_DOT = 64  # below this, scaling the accumulator costs more than dequantizing
 _INT32_SAFE_K = 2**17
 _MAX_GATHERED_ELEMENTS = 2**33  # the warp-specialized kernel counts 16-byte vectors in an int32
@@ -80,22 +83,54 @@ def specializable(
     """The routed experts' GEMMs that the warp-specialized kernel can run, for a layer's input x."""
     if not gpu.hopper or x.dtype == torch.float32 or len(x) == 1:
         return frozenset()
-    gatherable = alignment(x.stride(0), x.data_ptr()) > 1 and len(x) * x.stride(0) < _MAX_GATHERED_ELEMENTS
-    stages: dict[Stage, list[WeightStack]] = {"up": up if gatherable else [], "down": down}
+    stacks = _plain_stacks(x, up if len(x) * x.stride(0) < _MAX_GATHERED_ELEMENTS else [], down, loop, gpu)
+    return frozenset(
+        stage for stage, stack in stacks.items() if _suits_specialized(stack, loop, gpu, HALVES[stage])
+    )
+
+
+def gemv_stages(
+    x: Tensor, top_k: int, up: list[WeightStack], down: list[WeightStack], loop: Mainloop, gpu: GpuInfo
+) -> frozenset[Stage]:
+    """The routed experts' GEMMs that can run as GEMVs, for a layer's input x."""
+    if len(x) > 1 or top_k > Gemv.MAX_TOP_K or loop not in GEMV_LOOPS:
+        return frozenset()
     return frozenset(
         stage
+        for stage, stack in _plain_stacks(x, up, down, loop, gpu).items()
+        if (stack.format.inputs is None or code_dtype(stack, gpu) == torch.float8_e4m3fn)
+        and rows_under_one_scale(stack, stage) >= VECTOR
+    )
+
+
+def rows_under_one_scale(stack: WeightStack, stage: Stage) -> int:
+    """The largest power of two that divides gate, up or down, and each of their blocks of group scales."""
+    in_blocks = stack.group_scales is not None and stack.format.group_n < stack.rows
+    rows = math.gcd(stack.rows // HALVES[stage], stack.format.group_n if in_blocks else 0)
+    return rows & -rows
+
+
+def _plain_stacks(
+    x: Tensor, up: list[WeightStack], down: list[WeightStack], loop: Mainloop, gpu: GpuInfo
+) -> dict[Stage, WeightStack]:
+    """The projections with aligned operands, one format of this mainloop, no bias and no act-order gather."""
+    stages: dict[Stage, list[WeightStack]] = {
+        "up": up if alignment(x.stride(0), x.data_ptr()) > 1 else [],
+        "down": down,
+    }
+    return {
+        stage: stack
         for stage, stacks in stages.items()
         if len(stacks) == 1
-        and mainloop_of(stacks[0], x.dtype, gpu) == loop
-        and _suits_specialized(stacks[0], loop, gpu, halves=2 if stage == "up" else 1)
-    )
+        and mainloop_of(stack := stacks[0], x.dtype, gpu) == loop
+        and alignment(stack.codes.data_ptr()) > 1
+        and all(each is None for each in (stack.bias, stack.matrix_of_expert, stack.column_order))
+    }
 
 
 def _suits_specialized(stack: WeightStack, loop: Mainloop, gpu: GpuInfo, halves: int) -> bool:
     fmt, block_k = stack.format, Specialized.block_k(loop)
-    if stack.rows % Specialized.BLOCK_N or stack.columns % block_k or alignment(stack.codes.data_ptr()) == 1:
-        return False
-    if any(each is not None for each in (stack.bias, stack.matrix_of_expert, stack.column_order)):
+    if stack.rows % Specialized.BLOCK_N or stack.columns % block_k:
         return False
     is_fp8, by_channel = code_dtype(stack, gpu) == torch.float8_e4m3fn, stack.channel_scales is not None
     if loop == "8bit":  # a scale for each row, or one for all of gate, of up or of down

@@ -52,6 +52,7 @@ def _route(
     BLOCK_GROUPS: tl.constexpr,
     TOKENS: tl.constexpr,
     MEMBERS: tl.constexpr,
+    FULL: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
     # for `quantize_block`
     x: tl.tensor | None,
@@ -65,6 +66,8 @@ def _route(
     WIDTH: tl.constexpr,
 ) -> None:
     """Each program routes TOKENS tokens and counts their experts. Any further programs quantize x."""
+    if FULL:  # without masks, a thread's comparisons do not queue for one predicate register
+        group_size, experts = MEMBERS, BLOCK_GROUPS * MEMBERS
     program, routers = tl.program_id(0), (tokens + TOKENS - 1) // TOKENS
     member, choice = tl.arange(0, MEMBERS)[None, None, :], tl.arange(0, BLOCK_TOP_K)[None, None, :]
     expert = tl.arange(0, BLOCK_GROUPS)[None, :, None] * group_size + member
@@ -73,8 +76,11 @@ def _route(
     pdl_wait()
     if program < routers:
         z = tl.load(logits + token.to(tl.int64) * logits_stride + expert, mask=live & real, other=0.0)
+        counts = metadata.counts + program.to(tl.int64) * lanes
+        lane = tl.arange(0, BLOCK_GROUPS * MEMBERS)
+        tl.store(counts + lane, 0, mask=lane < lanes)
         bias = None if biases is None else tl.load(biases + expert + token * 0, mask=real, other=0.0)
-        ids, weights, chosen = choose(
+        ids, weights = choose(
             z.to(tl.float32),
             bias,
             expert,
@@ -100,8 +106,8 @@ def _route(
             write_entries(metadata.schedule, slot, ids, slot, 1, used)
             tl.store(metadata.schedule + tl.arange(0, 2), top_k)
         else:
-            count = tl.sum((live & chosen).to(tl.int32), 0, keep_dims=True)
-            tl.store(metadata.counts + program.to(tl.int64) * lanes + expert, count, mask=real)
+            tl.debug_barrier()  # for the zeros. A `tl.sum` over the warps would take up to half of the time
+            tl.atomic_add(counts + ids, 1, mask=used, sem="relaxed", scope="cta")
     elif x is not None:
         quantize_block(
             x, codes, scales, program - routers, tokens, columns, group_k, x_stride, ALIGN, GROUPS, WIDTH
@@ -160,6 +166,7 @@ def route(
         BLOCK_GROUPS=block_groups,
         TOKENS=tokens_per_program,
         MEMBERS=members,
+        FULL=experts == block_groups * members,
         BLOCK_TOP_K=next_power_of_2(routing.top_k, minimum=_WARP),
         x=quant and quant.x,
         codes=quant and quant.codes,

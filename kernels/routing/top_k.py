@@ -94,10 +94,10 @@ def choose(
     SCORE: tl.constexpr,
     GROUP_SCORE: tl.constexpr,
     BLOCK_TOP_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor]:
     """ids = top-k of (score + bias) within the best groups, best first; weights = the unbiased scores.
 
-    Both are [tokens, 1, BLOCK_TOP_K]. The third result is a mask of the selected experts.
+    Both are [tokens, 1, BLOCK_TOP_K].
     """
     # Logits rank like their scores, and stay distinct where the scores saturate. So without a bias, select
     # by logit and compute only the selected experts' scores.
@@ -142,11 +142,10 @@ def choose(
             weights /= token_sum(tl.where(real, exp_of_negative(z - highest), 0.0))
     elif SCORE_AFTER_TOP_K:
         weights = tl.where(used, _score(weights, used, SCORE), 0.0)
-    chosen = remaining & (key == _EXCLUDED)
     if SCORE_AFTER_TOP_K:  # the keys dropped NaN, but a NaN logit must show in the output
-        is_nan = (real if SCORE == "softmax" else chosen) & (z != z)
+        is_nan = (real if SCORE == "softmax" else remaining & (key == _EXCLUDED)) & (z != z)
         weights = tl.where(token_max(is_nan.to(tl.int32)) > 0, float("nan"), weights)
     if renormalize:
         total = token_sum(weights)
         weights = tl.div_rn(weights, tl.where(total == 0, 1.0, tl.maximum(total, min_sum)))
-    return ids, weights, chosen
+    return ids, weights

@@ -14,7 +14,7 @@ from torch import Tensor
 from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
 from moehunt.kernels.api.custom_ops import register
-from moehunt.kernels.combine import combine
+from moehunt.kernels.combine import SharedExpert, combine
 from moehunt.kernels.gemm.launcher import project
 from moehunt.kernels.launch import Rows, with_unit_column_stride
 from moehunt.kernels.routing.metadata import CombineInputs
@@ -140,7 +140,7 @@ def down_projection(
     y = project(Rows(h, is_sorted=True), [stack], metadata, tiling, h.dtype)
     like = h.new_empty(()).expand(len(weights), w2.shape[1])
     slots = CombineInputs(metadata.row_of_slot, metadata.weights)
-    return combine(y, slots, like, out_dtype, tiling, weighted=weighted, shared=addend)
+    return combine(y, slots, like, out_dtype, tiling, weighted=weighted, shared=SharedExpert(addend))
 
 
 def _fake_down_dgrad(_: object, w2: Tensor, pre: Tensor, weights: Tensor | None, *__: object) -> Any:

@@ -70,6 +70,13 @@ def main():
     triton.JITFunction.run = compile_only
     for name in GPUS:
         stand_in_for(name)
+        # One token's GEMVs.
+        layer = RandomLayer(
+            DENSE if name != "sm_90" else FP8_GROUPS, experts=2, hidden=256, intermediate=256, bias=False
+        )
+        from_stored(layer.stored, torch.device("cpu"), torch.bfloat16, Shard())(
+            torch.zeros(1, 256, dtype=torch.bfloat16)
+        )
         for row in [*SPECIALIZED_LAYERS, *HOPPER_LAYERS, *LAYERS] if name == "sm_90" else LAYERS:
             tile, first, down, act_order = row
             options = {

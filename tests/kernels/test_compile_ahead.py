@@ -24,6 +24,8 @@ EVERY_KERNEL = {
     "_quantize",
     "_reorder",
     "gemm",
+    "gate_up_gemv",
+    "down_gemv",
     "_activate",
     "_combine",
 }

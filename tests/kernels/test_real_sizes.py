@@ -43,7 +43,9 @@ def test_many_tokens_give_the_same_bits_every_time(name, tile):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "width"), [(4, 160, 2048), (140_000, 4, 128)], ids=["weights", "activations"]
+    ("tokens", "experts", "width"),
+    [(1, 160, 4096), (4, 160, 2048), (140_000, 4, 128)],
+    ids=["gemv", "weights", "activations"],
 )
 def test_offsets_past_32_bits(tokens, experts, width):
     def normal(*shape):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from msgspec.structs import replace
 from support import DEVICE, moehunt
 
 from moehunt.cases.benchmarks import parse_cell
@@ -17,7 +18,7 @@ from moehunt.harness.tune.neighbors import Neighbor, neighbors
 from moehunt.harness.tune.search import HillClimb, Verified
 from moehunt.harness.workers.pool import Pool
 from moehunt.kernels.gemm import launcher
-from moehunt.kernels.tiles import GpuInfo, Specialized, Tile, TilePair, default_tiles
+from moehunt.kernels.tiles import Gemv, GpuInfo, Specialized, Tile, TilePair, default_tiles
 from moehunt.kernels.tuning import tile_table
 
 FAST = Tile(16, 128, 128, stages=2)
@@ -64,7 +65,7 @@ def test_the_layer_runs_the_tile_that_the_tuner_wrote(launched, format):
     for tokens, is_near in ((4, True), (7, True), (9, False), (1, False)):
         launched.clear()
         call(tokens)
-        assert (launched[0] == FAST) == is_near
+        assert (launched[:1] == [FAST]) == is_near
 
 
 @pytest.mark.parametrize(
@@ -119,16 +120,35 @@ def test_on_hopper_the_search_reaches_the_warp_specialized_kernel_and_leaves_it(
     assert reached(wide, hopper) > {None, Specialized(stages=3), Specialized(dynamic=False)}
 
 
+def test_one_token_reaches_the_gemv_and_leaves_it():
+    def reached(pair, loop="8bit", top_k=8):
+        key = tile_table.Key(gpu="", loop=loop, experts=64, top_k=top_k, hidden=2048, intermediate=256)
+        return [
+            each.tile
+            for each in neighbors(pair, key, 1, GpuInfo("cuda", 232_448, hopper=True))
+            if each.stage == "down"
+        ]
+
+    default = default_tiles("8bit", 1, 1)
+    portable = TilePair(*(replace(tile, gemv=None) for tile in default))
+    assert {each.gemv for each in reached(portable)} == {None, Gemv(4, 4, 1)}  # one step holds K = 256
+    assert {each.gemv for each in reached(default)} > {None, Gemv(8, 4), Gemv(4, 2), Gemv(4, 2, 2)}
+    assert {replace(each, gemv=None) for each in reached(default)} == {portable.down}
+    assert len(reached(default, top_k=17)) > 1
+    assert {each.gemv for each in reached(default, top_k=17)} == {None}
+    assert {each.gemv for each in reached(default_tiles("4bit", 1, 1), "4bit")} == {None}
+
+
 def test_workers_compile_and_search_and_the_table_gets_the_result(tmp_path, capsys, monkeypatch):
     """The clock is real here, so only the first step is taken and any tile may win."""
     monkeypatch.setattr(cli, "monotonic", iter([0, 0, 0, 2]).__next__)
-    chosen = [parse_cell(f"2x1x128x128:bf16:{tokens}:even") for tokens in (8, 9)]
+    chosen = [parse_cell(f"2x1x128x128:bf16:{tokens}:even") for tokens in (1, 9)]
     with (
         Pool("triton", device=DEVICE, workers=1) as timer,
         Pool("triton", device=DEVICE, workers=1) as compilers,
     ):
         cli.tune(chosen, timer, compilers, tmp_path / "tiles.json", seconds=1)
-    assert [entry.tokens for entry in tile_table.read_table(tmp_path / "tiles.json")] == [8, 9]
+    assert [entry.tokens for entry in tile_table.read_table(tmp_path / "tiles.json")] == [1, 9]
     printed = capsys.readouterr()
     assert printed.out.count(" tried ") == 2
     assert "rejected" not in printed.out
