@@ -198,7 +198,6 @@ def launch_gemm(
         )
         tiles = (len(pointers.schedule) - 1) * tiles_per_entry
     programs = tiles * cdiv(width, tile.block_n // 2 if variant.gated else tile.block_n)
-    scale_strides = (0, 0, 0) if stack.group_scales is None else stack.group_scales.stride()
     matrices = Matrices(
         codes,
         stack.channel_scales,
@@ -223,9 +222,7 @@ def launch_gemm(
         steps=cdiv(stack.columns, tile.block_k) // tile.split_k,
         x_stride=x.stride(0),
         slots_per_row=M // len(x),
-        scale_matrix_stride=scale_strides[0],
-        scale_row_stride=scale_strides[1],
-        scale_group_stride=scale_strides[2],
+        **stack.scale_strides,
         tiles_per_entry=tiles_per_entry,
         group_size_m=tile.group_size_m,
         l2_prefetch=tile.l2_prefetch,

@@ -4,7 +4,14 @@ import triton.language as tl
 
 from moehunt.kernels.activation import ActivationParams, gated_activation, swiglu
 from moehunt.kernels.combine import add_shared
-from moehunt.kernels.gemv.mainloop import Operands, channel_scales, dot_products, load_weights, weight_rows
+from moehunt.kernels.gemv.mainloop import (
+    Operands,
+    ScaleStrides,
+    channel_scales,
+    dot_products,
+    load_weights,
+    weight_rows,
+)
 from moehunt.kernels.hopper import pdl_wait
 from moehunt.kernels.launch import kernel
 
@@ -12,6 +19,9 @@ from moehunt.kernels.launch import kernel
 @kernel
 def gate_up_gemv(
     at: Operands,
+    scale_matrix_stride: int,
+    scale_row_stride: int,
+    scale_group_stride: int,
     slot_experts: tl.tensor,
     row_of_slot: tl.tensor,
     out: tl.tensor,
@@ -25,12 +35,13 @@ def gate_up_gemv(
     ACTIVATION is "swiglu" or "gated". If it is None, the result is gate and up, as they are.
     """
     HALF: tl.constexpr = V.block_n // 2
+    strides = ScaleStrides(scale_matrix_stride, scale_row_stride, scale_group_stride)
     slot, first = tl.program_id(1), tl.program_id(0) * HALF
     pdl_wait()
     matrix, row = tl.load(slot_experts + slot).to(tl.int64), tl.load(row_of_slot + slot)
-    weights, rows = load_weights(at, matrix, first, 0, V), weight_rows(at, first, V)
+    weights, rows = load_weights(at, strides, matrix, first, 0, V), weight_rows(at, first, V)
     scales = channel_scales(at, matrix, rows, V)
-    y = dot_products(weights, at, matrix, first, row * is_sorted, V).reshape(V.block_n) * scales
+    y = dot_products(weights, at, strides, matrix, first, row * is_sorted, V).reshape(V.block_n) * scales
     if ACTIVATION is None:
         tl.store(out + row * at.N + rows, y, mask=matrix >= 0)
     else:
@@ -43,6 +54,9 @@ def gate_up_gemv(
 @kernel
 def down_gemv(
     at: Operands,
+    scale_matrix_stride: int,
+    scale_row_stride: int,
+    scale_group_stride: int,
     slot_experts: tl.tensor,
     row_of_slot: tl.tensor,
     slot_weights: tl.tensor,
@@ -60,17 +74,18 @@ def down_gemv(
 
     The routing is two launches old, so the first weights are loaded while the previous kernel still runs.
     """
+    strides = ScaleStrides(scale_matrix_stride, scale_row_stride, scale_group_stride)
     first, slot = tl.program_id(0) * V.block_n, tl.arange(0, V.slots * V.per_slot) // V.per_slot
     matrix = tl.load(slot_experts + slot, mask=slot < top_k, other=-1).to(tl.int64)
     row = tl.load(row_of_slot + slot, mask=slot < top_k, other=0)
-    weights = load_weights(at, matrix, first, 0, V)
+    weights = load_weights(at, strides, matrix, first, 0, V)
 
     column, choice = weight_rows(at, first, V)[:, None], tl.arange(0, V.slots)[None, :]
     expert = tl.load(slot_experts + choice, mask=choice < top_k, other=-1).to(tl.int64)
     weight = tl.load(slot_weights + choice, mask=(choice < top_k) & (weighted != 0), other=1.0)
     scales = channel_scales(at, expert, column, V)
     pdl_wait()
-    y = dot_products(weights, at, matrix, first, row, V) * scales
+    y = dot_products(weights, at, strides, matrix, first, row, V) * scales
     total = tl.sum(weight * y.to(DTYPE).to(tl.float32), 1, keep_dims=True)
     total = add_shared(total, shared + column, shared_logits, True, True, has_shared, has_shared_gate)
     tl.store(out + column, total.to(out.dtype.element_ty))

@@ -48,12 +48,17 @@ def _arguments(
         stack.group_scales,
         stack.rows,
         stack.columns // vector,
-        *((0, 0, 0) if stack.group_scales is None else stack.group_scales.stride()),
     )
     arguments = {"at": operands, "slot_experts": metadata.experts, "row_of_slot": metadata.row_of_slot}
     # Without a limit, ptxas saves registers by moving each load down to its use, and so serializes them.
     limit = {"maxnreg": tile.max_registers(tiling.loop)} if tiling.gpu.kind == "cuda" else {}
-    return arguments | {"V": variant, "num_warps": tile.warps} | limit | tiling.gpu.pdl_options
+    return (
+        arguments
+        | stack.scale_strides
+        | {"V": variant, "num_warps": tile.warps}
+        | limit
+        | tiling.gpu.pdl_options
+    )
 
 
 def gate_up(

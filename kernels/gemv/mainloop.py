@@ -41,9 +41,14 @@ class Operands(NamedTuple):
     group_scales: tl.tensor | None
     N: tl.tensor  # the rows of a matrix, gate and up together
     K: tl.tensor
-    scale_matrix_stride: tl.tensor
-    scale_row_stride: tl.tensor
-    scale_group_stride: tl.tensor
+
+
+class ScaleStrides(NamedTuple):
+    """Of the group scales. They are apart from `Operands`, on whose integers Triton specializes a kernel."""
+
+    matrix: tl.tensor
+    row: tl.tensor
+    group: tl.tensor
 
 
 @triton.jit
@@ -92,17 +97,15 @@ def _load_scales(
 
 @triton.jit
 def _group_scales(
-    at: Operands, matrix: tl.tensor, row: tl.tensor, k: tl.tensor, V: tl.constexpr
+    at: Operands, strides: ScaleStrides, matrix: tl.tensor, row: tl.tensor, k: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    first = matrix * at.scale_matrix_stride + (row // V.group_n if V.group_n else 0) * at.scale_row_stride
-    return _load_scales(
-        at.group_scales + first, at.scale_group_stride, k, matrix >= 0, at.K, tl.constexpr(V.group_k)
-    )
+    first = matrix * strides.matrix + (row // V.group_n if V.group_n else 0) * strides.row
+    return _load_scales(at.group_scales + first, strides.group, k, matrix >= 0, at.K, tl.constexpr(V.group_k))
 
 
 @triton.jit
 def load_weights(
-    at: Operands, matrix: tl.tensor, first: tl.tensor, step: tl.tensor, V: tl.constexpr
+    at: Operands, strides: ScaleStrides, matrix: tl.tensor, first: tl.tensor, step: tl.tensor, V: tl.constexpr
 ) -> tl.tuple:
     """For each stage from `step`: the codes, and their scales if those change along K.
 
@@ -120,10 +123,10 @@ def load_weights(
             index = matrix * at.N * at.K + k
         loaded: tl.tuple = (_load_vectors(starts, index, (matrix >= 0) & (k < at.K)),)
         if at.group_scales is not None:
-            scales = _group_scales(at, matrix, first, k, V)
+            scales = _group_scales(at, strides, matrix, first, k, V)
             if V.gated:
                 is_up = tl.arange(0, V.block_n)[:, None] >= V.block_n // 2
-                scales = tl.where(is_up, _group_scales(at, matrix, first + at.N // 2, k, V), scales)
+                scales = tl.where(is_up, _group_scales(at, strides, matrix, first + at.N // 2, k, V), scales)
             loaded += (scales,)
         stages += (loaded,)
     return stages
@@ -159,7 +162,13 @@ def _add_products(
 
 @triton.jit
 def dot_products(
-    weights: tl.tuple, at: Operands, matrix: tl.tensor, first: tl.tensor, x_row: tl.tensor, V: tl.constexpr
+    weights: tl.tuple,
+    at: Operands,
+    strides: ScaleStrides,
+    matrix: tl.tensor,
+    first: tl.tensor,
+    x_row: tl.tensor,
+    V: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [block_n, slots], without the channel scales. `weights` are `load_weights` of step 0."""
     ONE_X_SCALE: tl.constexpr = at.x_scales is not None and at.group_scales is None
@@ -168,7 +177,9 @@ def dot_products(
         x_scale = tl.load(at.x_scales + x_row + 0 * _positions(0, V), mask=live, other=0.0)
     total = _add_products(total, weights, at, x_row, live, 0, V)
     for step in range(V.stages, tl.cdiv(at.K, V.per_slot), V.stages):
-        total = _add_products(total, load_weights(at, matrix, first, step, V), at, x_row, live, step, V)
+        total = _add_products(
+            total, load_weights(at, strides, matrix, first, step, V), at, x_row, live, step, V
+        )
     if ONE_X_SCALE:
         total *= x_scale[None, :]
     return tl.sum(total.reshape(V.block_n, V.slots, V.per_slot), 2)

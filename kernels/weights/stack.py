@@ -57,6 +57,12 @@ class WeightStack:
     def rows(self) -> int:
         return self.codes.shape[-2]
 
+    @property
+    def scale_strides(self) -> dict[str, int]:
+        """Of the group scales, by the names that the kernels give them."""
+        matrix, row, group = (0, 0, 0) if self.group_scales is None else self.group_scales.stride()
+        return {"scale_matrix_stride": matrix, "scale_row_stride": row, "scale_group_stride": group}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:

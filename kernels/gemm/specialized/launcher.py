@@ -81,7 +81,6 @@ def launch_specialized(
         _descriptor(x, [*x.shape], [*x.stride()], [size, V.block_k]) if size and rows.is_sorted else None
         for size in (V.main_rows, V.block_m - V.main_rows)
     ]
-    scale_strides = (0, 0, 0) if stack.group_scales is None else stack.group_scales.stride()
     specialized_gemm[(tiling.gpu.num_sms,)](
         x,
         rows.scales,
@@ -103,9 +102,7 @@ def launch_specialized(
         rows_per_step=stack.rows if stack.blocked else 0,
         columns_per_step=0 if stack.blocked else step_width,
         channel_scales_per_matrix=1 if stack.channel_scales is None else stack.channel_scales.shape[1],
-        scale_matrix_stride=scale_strides[0],
-        scale_row_stride=scale_strides[1],
-        scale_group_stride=scale_strides[2],
+        **stack.scale_strides,
         group_size_m=tile.group_size_m,
         counter=COUNTERS["up" if V.gated else "down"] if tile.dynamic else 0,
         launch_dependents=int(tiling.overlaps_launches),

@@ -17,8 +17,8 @@ from moehunt.kernels.moe import fused_moe
 from moehunt.kernels.tiles import Gemv, TilePair, default_tiles
 from moehunt.kernels.tuning.tile_table import override_tiles
 
-from . import twin
-from .test_fused_moe import layer, normal
+from .. import twin
+from ..test_fused_moe import layer, normal
 
 
 @pytest.fixture
