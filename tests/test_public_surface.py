@@ -1,6 +1,6 @@
 """What programs written against a release rely on. An addition passes; a removal or a change fails.
 
-`public_surface.json` is from fa045d9, 4d6beb9 and 08d8d3b. Add each later release to it, and change nothing.
+`public_surface.json` is from fa045d9, 4d6beb9, 08d8d3b and dcaebe3. Add later releases, and change nothing.
 """
 
 import hashlib
