@@ -72,7 +72,7 @@ def _gate_up(
 ) -> Rows:
     """The first GEMM and the activation: act(gate x) * up x."""
     if metadata is not None and tiling.gemv("up"):
-        return gemv.gate_up(x, experts, metadata, layer.activation, tiling, dtype)
+        return gemv.gate_up(x, experts.up[0], metadata, layer.activation, tiling, dtype)
     weighted = metadata is not None and layer.routing.weight_on_input
     first = partial(project, x, metadata=metadata, tiling=tiling, dtype=dtype, stage="up", weighted=weighted)
     if experts.gate is None:

@@ -27,28 +27,22 @@ def gate_up_gemv(
     out: tl.tensor,
     act_params: ActivationParams,
     is_sorted: int,  # x has a row for each slot, since each expert quantized it in its own way
-    ACTIVATION: tl.constexpr,
+    SWIGLU: tl.constexpr,  # the activation has no options
     V: tl.constexpr,
 ) -> None:
-    """out[row] = act(W[expert] x), for the slot of the grid's second axis.
-
-    ACTIVATION is "swiglu" or "gated". If it is None, the result is gate and up, as they are.
-    """
+    """out[row] = act(W[expert] x), for the slot of the grid's second axis."""
     HALF: tl.constexpr = V.block_n // 2
     strides = ScaleStrides(scale_matrix_stride, scale_row_stride, scale_group_stride)
     slot, first = tl.program_id(1), tl.program_id(0) * HALF
     pdl_wait()
     matrix, row = tl.load(slot_experts + slot).to(tl.int64), tl.load(row_of_slot + slot)
-    weights, rows = load_weights(at, strides, matrix, first, 0, V), weight_rows(at, first, V)
-    scales = channel_scales(at, matrix, rows, V)
+    weights = load_weights(at, strides, matrix, first, 0, V)
+    scales = channel_scales(at, matrix, weight_rows(at, first, V), V)
     y = dot_products(weights, at, strides, matrix, first, row * is_sorted, V).reshape(V.block_n) * scales
-    if ACTIVATION is None:
-        tl.store(out + row * at.N + rows, y, mask=matrix >= 0)
-    else:
-        gate, up = y.reshape(2, HALF).T.split()
-        h = swiglu(gate, up) if ACTIVATION == "swiglu" else gated_activation(gate, up, act_params)
-        column = first + tl.arange(0, HALF)
-        tl.store(out + row * (at.N // 2) + column, h.to(out.dtype.element_ty), mask=matrix >= 0)
+    gate, up = y.reshape(2, HALF).T.split()
+    h = swiglu(gate, up) if SWIGLU else gated_activation(gate, up, act_params)
+    column = first + tl.arange(0, HALF)
+    tl.store(out + row * (at.N // 2) + column, h.to(out.dtype.element_ty), mask=matrix >= 0)
 
 
 @kernel

@@ -7,17 +7,17 @@ import triton.language as tl
 from torch import Tensor
 
 from moehunt.cases.spec import Activation
-from moehunt.kernels.activation import activate, activation_params
+from moehunt.kernels.activation import activation_params
 from moehunt.kernels.combine import SharedExpert
 from moehunt.kernels.gemm.launcher import gemm_input
-from moehunt.kernels.gemm.selection import HALVES, e4m3_group_k, rows_under_one_scale
+from moehunt.kernels.gemm.selection import HALVES, rows_under_one_scale
 from moehunt.kernels.gemv.kernels import down_gemv, gate_up_gemv
 from moehunt.kernels.gemv.mainloop import Operands, Variant
 from moehunt.kernels.launch import TRITON_DTYPES, Rows
 from moehunt.kernels.quantize.inputs import input_group_k
 from moehunt.kernels.routing.metadata import RoutingMetadata
 from moehunt.kernels.tiles import Stage, Tiling, cdiv
-from moehunt.kernels.weights.stack import Experts, WeightStack
+from moehunt.kernels.weights.stack import WeightStack
 
 
 def _arguments(
@@ -63,30 +63,24 @@ def _arguments(
 
 def gate_up(
     x: Rows,
-    experts: Experts,
+    stack: WeightStack,
     metadata: RoutingMetadata,
     activation: Activation,
     tiling: Tiling,
     dtype: torch.dtype,
 ) -> Rows:
-    """act(gate x) * up x for each slot, in expert order. It is quantized for the down GEMV if it can be."""
-    stack, group_k = experts.up[0], e4m3_group_k(experts.down, tiling.gpu)
+    """act(gate x) * up x for each slot, in expert order."""
     x = gemm_input(x, stack, metadata, dtype, tiling)
     arguments = _arguments(x, stack, metadata, "up", tiling)
-    width, out_dtype = (stack.rows // 2, dtype) if group_k is None else (stack.rows, torch.float32)
-    out = torch.empty((metadata.slots, width), dtype=out_dtype, device=x.values.device)
-    kind = None if group_k else "swiglu" if activation == Activation() else "gated"
+    out = torch.empty((metadata.slots, stack.rows // 2), dtype=dtype, device=x.values.device)
     gate_up_gemv[stack.rows // arguments["V"].block_n, metadata.slots](
         out=out,
         act_params=activation_params(activation),
         is_sorted=int(x.is_sorted),
-        ACTIVATION=kind,
+        SWIGLU=activation == Activation(),
         **arguments,
     )
-    if group_k is None:
-        return Rows(out, is_sorted=True)
-    gate, up = (Rows(half, is_sorted=True) for half in out.chunk(2, dim=1))
-    return activate(gate, up, activation, dtype, group_k, tiling)
+    return Rows(out, is_sorted=True)
 
 
 def down_and_combine(

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moehunt.kernels.hopper import on_hopper, pdl_wait
+from moehunt.kernels.hopper import on_hopper, pdl_launch_dependents, pdl_wait
 from moehunt.kernels.launch import alignment, kernel
 from moehunt.kernels.tiles import Tiling, cdiv, next_power_of_2
 
@@ -75,10 +75,13 @@ def _quantize_e4m3(
     columns: int,
     group_k: int,
     x_stride: int,
+    before_gemv: int,
     ALIGN: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    if before_gemv:  # which loads its weights while the kernel before this one still runs
+        pdl_launch_dependents()
     pdl_wait()
     quantize_block(x, codes, scales, tl.program_id(0), rows, columns, group_k, x_stride, ALIGN, GROUPS, WIDTH)
 
@@ -118,7 +121,14 @@ class Fp8Quantization(NamedTuple):
         warps, per_warp = tiling.quantize(self.x.numel(), self.group_k)
         blocks, sizes = self.blocks(tiling, warps, per_warp)
         _quantize_e4m3[(blocks,)](
-            self.x, self.codes, self.scales, len(self.x), **sizes, num_warps=warps, **tiling.gpu.pdl_options
+            self.x,
+            self.codes,
+            self.scales,
+            len(self.x),
+            before_gemv=int(tiling.gemv("down") is not None),
+            **sizes,
+            num_warps=warps,
+            **tiling.gpu.pdl_options,
         )
 
 
