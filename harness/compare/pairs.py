@@ -63,6 +63,9 @@ class PairedPool(Pool):
     def notes(self) -> list[str]:
         return [*super().notes, *(f"OLD: {each}" for each in self.old.notes)]
 
+    def seconds_running(self, case: Case) -> float:
+        return max(super().seconds_running(case), self.old.seconds_running(case))
+
     def why_dropped(self, index: int, case: Case) -> str:
         """Why NEW takes no such case, in the words of its function `index` or else of one with the op."""
         alike = [each for each in (self.spaces[index], *self.spaces) if each.op == case.op]

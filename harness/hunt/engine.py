@@ -2,7 +2,7 @@
 
 import shlex
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from math import inf
@@ -163,7 +163,6 @@ class Engine:
         deadline = started + seconds - (0 if limits.quick else max(self.run.seconds - _FREE_START, 0))
         clock.start(deadline + _OVERTIME, max(_TRIAGE_SHARE * seconds, _OVERTIME))
         is_repeatable, overlap = limits.examples is not None or limits.seconds is None, 0
-        began: dict[Future[Result[CheckJob]], float] = {}
         try:
             while not (reason := self._stop_reason(limits, unjudged)):
                 has_verdict = bool(self.run.counts.judged or self.run.counts.refused)
@@ -194,7 +193,6 @@ class Engine:
                 awaited: list[Future[Any]] = [future for _, future in next_up]
                 awaited += () if is_repeatable and in_flight else triage.investigations
                 wait(awaited, min(end - monotonic(), 0.25), FIRST_COMPLETED)
-                began = {each: began.get(each, monotonic()) for _, each in in_flight if each.running()}
                 for task, future in [each for each in next_up if each[1].done()][:1]:
                     in_flight.remove((task, future))
                     unjudged = 0 if future.result().verdict.is_judged else unjudged + 1
@@ -215,7 +213,7 @@ class Engine:
                 self._finish_uncounted(in_flight)
             elif reason == "time":
                 self._finish_calls(in_flight, min(monotonic() + _LAST_CALLS, clock.deadline))
-                self._note_stuck_calls(in_flight, began, seconds)
+                self._note_stuck_calls(in_flight, seconds)
             self._triage_failures()
             yield from self._collect(until_done=True)
         finally:
@@ -308,13 +306,11 @@ class Engine:
         for task, future in [(task, self._submit(task)) for task in neighbors]:
             self._process(task, future.result())
 
-    def _note_stuck_calls(
-        self, in_flight: _InFlight, began: Mapping[Future[Result[CheckJob]], float], seconds: float
-    ) -> None:
+    def _note_stuck_calls(self, in_flight: _InFlight, seconds: float) -> None:
         """The time limit may come before --timeout does. A hang must not pass for that."""
         suspicious = max(_STUCK_SECONDS, seconds / _STUCK_FACTOR, _STUCK_FACTOR * self._longest)
         for task, future in in_flight:
-            running = 0 if future.done() else monotonic() - began.get(future, inf)
+            running = 0 if future.done() else self.pool.seconds_running(task.case)
             if running > suspicious and not task.known and not is_large(task.case):
                 self.run.stuck = self.run.stuck or task.case
 

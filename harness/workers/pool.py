@@ -1,8 +1,8 @@
 """Several workers for one target: the queue of jobs, their timeouts, and retries."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -101,6 +101,7 @@ class Pool:
         self._waiting: PriorityQueue[_Queued] = PriorityQueue()
         self._tickets = count()
         self._pending: set[Future[None]] = set()
+        self._running: dict[AnyWorker, tuple[Case, float]] = {}  # each busy worker's case, and since when
         self._timeout, self._sizes_itself = timeout, not (workers or ray)
         self.origin: Revision | None = None
         with ExitStack() as stack:
@@ -189,6 +190,11 @@ class Pool:
         task.add_done_callback(self._pending.discard)
         return future
 
+    def seconds_running(self, case: Case) -> float:
+        """For how long a worker has been on this case. 0 if it is done, or still waits for one."""
+        times = (monotonic() - since for each, since in self._running.copy().values() if each == case)
+        return max(times, default=0)
+
     def reserve(self) -> AbstractContextManager[AnyWorker]:
         """One worker for the caller alone, to `run` jobs whose handler keeps state between them.
 
@@ -227,8 +233,7 @@ class Pool:
     def _run(self, job: CaseJob[Any], after: Sequence[CheckJob] | None) -> Result[Any]:
         # Few cases have more than two ranks, so on a GPU only one worker keeps those groups' CUDA contexts.
         is_wide = self.on_gpu and bool(job.case.rank_tokens) and job.case.ep_size > 2
-        with self._roster.taken(first=is_wide) as worker, self._roster.memory(worker, peak_bytes(job.case)):
-            started = monotonic()
+        with self._worker_for(job.case, first=is_wide) as (worker, started):
             for index, each in enumerate([*(after or ()), job]):
                 fresh = not index and (after is not None or len(worker.history) >= _MAX_JOBS)
                 answer = worker.run(each, self._seconds_for(each.case), fresh=fresh)
@@ -241,6 +246,16 @@ class Pool:
             return Result(
                 job, answer, [each for each in earlier if isinstance(each, CheckJob)], monotonic() - started
             )
+
+    @contextmanager
+    def _worker_for(self, case: Case, *, first: bool) -> Iterator[tuple[AnyWorker, float]]:
+        """Waits for a worker and for memory. Yields it, and when the wait ended."""
+        with self._roster.taken(first=first) as worker, self._roster.memory(worker, peak_bytes(case)):
+            self._running[worker] = case, (started := monotonic())
+            try:
+                yield worker, started
+            finally:
+                del self._running[worker]
 
     def _seconds_for(self, case: Case) -> float:
         timeout = self.timeout

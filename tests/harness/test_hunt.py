@@ -380,3 +380,19 @@ def test_a_call_that_is_stuck_when_the_time_is_up_makes_the_run_red(tmp_path, mo
         list(engine.finish())
     assert (engine.run.stuck, engine.run.findings, engine.run.failed) == (stuck, [], True)
     assert "seemed to hang" in engine.run.why_unproven
+
+
+def test_a_case_that_waits_for_a_worker_is_not_stuck(tmp_path, monkeypatch):
+    """On a GPU, all cases with more than two ranks queue for one worker."""
+    for name, value in {"_LAST_CALLS": 0, "_FREE_START": 600, "_STUCK_SECONDS": 0}.items():
+        monkeypatch.setattr(engine_module, name, value)
+    write_target(tmp_path)
+    options = RunOptions(target=f"{tmp_path}/kernel.py:minimal", workers=1, out=tmp_path / "run")
+    task = Task(0, SMALL.replace(routing="given"))
+    with session.open_engine("hunt", options, Baseline(), 1) as engine:
+        engine.work([task], Limits())
+        engine._longest = 0
+        with engine.pool.reserve():
+            engine.work([task], Limits(seconds=1))
+        list(engine.finish())
+    assert (engine.run.stopped_by, engine.run.stuck) == ("time", None)
