@@ -119,7 +119,11 @@ def _activations(
         metadata, rows = _sort_by_expert(weights, ids, layer.routing.scale, layer, tiling), Rows(x)
     else:
         metadata, rows = _route(x, router_logits, layer, tiling)
-    return _gate_up(rows, x.dtype, layer.experts, metadata, layer, tiling), metadata
+    h = _gate_up(rows, x.dtype, layer.experts, metadata, layer, tiling)
+    prepares_input = any(each.format.inputs or each.column_order is not None for each in layer.experts.down)
+    if not (prepares_input or tiling.gemv("down")):  # nothing reads them again, and the peak memory is ahead
+        metadata = replace(metadata, experts=launch.or_empty(None, x.device, torch.int32))
+    return h, metadata
 
 
 def _shared_expert(x: Tensor, layer: Layer, dense: Tiling) -> SharedExpert:

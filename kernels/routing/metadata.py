@@ -67,7 +67,7 @@ class RoutingMetadata:
 
     @property
     def slots(self) -> int:
-        return len(self.experts)
+        return len(self.row_of_slot)
 
 
 @triton.jit
