@@ -60,6 +60,12 @@ def stand_in_for(name):
     launch.gpu_info = lambda _: gpu
 
 
+def layout_of_inline_mma(ttgir):
+    """Of the tensors that the GEMV's inline `mma.sync` returns, or None."""
+    found = re.search(r"mma\.sync.*-> tensor<\w+, (#\w+)>", ttgir)
+    return found and re.search(f"^{found[1]} = (.*)", ttgir, re.MULTILINE)[1]
+
+
 def main():
     kernels, run = {}, triton.JITFunction.run
 
@@ -70,13 +76,10 @@ def main():
     triton.JITFunction.run = compile_only
     for name in GPUS:
         stand_in_for(name)
-        # One token's GEMVs.
-        layer = RandomLayer(
-            DENSE if name != "sm_90" else FP8_GROUPS, experts=2, hidden=256, intermediate=256, bias=False
-        )
-        from_stored(layer.stored, torch.device("cpu"), torch.bfloat16, Shard())(
-            torch.zeros(1, 256, dtype=torch.bfloat16)
-        )
+        for_gemvs = FP8_GROUPS if name == "sm_90" else DENSE
+        layer = RandomLayer(for_gemvs, experts=2, hidden=256, intermediate=256, bias=False)
+        module = from_stored(layer.stored, torch.device("cpu"), torch.bfloat16, Shard())
+        module(torch.zeros(1, 256, dtype=torch.bfloat16))
         for row in [*SPECIALIZED_LAYERS, *HOPPER_LAYERS, *LAYERS] if name == "sm_90" else LAYERS:
             tile, first, down, act_order = row
             options = {
@@ -103,6 +106,7 @@ def main():
                 "weights_in_registers": bool(FROM_REGISTERS.search(assembly)),
                 "overlaps_steps": "wgmma.wait_group.sync.aligned 1" in assembly,
                 "shuffles": "shfl.sync" in assembly,
+                "inline_mma": layout_of_inline_mma(kernel.asm["ttgir"]),
                 "for_another_token_count": index >= compiled_so_far,
             }
             print(json.dumps(facts))

@@ -47,6 +47,9 @@ def test_every_kernel_compiles_for_every_gpu_and_fits_shared_memory():
         assert {each["kernel"] for each in compiled if each["gpu"] == gpu} >= EVERY_KERNEL
     specialized = [each for each in compiled if each["kernel"] == "specialized_gemm"]
     assert [(each["gpu"], each["tensor_cores"]) for each in specialized] == [("sm_90", True)] * 4
+    # The GEMVs' mma adds up neighboring threads, so each must have the next vector of the same row.
+    layouts = [each["inline_mma"] for each in compiled if each["inline_mma"]]
+    assert ["sizePerThread = [1, 1], threadsPerWarp = [1, 32]" in each for each in layouts] == [True, True]
     # With warp shuffles, reordering a row would take quadratic time.
     assert [each for each in compiled if each["kernel"] == "_reorder" and each["shuffles"]] == []
     # A wgmma whose weights are in registers must end before the next step decodes into them.
