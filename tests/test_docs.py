@@ -158,10 +158,13 @@ def test_the_worked_budget_is_what_the_reference_computes(monkeypatch):
     assert [row[1:3] for row in rows(text, "### What passes")] == judged
 
 
-def test_the_readmes_speedups_are_the_means_of_the_measured_table():
-    table = rows(page("benchmarks.md"), "## Measured")
+@pytest.mark.parametrize(("gpu", "heading"), [("H200", "## Measured"), ("H100", "### On an H100")])
+def test_the_readmes_speedups_are_the_means_of_the_measured_table(gpu, heading):
+    table = rows(page("benchmarks.md"), heading)
     means = [row[1] for row in table if row[1]]
-    assert rows(README, "## How fast") == [[f"{each}x" for each in means]]
+    claimed = {name: speedups for name, *speedups in rows(README, "## How fast")}
+    assert claimed.keys() == {"H200", "H100"}
+    assert claimed[gpu] == [f"{each}x" for each in means]
     for index, mean in enumerate(means):
         ratios = re.findall(r"\(([\d.]+)", str(table[3 * index : 3 * index + 3]))
         # Each of the 15 ratios, and the mean, is rounded to two decimals.
