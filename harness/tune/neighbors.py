@@ -135,8 +135,9 @@ def _changes_of_gemv(tile: Gemv | None, stage: Stage, key: Key) -> Iterator[tupl
         yield "gemv", {"gemv": fitted(default)}
         return
     tile = fitted(tile)
-    nearby = product(*((each, each // 2 or 1, each * 2) for each in astuple(tile)))
-    for other in dict.fromkeys(fitted(Gemv(*each)) for each in nearby):
+    sizes = product(*((each, each // 2 or 1, each * 2) for each in astuple(tile)))
+    nearby = (replace(tile, block_n=rows, warps=warps, stages=stages) for rows, warps, stages in sizes)
+    for other in dict.fromkeys(map(fitted, nearby)):
         changed = sum(new != old for new, old in zip(astuple(other), astuple(tile), strict=True))
         if changed in (1, 2) and other.needed_registers(key.loop) <= other.max_registers(key.loop):
             yield repr(other), {"gemv": other}
