@@ -48,6 +48,12 @@ def test_a_saved_case_names_the_knobs_that_it_runs_with():
         assert task.case == SAVED[0].case.replace(knobs=knobs)
 
 
+def test_the_largest_seed_gives_cases_that_a_file_can_hold():
+    firsts = [next(Schedule([SPACE], 2**63 - 1, "cpu", shard).tasks()).case for shard in SHARDS]
+    assert [case.seed % 3 for case in firsts] == [0, 1, 2]
+    assert [msgspec.json.decode(msgspec.json.encode(case), type=type(case)) for case in firsts] == firsts
+
+
 def test_the_shards_share_out_the_cases_and_together_finish_the_sweep():
     sweeps, randoms = zip(*map(drawn, SHARDS), strict=True)
     whole, _ = drawn(WHOLE)

@@ -31,4 +31,4 @@ def shard_seed(shard: Shard, seed: int) -> int:
 
 def shard_case(shard: Shard, case: Case) -> Case:
     """`case`, with a seed whose remainder is the shard's index, so that no two shards run the same case."""
-    return case.replace(seed=case.seed * shard.count + shard.index - 1)
+    return case.replace(seed=case.seed % (2**63 // shard.count) * shard.count + shard.index - 1)
