@@ -10,7 +10,7 @@ from torch import Tensor
 from moehunt.cases.spec import Activation, Routing
 from moehunt.kernels import launch
 from moehunt.kernels.activation import activate
-from moehunt.kernels.combine import SharedExpert, combine
+from moehunt.kernels.combine import NO_SHARED_EXPERT, SharedExpert, combine
 from moehunt.kernels.gemm.launcher import project
 from moehunt.kernels.gemm.selection import e4m3_group_k, gemv_stages, mainloop_of, specializable
 from moehunt.kernels.gemv import launcher as gemv
@@ -128,7 +128,7 @@ def _activations(
 
 def _shared_expert(x: Tensor, layer: Layer, dense: Tiling) -> SharedExpert:
     if layer.shared is None:
-        return SharedExpert()
+        return NO_SHARED_EXPERT
     own = replace(layer, activation=layer.shared_activation) if layer.shared_activation else layer
     h = _gate_up(Rows(x), x.dtype, layer.shared, None, own, dense)
     values = project(h, layer.shared.down, None, dense, x.dtype).values

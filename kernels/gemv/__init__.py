@@ -1,1 +1,1 @@
-"""The routed experts of a single token, as matrix-vector products without tensor cores."""
+"""The routed experts of a single token, as matrix-vector products."""
