@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from moehunt.cases.errors import InvalidInput
+from moehunt.harness.adapters.vllm_layer import operators
 from moehunt.harness.execute.check import CaseRunner
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.tasks import supporting_functions
@@ -44,3 +45,14 @@ def test_known_findings_still_fail(known):
     entry = supporting_functions([each.signature.space() for each in entries], known.case)[0]
     verdict = CaseRunner(entries, "cuda").run(CheckJob(known.case, entry))
     assert symptom_of(verdict.failure) == symptom_of(known.failure)
+
+
+def test_the_fused_quantizer_for_a_cpu_takes_vllms_keywords_and_column_major_scales():
+    gate_up, scales = torch.linspace(-3, 3, 3 * 32).view(3, 32), torch.empty(2, 3).t()
+    out = torch.empty(3, 16, dtype=torch.float8_e4m3fn)
+    operators._OPERATORS["_C"]["silu_and_mul_per_block_quant"](
+        out=out, input=gate_up, scales=scales, group_size=8, scale_ub=None, is_scale_transposed=True
+    )
+    groups = (torch.nn.functional.silu(gate_up[:, :16]) * gate_up[:, 16:]).view(3, 2, 8)
+    torch.testing.assert_close(scales, groups.abs().amax(2) / 448)
+    torch.testing.assert_close(out.float().view(3, 2, 8) * scales[..., None], groups, rtol=2**-4, atol=1e-4)

@@ -64,8 +64,15 @@ def _gated(activation: str, out: Tensor, gate_up: Tensor) -> None:
     out.copy_(plain.gated(activation, gate_up))
 
 
-def _silu_and_quantize(out: Tensor, gate_up: Tensor, scales: Tensor, group: int, *_: Any) -> None:
-    plain.quantize_groups(out, plain.gated("silu", gate_up), scales, group)
+def _silu_and_quantize(
+    out: Tensor,
+    input: Tensor,
+    scales: Tensor,
+    group_size: int,
+    scale_ub: None = None,
+    is_scale_transposed: bool = False,
+) -> None:
+    plain.quantize_groups(out, plain.gated("silu", input), scales, group_size)
 
 
 def _per_token(out: Tensor, values: Tensor, scales: Tensor, _: None = None) -> None:
