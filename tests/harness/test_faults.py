@@ -1,6 +1,7 @@
 """The planted faults: every patch applies, and the hunt diagnoses those with an expected kind."""
 
 import subprocess
+import symtable
 import sys
 
 import pytest
@@ -30,6 +31,13 @@ def test_no_patch_is_caught_merely_for_using_a_name_that_is_gone(tmp_path):
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821", *files]
     checked = subprocess.run(command, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+    # An import in one branch hides the module's name from the function's other branches.
+    for file in files:
+        module = symtable.symtable(file.read_text(), file.name, "exec")
+        imported = (
+            each for scope in module.get_children() for each in scope.get_symbols() if each.is_imported()
+        )
+        assert not {each.get_name() for each in imported} & set(module.get_identifiers()), file
 
 
 @pytest.mark.slow
