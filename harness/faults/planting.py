@@ -16,7 +16,7 @@ COPY = "patched_kernels"
 _TORCH_LAYER = "torch_layer.py"
 _HERE = Path(__file__).parent
 _KERNELS = Path(next(each for each in moehunt.kernels.__path__ if Path(each, "moe.py").exists()))
-# The faults are in the portable GEMM and the combine. Some cases that show them would run other kernels.
+# Most faults are in the portable GEMM and the combine. Some cases that show them would run other kernels.
 _PORTABLE_GEMM = (
     "gemm/selection.py",
     "if len(stacks) == 1\n        and mainloop_of",
@@ -52,6 +52,10 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """It patches the plain torch layer, and not the built-in kernels."""
         return self.edits[0][0] == _TORCH_LAYER
 
+    @property
+    def is_in_gemv(self) -> bool:
+        return self.edits[0][0].startswith("gemv/")
+
 
 def catalog() -> dict[str, Fault]:
     files = sorted((_HERE / "catalog").glob("*.toml"), key=lambda path: (path.stem != "basic", path))
@@ -86,7 +90,9 @@ def plant(fault: Fault, folder: Path) -> str:
         shutil.copy(_HERE / _TORCH_LAYER, copy)
     else:
         shutil.copytree(_KERNELS, copy, ignore=shutil.ignore_patterns("__pycache__", "interpreter"))
-    for file, old, new in fault.edits if fault.is_in_torch else [*fault.edits, _PORTABLE_GEMM]:
+    for file, old, new in (
+        fault.edits if fault.is_in_torch or fault.is_in_gemv else [*fault.edits, _PORTABLE_GEMM]
+    ):
         text = (copy / file).read_text(encoding="utf-8")
         if text.count(old) != 1:
             raise InternalError(f"the patch no longer applies: {file} has {old!r} {text.count(old)} times")

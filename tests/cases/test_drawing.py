@@ -3,18 +3,19 @@
 import inspect
 import subprocess
 import sys
-from itertools import islice
+from itertools import islice, takewhile
 
 import hypothesis
 import pytest
 
 from moehunt.cases.checkpoints.families import CORE_FAMILIES, FAMILIES
-from moehunt.cases.fields import flatten, parse_value
+from moehunt.cases.fields import active_options, flatten, parse_value
 from moehunt.cases.search.constraints import validate
 from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import Sweep
 from moehunt.harness.hunt.schedule.order import Schedule
+from moehunt.harness.hunt.schedule.paths import decode_cases
 from moehunt.harness.targets.signature import read_signature
 
 GIVEN = "hidden_states w1 w2 topk_weights topk_ids"
@@ -146,7 +147,46 @@ def test_the_other_families_are_drawn_but_add_no_goals():
 
 def test_every_input_quantizer_soon_meets_rows_of_nan():
     space = space_of(LOADER, claims=["independent_tokens"])
-    early = [task.case for task in islice(Schedule([space], 1, "cpu").tasks(), 120)]
+    early = list(islice((task.case for task in Schedule([space], 1, "cpu").tasks() if task.counted), 120))
     met = {case.input_quant for case in early if case.claim == "independent_tokens"}
     # One scale for the whole batch does depend on the other tokens.
     assert met - {None} == set(space.options["input_quant"]) - {None, "fp8_tensor"} >= {"nvfp4", "fp8_token"}
+
+
+def test_each_option_meets_one_token_with_no_other_to_turn_a_decode_kernel_off():
+    space = space_of(
+        f"{GIVEN} activation w2_bias apply_router_weight_on_input split", knobs={"split": [1, 2]}
+    )
+    cases = list(decode_cases(space, 2**63 - 1))
+    assert {(case.tokens, case.hidden % 32, case.intermediate % 32) for case in cases} == {(1, 0, 0)}
+    assert 2880 in {case.hidden for case in cases} & {case.intermediate for case in cases}
+    assert len({case.seed for case in cases}) == len(cases)
+    assert max(case.seed for case in cases) < 2**63
+    plain, met = {"dtype": "bf16", "routing": "given", "split": 1}, list(map(active_options, cases))
+    for change in ({"w2_bias": True}, {"apply_router_weight_on_input": True}, {"activation": "relu2"}):
+        assert plain | change in met
+    assert plain | {"split": 2} in met
+    assert plain | {"dtype": "fp16"} in met
+
+
+def test_one_token_meets_every_format_and_fp8_as_it_is_served():
+    space = space_of(LOADER)
+    cases = list(map(validate, decode_cases(space, 1)))
+    assert {case.format for case in cases} == set(space.options["format"])
+    served = {("fp8", "channel", None, "fp8_token"), ("fp8_deepseek", "block", 128, "fp8_group")}
+    assert served <= {(case.format, case.weight_scales, case.group_size, case.input_quant) for case in cases}
+
+
+@pytest.mark.parametrize("only", [{"tokens": (5,)}, {"backward": (True,)}])
+def test_a_hunt_that_cannot_decode_has_no_decode_cases(only):
+    assert list(decode_cases(space_of(GIVEN).narrowed(only), 1)) == []
+
+
+@pytest.mark.parametrize("parameters", [GIVEN, ROUTED])
+def test_the_decode_cases_are_not_counted_and_run_before_the_sweep_is_called_finished(parameters):
+    space = space_of(parameters)
+    schedule, uncounted = Schedule([space], 1, "cpu"), []
+    for task in takewhile(lambda task: not schedule.sweep_finished, schedule.tasks()):
+        schedule.judged(task)
+        uncounted += [] if task.counted else [task.case]
+    assert uncounted == list(decode_cases(space, 1)) != []

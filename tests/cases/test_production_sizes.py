@@ -32,7 +32,8 @@ def space_of(parameters, **supports):
 
 def first_tasks(spaces, count, shards=1, device="cpu"):
     schedules = [Schedule(spaces, 3, device, Shard(index + 1, shards)) for index in range(shards)]
-    return list(chain.from_iterable(islice(each.tasks(), count // shards) for each in schedules))
+    counted = [(task for task in each.tasks() if task.counted) for each in schedules]
+    return list(chain.from_iterable(islice(each, count // shards) for each in counted))
 
 
 def first_cases(space, count, **settings):

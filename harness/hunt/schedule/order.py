@@ -14,6 +14,7 @@ from moehunt.cases.search.space import PLAIN_SIZES, Space
 from moehunt.cases.search.strategies import draw_partial_cases
 from moehunt.cases.search.sweep import ShardedSweep, Sweep
 from moehunt.cases.shapes import BIAS_CASE, RACE_CASES, REAL_SIZE_CASES
+from moehunt.harness.hunt.schedule.paths import decode_cases
 from moehunt.harness.hunt.schedule.quick import without_slow
 from moehunt.harness.hunt.schedule.shards import WHOLE, shard_case, shard_seed, sharded
 from moehunt.harness.hunt.tasks import Task, supporting_functions
@@ -28,7 +29,7 @@ _VARIATIONS, _VARIATION_DELAY = 3, 64
 _RECOMPILING = names_where(lambda field: field.recompiles)
 _CHECKS_PER_CASE = 2  # probes and saved cases
 _FULL_SIZE_EVERY = 106
-_QUANTIZERS_DUE = 100  # by then the sweep has met each single value
+_SINGLE_VALUES_MET = 100  # by this case, the sweep has met each single value
 _OFF_AT_FULL_SIZE = {
     name: DEFAULTS[name] for name in ("other_layers", "claim", "damage", "tp_size", "ep_size", "logit_values")
 }
@@ -50,7 +51,7 @@ class Schedule:
         *,
         quick: bool = False,
     ) -> None:
-        self.sweep_finished, gpu = False, device == "gpu"
+        self.sweep_finished, self._rounds_finished, gpu = False, False, device == "gpu"
         self._spaces = {function: space for function, space in enumerate(spaces) if space}
         self._partials = {
             function: draw_partial_cases(space, shard_seed(shard, seed), gpu=gpu)
@@ -99,8 +100,8 @@ class Schedule:
         if self._gpu:
             drawn = self._with_full_sizes(self._with_variations(drawn))
         sized = self._with_production_sizes(without_slow(drawn) if self._quick else drawn)
-        first = islice(sized, _QUANTIZERS_DUE // self._shard.count)
-        for task in chain(first, sharded(self._shard, self._quantizers()), sized):
+        first = islice(sized, _SINGLE_VALUES_MET // self._shard.count)
+        for task in self._with_decode_cases(chain(first, sharded(self._shard, self._quantizers()), sized)):
             yield replace(task, case=shard_case(self._shard, task.case))
 
     def _fixed(self) -> Iterator[Task]:
@@ -129,7 +130,7 @@ class Schedule:
     def _sweep(self) -> Iterator[Task]:
         for _ in range(_SWEEP_ROUNDS):
             yield from self._interleaved(self._round)
-        self.sweep_finished = True
+        self._rounds_finished = True
 
     def _round(self, function: int) -> Iterator[Task]:
         return (Task(function, case, follows=0) for case in self._sweeps[function].round())
@@ -157,6 +158,27 @@ class Schedule:
                 return
             yield task
             count += 1
+        yield from tasks
+
+    def _with_decode_cases(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        """Alternates with `tasks` once the single values are met. The rest ends the sweep.
+
+        They are not counted, so `--examples` draws the same cases with them as without.
+        """
+
+        def stream(function: int) -> Iterator[Task]:
+            cases = decode_cases(self._spaces[function], self._seed)
+            return (Task(function, case, counted=False) for case in cases)
+
+        waiting = sharded(self._shard, self._interleaved(stream))
+        for count, task in enumerate(tasks, 1):
+            yield task
+            if self._rounds_finished:
+                break
+            if count * self._shard.count >= _SINGLE_VALUES_MET:
+                yield from islice(waiting, 1)
+        yield from waiting
+        self.sweep_finished = True
         yield from tasks
 
     def _with_full_sizes(self, tasks: Iterator[Task]) -> Iterator[Task]:

@@ -1,4 +1,4 @@
-"""A target's code paths, each as a small case from which its rounding can be identified."""
+"""A target's code paths, each as a small case: to identify its rounding, or to judge it at one token."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -10,6 +10,7 @@ from moehunt.cases.fields import FIELDS, Values, flatten, setting
 from moehunt.cases.formats.table import FORMATS
 from moehunt.cases.ops import OPS
 from moehunt.cases.search.space import Space
+from moehunt.cases.shapes import REAL_HIDDEN, REAL_INTERMEDIATE
 from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool
 
@@ -27,6 +28,17 @@ _SIZE_BRANCHES = (
 # Kernels switch to other code for decoding and for long batches. The long ones are thin, to stay cheap.
 _DECODE, _LONG = {"tokens": 1}, ({"tokens": 1100}, {"tokens": 8200})
 _THIN = {"experts": 4, "hidden": 32, "intermediate": 16}
+# A decode kernel often takes only a layer as it is served. Top-6 of 8 has both local and other experts.
+_SERVED = {"experts": 8, "top_k": 6, "hidden": 256, "intermediate": 128}
+_SERVED_OPTIONS = {"dtype": "bf16", "weight_scales": "channel", "group_size": 128}
+_CHEAP = {"experts": 2, "top_k": 2, "hidden": 32, "intermediate": 32}
+# A GEMV's K step is far longer than a GEMM's, so these widths of real models leave it a partial one.
+_RAGGED = [
+    {name: size}
+    for name, sizes in (("hidden", REAL_HIDDEN), ("intermediate", REAL_INTERMEDIATE))
+    for size in sizes
+    if size % 1024
+]
 
 
 def plain_layer(pool: Pool, function: int, space: Space) -> Case | None:
@@ -55,7 +67,7 @@ def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = F
     partials: list[Values] = [{"dtype": name} for name in _dtypes(space)]
     main_dtype = {"dtype": base.get("dtype", partials[0]["dtype"])}
     if not only_dtypes:
-        partials += [main_dtype | each for each in _branches(space)]
+        partials += [main_dtype | each for each in (*_branches(space), *_SIZE_BRANCHES)]
     # An fp32 output shows no rounding.
     partials += [{"dtype": name} | _DECODE for name in _dtypes(space) if name != "fp32"]
     partials += [main_dtype | each for each in _LONG if main_dtype["dtype"] != "fp32"]
@@ -66,6 +78,22 @@ def code_paths(space: Space, plain: Case | None = None, *, only_dtypes: bool = F
         if case := space.nearest_valid(base | thin | partial, keep):
             paths.setdefault(msgspec.json.encode(case), (_path_name(space, keep), case))
     return dict(paths.values())
+
+
+def decode_cases(space: Space, seed: int) -> Iterator[Case]:
+    """One token of an aligned layer, with one dtype, format, option or width changed at a time.
+
+    A drawn case has several at once, and any of them may send it to the target's general kernel.
+    """
+    if space.op != "layer" or space.training:
+        return
+    changes = [*({"dtype": name} for name in _dtypes(space)), *_branches(space)]
+    seen: list[Case] = []
+    for sizes, change in (*product([_SERVED], changes), *product([_CHEAP], _RAGGED)):
+        kept = _DECODE | change
+        if (case := space.nearest_valid(sizes | _SERVED_OPTIONS | kept, kept)) and case not in seen:
+            seen.append(case)
+            yield case.replace(seed=seed ^ len(seen))
 
 
 def _path_name(space: Space, changes: Values) -> str:
@@ -93,7 +121,7 @@ def _dtypes(space: Space) -> list[str]:
 
 
 def _branches(space: Space) -> Iterator[Values]:
-    """One change for each format, input quantization, option and size that may select other code."""
+    """One change for each format, input quantization and option that may select other code."""
     for name in space.options["format"]:
         row = FORMATS[name]
         for inputs in row.input_quant:
@@ -107,4 +135,3 @@ def _branches(space: Space) -> Iterator[Values]:
                 {name: value}
                 for value in (others if all(isinstance(each, str) for each in others) else others[:1])
             )
-    yield from _SIZE_BRANCHES
