@@ -28,7 +28,7 @@ def no_production_sizes(monkeypatch):
     """For hunts that are not about sizes: those of production would take most of their time."""
     monkeypatch.setattr(ProductionCases, "__iter__", lambda self: iter(()))
     monkeypatch.setattr(paths, "_LONG", paths._LONG[:1])
-    monkeypatch.setattr(paths, "_RAGGED", [])
+    monkeypatch.setattr(paths, "_PARTIAL_K_WIDTHS", [])
 
 
 def pytest_collection_modifyitems(items):

@@ -161,9 +161,9 @@ class Schedule:
         yield from tasks
 
     def _with_decode_cases(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        """Alternates with `tasks` once the single values are met. The rest ends the sweep.
+        """`tasks`, alternating with the decode cases once the sweep has met each single value.
 
-        They are not counted, so `--examples` draws the same cases with them as without.
+        Any that are left when its rounds end run then. They do not count towards `--examples`.
         """
 
         def stream(function: int) -> Iterator[Task]:

@@ -29,11 +29,11 @@ _SIZE_BRANCHES = (
 _DECODE, _LONG = {"tokens": 1}, ({"tokens": 1100}, {"tokens": 8200})
 _THIN = {"experts": 4, "hidden": 32, "intermediate": 16}
 # A decode kernel often takes only a layer as it is served. Top-6 of 8 has both local and other experts.
-_SERVED = {"experts": 8, "top_k": 6, "hidden": 256, "intermediate": 128}
-_SERVED_OPTIONS = {"dtype": "bf16", "weight_scales": "channel", "group_size": 128}
-_CHEAP = {"experts": 2, "top_k": 2, "hidden": 32, "intermediate": 32}
-# A GEMV's K step is far longer than a GEMM's, so these widths of real models leave it a partial one.
-_RAGGED = [
+_DECODE_SIZES = {"experts": 8, "top_k": 6, "hidden": 256, "intermediate": 128}
+_DECODE_OPTIONS = {"dtype": "bf16", "weight_scales": "channel", "group_size": 128}
+_NARROW = {"experts": 2, "top_k": 2, "hidden": 32, "intermediate": 32}
+# A GEMV's K step is about 1,024 columns, so these widths of real models leave it a partial one.
+_PARTIAL_K_WIDTHS = [
     {name: size}
     for name, sizes in (("hidden", REAL_HIDDEN), ("intermediate", REAL_INTERMEDIATE))
     for size in sizes
@@ -89,9 +89,9 @@ def decode_cases(space: Space, seed: int) -> Iterator[Case]:
         return
     changes = [*({"dtype": name} for name in _dtypes(space)), *_branches(space)]
     seen: list[Case] = []
-    for sizes, change in (*product([_SERVED], changes), *product([_CHEAP], _RAGGED)):
+    for sizes, change in (*product([_DECODE_SIZES], changes), *product([_NARROW], _PARTIAL_K_WIDTHS)):
         kept = _DECODE | change
-        if (case := space.nearest_valid(sizes | _SERVED_OPTIONS | kept, kept)) and case not in seen:
+        if (case := space.nearest_valid(sizes | _DECODE_OPTIONS | kept, kept)) and case not in seen:
             seen.append(case)
             yield case.replace(seed=seed ^ len(seen))
 
