@@ -1,7 +1,8 @@
 """Counting verdicts into a run's record: by outcome, by code path, by option and by function."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from moehunt.cases.case import DEFAULTS, Case
 from moehunt.cases.fields import NEEDS_PROOF, Values, flatten
@@ -152,6 +153,28 @@ def _needs_proof(name: str, value: object) -> bool:
 
 def _has_output(case: Case) -> bool:
     return case.tokens > 0 and not case.damage
+
+
+class DecodeCoverage:
+    """The decode cases are in none of a run's totals, so those without a verdict get a note."""
+
+    def __init__(self) -> None:
+        self._cases = 0
+        self._reasons: dict[str, int] = {}
+
+    def add(self, verdict: Verdict) -> None:
+        self._cases += 1
+        if not verdict.is_judged:
+            reason = f"refused: {verdict.refusal}" if verdict.outcome == "refused" else verdict.outcome
+            _count_reason(self._reasons, reason)
+
+    def notes(self) -> Iterator[str]:
+        if self._reasons:
+            reason, count = max(self._reasons.items(), key=itemgetter(1))
+            yield (
+                f"{sum(self._reasons.values())} of {self._cases} decode cases (one option at one token) "
+                f"not judged; {count} {reason}"
+            )
 
 
 class FunctionCoverage:

@@ -17,7 +17,7 @@ from moehunt.cases.fields import describe
 from moehunt.cases.search.production import estimated_seconds
 from moehunt.cases.search.space import Space
 from moehunt.harness.hunt.baseline import Baseline, is_shipped, refusal_of_pinned_path
-from moehunt.harness.hunt.coverage import Coverage, FunctionCoverage
+from moehunt.harness.hunt.coverage import Coverage, DecodeCoverage, FunctionCoverage
 from moehunt.harness.hunt.events import CaseFinished, Event, Note, ProbeFinished, RunFinished
 from moehunt.harness.hunt.hints import RoundingHints
 from moehunt.harness.hunt.schedule.paths import code_paths, named_apart, plain_layer
@@ -93,7 +93,7 @@ class Engine:
         self.functions = FunctionCoverage(run, self.info, baseline)
         self.on_save: Callable[[Iterable[Finding]], None] = lambda findings: None  # gets all so far
         self._events: deque[Event] = deque()
-        self._coverage, self._hints = Coverage(run), RoundingHints()
+        self._coverage, self._decode, self._hints = Coverage(run), DecodeCoverage(), RoundingHints()
         self._should_triage, ids = should_triage, [known.id for known in baseline.known]
         self._longest = 0.0  # seconds, of a call that did not fail
         self._triage = Triage(
@@ -250,7 +250,7 @@ class Engine:
                     else "could not be judged"
                 )
                 self.note(f"known finding {each.finding} {what}: {each.detail or INCONCLUSIVE_REASON}")
-        for text in self.pool.notes:
+        for text in (*self._decode.notes(), *self.pool.notes):
             self.note(text)
         self.run.stopped_by = stopped_by or self.run.stopped_by
         self.run.findings = list(self._triage.findings.values())
@@ -318,6 +318,8 @@ class Engine:
         self._longest = max(self._longest, 0 if result.verdict.failure else result.seconds)
         self._record(task, result.verdict)
         self._hints.learn(result.job, result.verdict)
+        if task.decode:
+            self._record_decode(task, result.verdict)
         self._steer(task, result.verdict)
         verdict = self._recheck(task, task.known, result) if task.known else result.verdict
         if task.pinned and verdict.outcome == "refused":
@@ -404,6 +406,14 @@ class Engine:
         if task.path and (verdict.rounding is not None or verdict.rounding_unidentified):
             self.run.roundings[self._path_name(task)] = verdict.rounding
         self._events.append(ProbeFinished(task, verdict, structs.replace(self.run.counts)))
+
+    def _record_decode(self, task: Task, verdict: Verdict) -> None:
+        """A refused one is retried only in another dtype: `nearer` would change what it is there to test."""
+        steering = self._steering[task.function_index]
+        if verdict.outcome == "refused" and (case := steering.in_accepted_dtype(task.case)):
+            self._follow_ups.append(replace(task, case=case))
+        else:
+            self._decode.add(verdict)
 
     def _steer(self, task: Task, verdict: Verdict) -> None:
         """After a refusal, try a similar case that is closer to those that the target has accepted."""

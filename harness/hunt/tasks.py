@@ -34,6 +34,7 @@ class Task:
     counted: bool = True  # towards --examples
     known: KnownFinding | None = None
     follows: int | None = None  # how many failed or refused cases led to this one; None: derive none from it
+    decode: bool = False  # one of `decode_cases`
 
 
 def supporting_functions(spaces: Sequence[Space | None], case: Case) -> list[int]:

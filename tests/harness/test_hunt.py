@@ -19,6 +19,8 @@ from moehunt.harness.hunt import engine as engine_module
 from moehunt.harness.hunt import events, session
 from moehunt.harness.hunt.baseline import Baseline
 from moehunt.harness.hunt.engine import Limits
+from moehunt.harness.hunt.schedule import order
+from moehunt.harness.hunt.schedule.paths import decode_cases
 from moehunt.harness.hunt.tasks import Task
 from moehunt.harness.workers.pool import Pool
 from moehunt.reports.records.run import load_run
@@ -212,6 +214,24 @@ def test_a_run_that_refused_everything_fails(tmp_path):
     assert ran.code == 1
     assert "no case could be judged" in ran.out
     assert "nothing works" in ran.out
+
+
+def test_decode_cases_run_in_a_dtype_that_the_target_takes_and_those_it_refuses_are_counted(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(order, "_SINGLE_VALUES_MET", 10)
+    start = "    results = hidden_states.new_zeros("
+    refusals = (
+        "    if dtype != torch.float16:\n"
+        "        raise NotImplementedError('only fp16')\n"
+        "    if len(hidden_states) == 1 and activation == 'relu2':\n"
+        "        raise NotImplementedError('no GEMV for relu2')\n"
+    )
+    ran = hunt(tmp_path, "like_a_kernel", (start, refusals + start), examples=40)
+    cases = len(list(decode_cases(Judge(function("like_a_kernel")).space, 1)))
+    note = f"1 of {cases} decode cases (one option at one token) not judged; 1 refused: no GEMV for relu2"
+    assert (ran.code, ran.run.notes) == (0, [note])
+    assert note in " ".join(ran.out.split())
 
 
 @pytest.mark.slow

@@ -168,7 +168,7 @@ class Schedule:
 
         def stream(function: int) -> Iterator[Task]:
             cases = decode_cases(self._spaces[function], self._seed)
-            return (Task(function, case, counted=False) for case in cases)
+            return (Task(function, case, counted=False, decode=True) for case in cases)
 
         waiting = sharded(self._shard, self._interleaved(stream))
         for count, task in enumerate(tasks, 1):

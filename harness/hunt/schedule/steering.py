@@ -77,6 +77,14 @@ class Steering:
             partial = fit_to_format(self._space, partial, {}, rng.choice)
         return self._space.nearest_valid(partial)
 
+    def in_accepted_dtype(self, refused: Case) -> Case | None:
+        """`refused` with only its dtype changed, if the target has accepted another and never this one."""
+        accepted = [each for each in ("bf16", "fp16", "fp32") if ("dtype", each) in self._accepted_traits]
+        if not accepted or refused.dtype in accepted:
+            return None
+        kept = {"dtype": accepted[0], "tokens": refused.tokens, "format": refused.format}
+        return self._space.nearest_valid(flatten(refused) | kept, kept)
+
     def _narrow_example(self, format: str, refusals: int) -> Case | None:
         """An accepted case, if possible of this `format`. Before there is one, a guess with round sizes."""
         if self._narrowest:
