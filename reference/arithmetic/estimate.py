@@ -58,6 +58,10 @@ class Estimate:
         """With more error: `variance` if it is independent between elements, else `bound`."""
         return Estimate(self.value, self.variance + variance, self.bound + bound, self.gain)
 
+    def with_errors_of(self, other: "Estimate") -> "Estimate":
+        """With the errors of `other` too, but not its value."""
+        return self.add_error(variance=other.variance, bound=other.bound)
+
     def add_uniform_error(self, error: Tensor, correlated: Tensor | bool = False) -> "Estimate":
         """With one more error, uniform within +-`error`. Where `correlated`, it counts in full as a bound."""
         bound = error * correlated

@@ -71,17 +71,14 @@ class Experts:
         if self.on_input:
             plain = [self.forward.linear(self.x, replace(each, with_bias=False)) for each in self._w1]
             inner = reduce(add, map(a.dot, self._gate_up, plain))
-            halves = zip(self._gate_up, self._w1, strict=True)
-            parts = [Estimate.exactly(self._exactly(d.value, w, transposed=True)) for d, w in halves]
-            outer = a.dot(reduce(add, (each.rounded(dtype) for each in parts)).rounded(dtype), self.x)
-        else:
-            g = self.g if self.scale == 1 else a.product(self.g, roundings=1, beside=self._scale_sizes)
-            inner = a.dot(input_gradient(self.g, self._w2, self.forward, a), self._h)
-            y = Estimate.exactly(self._exactly(self._h.value, self._w2)).rounded(dtype)
-            if (biases := self._w2.biases(y.value)) is not None and a.mistake != "w2_bias":
-                y = (y + Estimate.exactly(biases)).rounded(dtype)
-            outer = a.dot(g, y)
-        return outer.add_error(variance=inner.variance, bound=inner.bound).rounded(dtype)
+            return inner.with_errors_of(a.dot(self._input_roundings(), self.x)).rounded(dtype)
+        g = self.g if self.scale == 1 else a.product(self.g, roundings=1, beside=self._scale_sizes)
+        inner = a.dot(input_gradient(self.g, self._w2, self.forward, a), self._h)
+        y = Estimate.exactly(torch.cat([self._h.value[run] @ w.T for w, run in self._matrices(self._w2)]))
+        y = y.rounded(dtype)
+        if (biases := self._w2.biases(y.value)) is not None and a.mistake != "w2_bias":
+            y = (y + Estimate.exactly(biases)).rounded(dtype)
+        return a.dot(g, y).with_errors_of(inner).rounded(dtype)
 
     def of_matrix(self, which: int, *, bias: bool) -> Iterator[tuple[slice, Estimate]]:
         """That of w1 or w2, [experts, N, K], in slices of N. A bias is a matrix with K = 1."""
@@ -169,6 +166,27 @@ class Experts:
         total = reduce(add, (input_gradient(d, w, self.forward, self.a) for d, w in pairs))
         return total.rounded(self.a.dtype) if len(halves) > 1 else total
 
-    def _exactly(self, rows: Tensor, weights: GroupedWeights, *, transposed: bool = False) -> Tensor:
-        matrices = ((self.forward.decode(projection).weight, run) for projection, run in weights)
-        return torch.cat([rows[run] @ (w if transposed else w.T) for w, run in matrices])
+    def _input_roundings(self) -> Estimate:
+        """The gradient of the weighted x at the size that a kernel may hold, with only its own roundings.
+
+        At a kink the exact gradient of gate or up may be 0, where a kernel holds and rounds a term as large
+        as that gradient's budget.
+        """
+
+        def held(value: Tensor, square: Tensor) -> Estimate:
+            return Estimate.exactly((value.square() + square).sqrt().copysign(value))
+
+        values, squares = [], []
+        for d, weights in zip(self._gate_up, self._w1, strict=True):
+            runs = [
+                (d.value[run] @ w, d.allowed[run].square() @ w.square()) for w, run in self._matrices(weights)
+            ]
+            values.append(torch.cat([value for value, _ in runs]))
+            squares.append(torch.cat([square for _, square in runs]))
+        total = held(reduce(add, values), reduce(add, squares))
+        for part in map(held, values, squares):
+            total = total.with_errors_of(part.rounded(self.a.dtype))
+        return total.rounded(self.a.dtype)
+
+    def _matrices(self, weights: GroupedWeights) -> Iterator[tuple[Tensor, slice]]:
+        return ((self.forward.decode(projection).weight, run) for projection, run in weights)

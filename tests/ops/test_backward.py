@@ -24,6 +24,7 @@ CASE = SMALL.replace(backward=True)
 GIVEN = CASE.replace(routing="given")
 FAULTS = {name: fault for name, fault in catalog().items() if fault.is_in_torch}
 DETACHED = "the routing weights are detached"
+MORE_GRADIENT = "share = share + (share - share.detach()) / 8\n"
 # So few cases that shrinking has little to try.
 PLAIN = {
     "tokens": 4,
@@ -154,6 +155,16 @@ def test_at_a_kink_either_side_passes_and_beside_it_only_one():
         assert (gate_up == value).any()
         blocked = right | {"gate_up.grad": right["gate_up.grad"].masked_fill(gate_up == value, 0)}
         assert (op.compare([blocked]).failure is None) == passes
+
+
+@pytest.mark.parametrize("kink", [{"swiglu_limit": 0.5}, {"activation": "relu2"}], ids=str)
+def test_a_term_that_a_kink_lets_through_may_be_rounded_but_not_scaled(kink):
+    """The exact gradient of such a token's routing weight is 0, and autograd's is a sum that cancels."""
+    case = GIVEN.replace(tokens=16384, experts=1, top_k=1, hidden=16, intermediate=1, dtype="bf16", seed=8)
+    case = case.replace(apply_router_weight_on_input=True, routed_scaling_factor=16.0, **kink)
+    assert judge("eager")(case, rounding=None).outcome == "passed"
+    scaled = ("weights[tokens, choices, None]\n", "weights[tokens, choices, None]\n        " + MORE_GRADIENT)
+    assert judge("eager", scaled)(case, rounding=None, explain=False).failure.gradient == "topk_weights"
 
 
 def test_each_situation_reaches_the_target():
