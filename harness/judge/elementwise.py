@@ -11,6 +11,8 @@ from moehunt.reference.arithmetic.estimate import SIGMAS, Estimate
 from moehunt.reports.records.findings import Failure
 
 FEWEST_ROWS = 16  # for a statistic: the spread of fewer says too little about the next one
+# Unrelated rows agree in one sum to within a deviation of 20% with odds of 0.11, and in 8 with odds of 2e-8.
+_SUMS_PER_ROW = 8
 _LISTED = 6  # ranges of indices in a message
 
 
@@ -31,7 +33,8 @@ class RowErrors:
     square: Tensor  # mean square of the error beyond the bound, in standard deviations
     drift: Tensor  # mean of the error signed by the reference, in standard deviations
     drift_bound: Tensor
-    identity: Tensor  # equal for rows with equal references, whose errors are equal too
+    sums: Tensor  # [rows, _SUMS_PER_ROW]: of the reference, over interleaved columns
+    sum_deviations: Tensor  # the standard deviations of their errors
 
     @classmethod
     def concatenated(cls, chunks: Sequence["RowErrors"]) -> "RowErrors":
@@ -49,10 +52,15 @@ class RowErrors:
         return float(self.error_ratio.max()) if len(self.error_ratio) else 0.0
 
     def independent_rows(self) -> Tensor:
-        """The regular rows, with only one of each set of identical ones."""
+        """The regular rows, with only one of each set that differ by less than their rounding errors.
+
+        Such rows, as where a bias swamps a tiny input, round the same way and so have the same error.
+        """
         regular = self.regular.nonzero()[:, 0]
-        identities, order = self.identity[regular].sort()
-        return regular[order[identities.diff(prepend=identities[:1] - math.inf) != 0]]
+        totals, order = self.sums[regular].sum(1).sort()
+        rows = regular[order]
+        apart = (self.sums[rows].diff(dim=0).abs() > self.sum_deviations[rows[1:]]).any(1)
+        return torch.cat([rows[:1], rows[1:][apart & (totals.diff() != 0)]])
 
     def rms_ratio(self) -> float:
         """The RMS error over its limit. A row's errors may be fully correlated, so each row is one sample."""
@@ -99,9 +107,15 @@ def measure(expected: Estimate, got: Tensor, slack: Tensor | float = 0.0) -> tup
         square=((error.abs() - bound).clamp(min=0) * per_deviation).square().mean(1),
         drift=(error * value.sign() * per_deviation).mean(1),
         drift_bound=(bound * per_deviation).mean(1),
-        identity=value.sum(1),
+        sums=_interleaved_sums(value),
+        sum_deviations=_interleaved_sums(expected.variance).sqrt(),
     )
     return rows, ratios > 1
+
+
+def _interleaved_sums(values: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(values, (0, -values.shape[1] % _SUMS_PER_ROW))
+    return padded.reshape(len(values), padded.shape[1] // _SUMS_PER_ROW, _SUMS_PER_ROW).sum(1)
 
 
 def element_failure(rows: RowErrors, subject: str, element: str, location: str) -> Failure:

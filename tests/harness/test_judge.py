@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import SMALL, Judge, function
 
+from moehunt.harness.judge.elementwise import measure
 from moehunt.harness.ops.layer.op import LayerOp
 from moehunt.reference.arithmetic.emulation import Emulation
 from moehunt.reference.expectation import Expectation
@@ -227,6 +228,15 @@ def test_each_ranks_part_may_underflow_though_their_sum_would_not():
     assert ((halves[0]["output"] == 0) & (exact.half() != 0)).any()
     assert op.compare(halves).failure is None
     assert op.compare([halves[0], {"output": torch.zeros_like(exact).half()}]).failure.check == "budget"
+
+
+def test_rows_that_a_bias_makes_nearly_equal_are_one_sample_and_ordinary_rows_each_one():
+    case = SMALL.replace(tokens=1025, experts=2, top_k=1, hidden=16, intermediate=4, dtype="fp16")
+    case = case.replace(w1_bias=True, apply_router_weight_on_input=True)
+    swamped, judge = case.replace(hidden_values="subnormal"), Judge(function("eager"))
+    assert {judge(swamped.replace(seed=seed), rounding=None).outcome for seed in range(4)} == {"passed"}
+    expected = Expectation(LayerOp.generate(case, "cpu").problem).output
+    assert len(measure(expected, expected.value)[0].independent_rows()) > 0.99 * case.tokens
 
 
 def test_either_side_of_a_tie_passes():
