@@ -156,7 +156,7 @@ def _has_output(case: Case) -> bool:
 
 
 class DecodeCoverage:
-    """The decode cases are in none of a run's totals, so those without a verdict get a note."""
+    """A run counts decode cases only as probes, so those without a verdict get a note."""
 
     def __init__(self) -> None:
         self._cases = 0

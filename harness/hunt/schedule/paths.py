@@ -14,6 +14,7 @@ from moehunt.cases.shapes import REAL_HIDDEN, REAL_INTERMEDIATE
 from moehunt.harness.jobs import CheckJob
 from moehunt.harness.workers.pool import Pool
 
+PREFERRED_DTYPES = ("bf16", "fp16", "fp32")  # the one that a kernel is likeliest to take comes first
 # Top-3 makes rounded partial sums visible, and two 32-column steps of K a narrow accumulator.
 _PROBE = {"tokens": 16, "experts": 8, "top_k": 3, "hidden": 64, "intermediate": 64}
 _WIDTHS = (64, 256)
@@ -117,7 +118,7 @@ def named_apart(paths: dict[str, Case], whole: Space, space: Space) -> dict[str,
 
 
 def _dtypes(space: Space) -> list[str]:
-    return [name for name in ("bf16", "fp16", "fp32") if space.allows("dtype", name)]
+    return [name for name in PREFERRED_DTYPES if space.allows("dtype", name)]
 
 
 def _branches(space: Space) -> Iterator[Values]:

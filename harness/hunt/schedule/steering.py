@@ -10,6 +10,7 @@ from moehunt.cases.formats.table import FORMAT_OPTIONS
 from moehunt.cases.search.production import Device, production_sizes, retry_at_same_size
 from moehunt.cases.search.space import Space
 from moehunt.cases.search.strategies import fit_to_format
+from moehunt.harness.hunt.schedule.paths import PREFERRED_DTYPES
 
 _FORMAT_FIELDS = ("format", "group_size", *FORMAT_OPTIONS)  # only valid together, so replaced together
 _ROUND_SIZES = {"tokens": 16, "experts": 8, "top_k": 2, "hidden": 128, "intermediate": 128}
@@ -79,7 +80,7 @@ class Steering:
 
     def in_accepted_dtype(self, refused: Case) -> Case | None:
         """`refused` with only its dtype changed, if the target has accepted another and never this one."""
-        accepted = [each for each in ("bf16", "fp16", "fp32") if ("dtype", each) in self._accepted_traits]
+        accepted = [each for each in PREFERRED_DTYPES if ("dtype", each) in self._accepted_traits]
         if not accepted or refused.dtype in accepted:
             return None
         kept = {"dtype": accepted[0], "tokens": refused.tokens, "format": refused.format}
@@ -89,9 +90,8 @@ class Steering:
         """An accepted case, if possible of this `format`. Before there is one, a guess with round sizes."""
         if self._narrowest:
             return self._narrowest.get(format) or min(self._narrowest.values(), key=_width)
-        return self._space.nearest_valid(
-            _ROUND_SIZES | {"dtype": ("bf16", "fp16", "fp32")[(refusals - 1) % 3]}
-        )
+        dtype = PREFERRED_DTYPES[(refusals - 1) % len(PREFERRED_DTYPES)]
+        return self._space.nearest_valid(_ROUND_SIZES | {"dtype": dtype})
 
 
 def _width(case: Case) -> tuple[bool, int]:
